@@ -1,0 +1,52 @@
+"""The `megatron-fp8` command. Each subcommand is imported only when it runs."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+
+from megatron.trainer.errors import UserError
+
+# name: (module under megatron.trainer, its function of the remaining arguments, summary)
+COMMANDS = {
+    "pretrain-gpt": ("entry", "pretrain_gpt", "train a GPT model, alone or under torchrun"),
+    "train-tokenizer": ("data.train_tokenizer", "main", "train a SentencePiece tokenizer on text"),
+    "preprocess": ("data.preprocess", "main", "tokenize a corpus into .bin and .idx files"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run(_dispatch, argv)
+
+
+def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> None:
+    """Runs a command, and turns a `UserError` into one message and exit status 2."""
+    try:
+        command(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader of our output left; without this Python reports the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        rows = "\n".join(f"  {name:<17}{summary}" for name, (_, _, summary) in COMMANDS.items())
+        print(f"usage: megatron-fp8 COMMAND [--help] ...\n\ncommands:\n{rows}")
+    elif argv[0] == "--version":
+        print(metadata.version("megatron-fp8"))
+    elif argv[0] in COMMANDS:
+        module, function, _ = COMMANDS[argv[0]]
+        getattr(importlib.import_module(f"megatron.trainer.{module}"), function)(argv[1:])
+    else:
+        raise UserError(f"unknown command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Turns the fields of a config dataclass into command-line flags, and parsed flags back into it."""
+
+import argparse
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from megatron.trainer.errors import UserError
+
+Config = TypeVar("Config")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flag:
+    help: str
+    choices: Sequence[Any] | None
+    aliases: Sequence[str]
+    off: Sequence[str]
+    at_least: float | None
+    below: float | None
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[Any] | None = None,
+    aliases: Sequence[str] = (),
+    off: Sequence[str] = (),
+    at_least: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A dataclass field that is also the flag `--field-name`.
+
+    The annotation gives the flag's type: a `bool` takes no value and a `tuple[T, ...]` takes several.
+    `off` lists the spellings that make a `bool` false. `at_least` and `below` bound a number.
+    """
+    spec = _Flag(help, choices, aliases, off, at_least, below)
+    return dataclasses.field(default=default, metadata={"flag": spec})
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `UserError` and never guesses from a prefix."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+
+def add_flags(parser: argparse.ArgumentParser, config_type: type) -> None:
+    """Adds a group of flags, titled by the first line of the dataclass's docstring.
+
+    A flag that is not given stays out of the namespace, so a caller can tell it from an explicit default.
+    """
+    group = parser.add_argument_group((config_type.__doc__ or "").splitlines()[0].rstrip("."))
+    hints = typing.get_type_hints(config_type)
+    for field in dataclasses.fields(config_type):
+        spec = field.metadata.get("flag")
+        if spec is None:
+            continue
+        names = [flag_name(field.name), *spec.aliases]
+        kind = _without_none(hints[field.name])
+        text = spec.help.replace("%", "%%")
+        common: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
+        if kind is bool:
+            if field.default is not True:
+                group.add_argument(*names, action="store_true", help=text, **common)
+                text = f"undo {names[0]}"
+            if spec.off:
+                group.add_argument(*spec.off, action="store_false", help=text, **common)
+            continue
+        if typing.get_origin(kind) is tuple:
+            kind, common["nargs"] = typing.get_args(kind)[0], "+"
+        if field.default not in (None, ()):
+            text += f" (default: {field.default})"
+        metavar = None if spec.choices else {int: "N", float: "X"}.get(kind, "TEXT")
+        group.add_argument(
+            *names, type=_converter(kind, spec), choices=spec.choices, metavar=metavar, help=text, **common
+        )
+
+
+def build(config_type: type[Config], values: Mapping[str, Any]) -> Config:
+    """Builds a config from the entries of `values` that name its fields; the rest keep their defaults."""
+    names = {field.name for field in dataclasses.fields(config_type)}  # type: ignore[arg-type]
+    return config_type(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in names})
+
+
+def _without_none(hint: Any) -> Any:
+    if isinstance(hint, types.UnionType):
+        return next(kind for kind in typing.get_args(hint) if kind is not type(None))
+    return hint
+
+
+def _converter(kind: type, spec: _Flag) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            wanted = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
+        if kind is float and not math.isfinite(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+        if spec.at_least is not None and value < spec.at_least:
+            raise argparse.ArgumentTypeError(f"got {text}, but it must be at least {spec.at_least}")
+        if spec.below is not None and value >= spec.below:
+            raise argparse.ArgumentTypeError(f"got {text}, but it must be below {spec.below}")
+        return value
+
+    return convert

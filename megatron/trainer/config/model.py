@@ -1,0 +1,117 @@
+"""The model's architecture."""
+
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag, flag_name
+from megatron.trainer.errors import UserError
+
+
+@dataclass
+class ModelConfig:
+    """Model.
+
+    Fields have the names of Megatron-LM's arguments. A size left at 0 is derived from the others.
+    """
+
+    family: str = "gpt"  # or "bert"; the entry point sets it
+    num_layers: int = flag(0, "transformer layers", aliases=["--encoder-num-layers"], at_least=1)
+    hidden_size: int = flag(0, "width of the residual stream", at_least=1)
+    ffn_hidden_size: int = flag(
+        0, "width of the MLP; 4 x hidden if left out, or 8/3 x with SwiGLU", at_least=1
+    )
+    num_attention_heads: int = flag(0, "attention heads", at_least=1)
+    kv_channels: int = flag(0, "width of one head; hidden / heads if left out", at_least=1)
+    group_query_attention: bool = flag(False, "share keys and values among groups of heads")
+    num_query_groups: int = flag(0, "key/value groups, with --group-query-attention", at_least=1)
+    seq_length: int = flag(0, "tokens in a sample", aliases=["--encoder-seq-length"], at_least=1)
+    max_position_embeddings: int = flag(0, "longest sequence the model can take", at_least=1)
+    position_embedding_type: str = flag(
+        "learned_absolute", "how positions are encoded", choices=["learned_absolute", "rope", "none"]
+    )
+    rotary_base: float = flag(10000, "base of the rotary frequencies", at_least=1)
+    rotary_percent: float = flag(1.0, "share of each head that is rotated", at_least=0)
+    use_rope_scaling: bool = flag(False, "stretch the low rotary frequencies, as Llama 3.1 does")
+    rope_scaling_factor: float = flag(8.0, "the stretch of --use-rope-scaling", at_least=1)
+    normalization: str = flag("LayerNorm", "kind of norm", choices=["LayerNorm", "RMSNorm"])
+    norm_epsilon: float = flag(1e-5, "epsilon of the norms", aliases=["--layernorm-epsilon"], at_least=0)
+    swiglu: bool = flag(False, "gate the MLP with SiLU instead of using GELU")
+    openai_gelu: bool = flag(False, "use GPT-2's tanh approximation of GELU")
+    add_bias_linear: bool = flag(True, "give the linear layers no bias", off=["--disable-bias-linear"])
+    add_qkv_bias: bool = flag(False, "keep the QKV projection's bias under --disable-bias-linear")
+    untie_embeddings_and_output_weights: bool = flag(False, "give the output head its own weight")
+    attention_dropout: float = flag(0.1, "dropout of attention probabilities", at_least=0, below=1)
+    hidden_dropout: float = flag(0.1, "dropout of the embeddings and residual branches", at_least=0, below=1)
+    init_method_std: float = flag(0.02, "standard deviation of the initial weights", at_least=0)
+    window_size: str | None = flag(None, "sliding-window attention, as LEFT,RIGHT tokens (for example 255,0)")
+    make_vocab_size_divisible_by: int = flag(128, "pad the vocabulary to a multiple of this x TP", at_least=1)
+    bert_binary_head: bool = flag(
+        True, "train BERT without the sentence-order head", off=["--bert-no-binary-head"]
+    )
+
+    def __post_init__(self) -> None:
+        self.seq_length = self.seq_length or self.max_position_embeddings
+        self.max_position_embeddings = self.max_position_embeddings or self.seq_length
+        required = ("num_layers", "hidden_size", "num_attention_heads", "seq_length")
+        if missing := [flag_name(name) for name in required if not getattr(self, name)]:
+            raise UserError(f"the model needs {', '.join(missing)}")
+        if not self.kv_channels:
+            require_multiple(
+                "--hidden-size", self.hidden_size, "--num-attention-heads", self.num_attention_heads
+            )
+            self.kv_channels = self.hidden_size // self.num_attention_heads
+        if not self.ffn_hidden_size:
+            gated = max(64, self.hidden_size * 8 // 3 // 64 * 64)
+            self.ffn_hidden_size = gated if self.swiglu else 4 * self.hidden_size
+        self._resolve_query_groups()
+        self._check_positions()
+        if self.swiglu and self.openai_gelu:
+            raise UserError("--swiglu and --openai-gelu both choose the activation; give one of them")
+        _ = self.window
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """How many tokens to the left and right one token attends to; -1 is unlimited."""
+        if self.window_size is None:
+            return None
+        try:
+            left, right = (int(part) for part in self.window_size.strip("()[] ").split(","))
+        except ValueError:
+            left = right = -2
+        if min(left, right) < -1:
+            raise UserError(f"--window-size {self.window_size} is not LEFT,RIGHT; 255,0 sees 256 tokens")
+        return left, right
+
+    def padded_vocab_size(self, vocab_size: int, tensor_parallel_size: int) -> int:
+        multiple = self.make_vocab_size_divisible_by * tensor_parallel_size
+        return -(-vocab_size // multiple) * multiple
+
+    def _resolve_query_groups(self) -> None:
+        heads = self.num_attention_heads
+        if self.group_query_attention:
+            self.num_query_groups = self.num_query_groups or 1
+        elif self.num_query_groups not in (0, heads):
+            raise UserError(f"--num-query-groups {self.num_query_groups} needs --group-query-attention")
+        else:
+            self.num_query_groups = heads
+        require_multiple("--num-attention-heads", heads, "--num-query-groups", self.num_query_groups)
+
+    def _check_positions(self) -> None:
+        if self.seq_length > self.max_position_embeddings:
+            raise UserError(
+                f"--seq-length {self.seq_length} is longer than --max-position-embeddings "
+                f"{self.max_position_embeddings}; raise the second or lower the first"
+            )
+        rotated = int(self.kv_channels * self.rotary_percent)
+        if self.position_embedding_type == "rope" and (rotated % 2 or not 0 < rotated <= self.kv_channels):
+            raise UserError(
+                f"rotary positions turn pairs of a head's channels, but --kv-channels {self.kv_channels} x "
+                f"--rotary-percent {self.rotary_percent} is {rotated}; make it even and at most the head's width"
+            )
+
+
+def require_multiple(name: str, value: int, divisor_name: str, divisor: int) -> None:
+    """Refuses a `value` that `divisor` does not divide, and names the nearest ones that it does."""
+    if value % divisor:
+        lower = value // divisor * divisor
+        nearest = " or ".join(str(n) for n in (lower, lower + divisor) if n)
+        raise UserError(f"{name} {value} is not divisible by {divisor_name} {divisor}; {nearest} would work")
