@@ -1,0 +1,1 @@
+"""Checkpoints: saving and resuming under any layout, and the commands that convert them."""

@@ -1,0 +1,57 @@
+"""Where and when checkpoints are saved, and what is taken from one."""
+
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag
+from megatron.trainer.errors import UserError
+
+FORMATS = ("torch_dist", "torch")
+
+
+@dataclass
+class CheckpointConfig:
+    """Checkpoints."""
+
+    save: str | None = flag(None, "folder to save checkpoints in")
+    load: str | None = flag(None, "folder to resume from; it may be empty if it is also --save")
+    save_interval: int | None = flag(
+        None, "iterations between saves", aliases=["--persistent-save-interval"], at_least=1
+    )
+    ckpt_format: str = flag(
+        "torch_dist", "layout to save in: distributed, or one file per TP and PP rank", choices=FORMATS
+    )
+    async_save: bool = flag(False, "copy the state to host memory and write it while training goes on")
+    keep_last_checkpoints: int | None = flag(
+        None, "after each save, delete all but this many of the newest checkpoints", at_least=1
+    )
+    save_retain_interval: int | None = flag(
+        None,
+        "never delete checkpoints of iterations that this divides; of the others keep "
+        "--keep-last-checkpoints, or else the newest",
+        at_least=1,
+    )
+    no_save_optim: bool = flag(False, "leave Adam's moments out of checkpoints")
+    ckpt_step: int | None = flag(None, "resume from this iteration instead of the newest", at_least=0)
+    no_load_optim: bool = flag(False, "resume with fresh Adam moments")
+    no_load_rng: bool = flag(False, "resume with the random streams of --seed instead of the saved ones")
+    finetune: bool = flag(False, "take only the weights from --load, and start at iteration 0")
+    pretrained_checkpoint: str | None = flag(
+        None, "folder whose weights start the run for as long as --load holds no checkpoint"
+    )
+    use_checkpoint_args: bool = flag(False, "take the model and tokenizer flags from the checkpoint")
+
+    def __post_init__(self) -> None:
+        needs_source = {
+            "--ckpt-step": self.ckpt_step is not None,
+            "--finetune": self.finetune,
+            "--use-checkpoint-args": self.use_checkpoint_args,
+        }
+        given = [name for name, is_set in needs_source.items() if is_set]
+        if given and not (self.load or self.pretrained_checkpoint):
+            raise UserError(f"{given[0]} needs a checkpoint; give --load or --pretrained-checkpoint")
+        retain, interval = self.save_retain_interval, self.save_interval
+        if retain and interval and retain % interval:
+            raise UserError(
+                f"--save-retain-interval {retain} is not a multiple of --save-interval {interval}, so some "
+                f"milestones would never be saved; {-(-retain // interval) * interval} would work"
+            )
