@@ -1,0 +1,143 @@
+"""Which tokenizer and which data a run uses."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag, flag_name
+from megatron.trainer.errors import UserError
+
+SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+# Each tokenizer type, and the fields that it is built from.
+TOKENIZER_INPUTS = {
+    "NullTokenizer": ("vocab_size",),
+    **dict.fromkeys(SENTENCEPIECE_TYPES, ("tokenizer_model",)),
+    "GPT2BPETokenizer": ("vocab_file", "merge_file"),
+    "BertWordPieceLowerCase": ("vocab_file",),
+    "BertWordPieceCase": ("vocab_file",),
+    "HuggingFaceTokenizer": ("tokenizer_model",),
+}
+SPLITS = ("train", "valid", "test")
+DEFAULT_SPLIT = "969,30,1"
+
+
+@dataclass
+class TokenizerConfig:
+    """Tokenizer."""
+
+    tokenizer_type: str | None = flag(None, "kind of tokenizer", choices=list(TOKENIZER_INPUTS))
+    tokenizer_model: str | None = flag(
+        None, "a SentencePiece model, or a Hugging Face tokenizer's folder, tokenizer.json or name"
+    )
+    vocab_file: str | None = flag(None, "GPT-2's vocab.json, or BERT's vocab.txt")
+    merge_file: str | None = flag(None, "GPT-2's merges.txt")
+    vocab_size: int | None = flag(
+        None, "NullTokenizer's ids, not counting the end-of-document id that follows them", at_least=1
+    )
+    tokenizer_sentencepiece_legacy: bool = flag(
+        False, "append <CLS>, <SEP>, <EOD>, <MASK> and <PAD> to a SentencePiece model, as older Megatron did"
+    )
+    tokenizer_hf_include_special_tokens: bool = flag(
+        False,
+        "let a Hugging Face tokenizer add its own start and end tokens to each text",
+        off=["--tokenizer-hf-no-include-special-tokens"],
+    )
+
+    def __post_init__(self) -> None:
+        if self.tokenizer_type is not None and self.tokenizer_type not in TOKENIZER_INPUTS:
+            raise UserError(
+                f"--tokenizer-type {self.tokenizer_type} is unknown; choose from {', '.join(TOKENIZER_INPUTS)}"
+            )
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The datasets that one flag names. Without weights, each is drawn in proportion to its size."""
+
+    flag: str
+    prefixes: tuple[str, ...]
+    weights: tuple[float, ...] | None
+
+
+@dataclass
+class DataConfig:
+    """Data."""
+
+    data_path: tuple[str, ...] = flag(
+        (), "PREFIX of a .bin/.idx pair, several of them, or WEIGHT PREFIX pairs; --split divides each"
+    )
+    train_data_path: tuple[str, ...] = flag((), "like --data-path, but all of it is for training")
+    valid_data_path: tuple[str, ...] = flag((), "like --data-path, but all of it is for validation")
+    test_data_path: tuple[str, ...] = flag((), "like --data-path, but all of it is for the final test")
+    split: str | None = flag(
+        None, f"shares of the documents for training, validation and test; {DEFAULT_SPLIT} if left out"
+    )
+    data_cache_path: str | None = flag(None, "folder for the sample indices; beside the data if left out")
+    mock_data: bool = flag(False, "train on generated tokens, with no files")
+    num_workers: int = flag(2, "threads that read the next batch during a step; 0 for none", at_least=0)
+    reset_attention_mask: bool = flag(False, "stop attention at the end of each document (GPT)")
+    reset_position_ids: bool = flag(False, "count positions from the start of each document (GPT)")
+    eod_mask_loss: bool = flag(False, "take no loss where the input is the end of a document (GPT)")
+    mask_prob: float = flag(0.15, "share of the tokens to mask (BERT)")
+    short_seq_prob: float = flag(0.1, "share of the samples that are made short (BERT)")
+
+    def __post_init__(self) -> None:
+        per_split = [flag_name(f"{name}_data_path") for name in SPLITS if getattr(self, f"{name}_data_path")]
+        sources = ["--mock-data"] * self.mock_data + ["--data-path"] * bool(self.data_path) + per_split[:1]
+        if len(sources) > 1:
+            raise UserError(f"{' and '.join(sources)} each choose the data; give one of them")
+        if per_split and self.split is not None:
+            raise UserError(f"--split divides --data-path, but {per_split[0]} is used whole; drop --split")
+        if not 0 < self.mask_prob < 1:
+            raise UserError(f"--mask-prob {self.mask_prob} must be above 0 and below 1; 0.15 is usual")
+        if not 0 <= self.short_seq_prob <= 1:
+            raise UserError(f"--short-seq-prob {self.short_seq_prob} must be from 0 to 1; 0.1 is usual")
+        _ = self.shares, self.blends
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """The parts of --split, as three numbers that sum to 1."""
+        text = DEFAULT_SPLIT if self.split is None else self.split
+        parts = [_number(part) for part in re.split(r"\s*[,/]\s*|\s+", text.strip())]
+        numbers = [part for part in parts if part is not None and part >= 0]
+        if len(numbers) != len(parts) or len(parts) > 3 or not sum(numbers):
+            raise UserError(f"--split {text} is not TRAIN,VALID,TEST shares; {DEFAULT_SPLIT} would work")
+        return tuple(number / sum(numbers) for number in [*numbers, 0.0, 0.0][:3])
+
+    @property
+    def blends(self) -> tuple[Blend | None, ...]:
+        """What training, validation and test read."""
+        if self.data_path:
+            return (_parse_blend("--data-path", self.data_path),) * 3
+        fields = [f"{name}_data_path" for name in SPLITS]
+        return tuple(_parse_blend(flag_name(field), getattr(self, field)) for field in fields)
+
+
+def _parse_blend(name: str, words: tuple[str, ...]) -> Blend | None:
+    if len(words) == 1 and _number((words[0].split() or [""])[0]) is not None:
+        words = tuple(words[0].split())  # a script quoted its whole "WEIGHT PREFIX ..." variable
+    if not words:
+        return None
+    numbers = [_number(word) for word in words]
+    if len(words) == 1 or all(number is None for number in numbers):
+        return Blend(name, words, None)
+    weights = [number for number in numbers[::2] if number is not None]
+    if 2 * len(weights) != len(words):
+        raise UserError(
+            f"{name} {' '.join(words)} has weights for only some datasets; "
+            "give WEIGHT PREFIX pairs (0.7 books 0.3 web) or prefixes alone"
+        )
+    if min(weights) < 0 or not sum(weights):
+        raise UserError(
+            f"{name} has the weight {min(weights):g}; none may be negative, and one must be above 0"
+        )
+    used = [(prefix, weight) for prefix, weight in zip(words[1::2], weights, strict=True) if weight]
+    return Blend(name, tuple(prefix for prefix, _ in used), tuple(weight for _, weight in used))
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

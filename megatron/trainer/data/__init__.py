@@ -1,0 +1,1 @@
+"""From text to batches: tokenizers, preprocessing, token files, datasets and the loader."""

@@ -1,0 +1,41 @@
+"""Files that appear whole or not at all, and a lock that spares one host from making them twice."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which becomes `path` when the block ends and is removed if the block fails."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def host_lock(directory: Path, name: str) -> Iterator[None]:
+    """Lets one process of this host in at a time. The kernel frees the lock if its holder dies.
+
+    It only saves work: what is written under it must be safe to write twice. Hosts do not wait for each
+    other, because locks on network filesystems can outlive a host that crashed.
+    """
+    path = directory / f".{name}.{socket.gethostname()}.lock"
+    with path.open("ab") as file:
+        with contextlib.suppress(OSError):  # some cluster filesystems are mounted without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)

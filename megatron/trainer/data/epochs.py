@@ -1,0 +1,259 @@
+"""One split of one token file as an endless series of epochs, each a Megatron Core dataset.
+
+Megatron shuffles all the epochs of a run together, so that its order changes with the run's length. Here each
+epoch has a seed of its own, and a longer run starts with the same samples as a shorter one.
+"""
+
+import hashlib
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.datasets import helpers
+from megatron.core.datasets.bert_dataset import BERTMaskedWordPieceDataset, BERTMaskedWordPieceDatasetConfig
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.utils import Split
+
+from megatron.trainer.config.data import DataConfig
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.index_cache import Arrays, IndexCache
+from megatron.trainer.data.token_file import Tokens
+from megatron.trainer.data.tokenizers import Tokenizer
+
+Sample = dict[str, torch.Tensor]
+Fetch = Callable[[Sequence[str], Callable[[], Arrays]], Arrays]
+
+# A small corpus may be repeated thousands of times. Below this many index entries, an epoch after the first
+# takes milliseconds to build and is not worth a file.
+WORTH_STORING = 1_000_000
+
+# Megatron Core warns that it saves no indices; IndexCache saves them.
+logging.getLogger(GPTDataset.__module__).addFilter(lambda record: "Unable to save" not in record.getMessage())
+
+
+class Vocabulary:
+    """What Megatron Core's datasets ask of a tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._common = {"vocab_size": tokenizer.vocab_size, "unique_identifiers": {}}
+
+    @cached_property
+    def for_gpt(self) -> Any:
+        ids = self._tokenizer.special_ids
+        # Padding in the data takes no loss, unless its id also ends documents.
+        pad = ids.get("pad", -1) if ids.get("pad") != ids.get("eod") else -1
+        return SimpleNamespace(eod=ids.get("eod"), pad=pad, **self._common)
+
+    @cached_property
+    def for_bert(self) -> Any:
+        tokenizer = self._tokenizer
+        pieces = {token: "##" * tokenizer.continues_word(token) for token in range(tokenizer.vocab_size)}
+        ids = {"cls": tokenizer.cls, "sep": tokenizer.sep, "mask": tokenizer.mask}
+        # Padding is found by comparing ids, and a randomly replaced token could be the real [PAD].
+        return SimpleNamespace(inv_vocab=pieces, pad=-1, **ids, **self._common)
+
+
+class Epochs(ABC):
+    """The samples of `tokens[span]`, by any index from 0 up. Safe to read from several threads."""
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        span: range,
+        *,
+        data: DataConfig,
+        model: ModelConfig,
+        vocabulary: Vocabulary,
+        seed: int,
+        cache: IndexCache,
+    ) -> None:
+        self.tokens = tokens
+        self.span = span
+        self._data = data
+        self._model = model
+        self._vocabulary = vocabulary
+        self._seed = seed
+        self._cache = cache
+        self._recent: dict[int, Any] = {}
+        self._lock = threading.Lock()
+        # All that the order depends on. The number changes whenever the way of ordering does.
+        self.identity = (1, model.family, tokens.digest, span, seed, model.seq_length, *self._settings())
+        self.epoch_size = len(self._epoch(0)) if self._has_tokens() else 0
+
+    def __getitem__(self, index: int) -> Sample:
+        number, position = divmod(index, self.epoch_size)
+        epoch = self._epoch(number)
+        # BERT draws its short samples anew, so its epochs differ a little in size.
+        return self._finish(epoch[position % len(epoch)])
+
+    def prepare(self, samples: int) -> None:
+        """Stores the large indices that the first `samples` samples need, so training never waits for one."""
+        if self._cache.folders and self._is_large():
+            for number in range(1, -(-samples // self.epoch_size)):
+                self._build(number)
+
+    @staticmethod
+    @abstractmethod
+    def count(tokens: Tokens) -> int:
+        """How many documents --split divides."""
+
+    @abstractmethod
+    def _settings(self) -> tuple[object, ...]: ...
+
+    @abstractmethod
+    def _has_tokens(self) -> bool: ...
+
+    @abstractmethod
+    def _dataset(self, seed: int, fetch: Fetch) -> Any: ...
+
+    @abstractmethod
+    def _finish(self, sample: dict[str, Any]) -> Sample: ...
+
+    def _is_large(self) -> bool:
+        return len(self.span) + self.epoch_size >= WORTH_STORING
+
+    def _epoch(self, number: int) -> Any:
+        with self._lock:
+            if number not in self._recent:
+                if len(self._recent) == 3:
+                    del self._recent[next(iter(self._recent))]
+                self._recent[number] = self._build(number)
+            return self._recent[number]
+
+    def _build(self, number: int) -> Any:
+        key = fingerprint((self.identity, number))
+
+        def fetch(names: Sequence[str], compute: Callable[[], Arrays]) -> Arrays:
+            return self._cache.fetch(key, names, compute) if number == 0 or self._is_large() else compute()
+
+        # The first epoch takes the seed as it is, and so has Megatron-LM's order. BERT's helper needs an int32 > 0.
+        plain = number == 0 and 0 < self._seed < 2**31 - 1
+        seed = self._seed if plain else 1 + int(fingerprint((self._seed, number)), 16) % (2**31 - 2)
+        return self._dataset(seed, fetch)
+
+    def _arguments(self) -> tuple[Any, ...]:
+        documents = np.arange(self.span.start, self.span.stop, dtype=np.int32)
+        # Asking for one sample gives one pass over the documents, or as many as fill a sample.
+        return self.tokens, self.tokens.name, documents, 1, Split.train
+
+
+class GptEpochs(Epochs):
+    """Shuffled documents, joined and cut into samples of --seq-length."""
+
+    @staticmethod
+    def count(tokens: Tokens) -> int:
+        return len(tokens)
+
+    def _settings(self) -> tuple[object, ...]:
+        return ()
+
+    def _has_tokens(self) -> bool:
+        return int(self.tokens.sequence_lengths[self.span.start : self.span.stop].sum(dtype=np.int64)) > 1
+
+    def _dataset(self, seed: int, fetch: Fetch) -> Any:
+        # With no blend and no cache path, Megatron Core builds the indices in memory, on any rank.
+        config = GPTDatasetConfig(
+            random_seed=seed,
+            sequence_length=self._model.seq_length,
+            tokenizer=self._vocabulary.for_gpt,
+            reset_position_ids=self._data.reset_position_ids,
+            reset_attention_mask=self._data.reset_attention_mask,
+            eod_mask_loss=self._data.eod_mask_loss,
+            create_attention_mask=self._data.reset_attention_mask,
+        )
+        return _GptEpoch(fetch, *self._arguments(), config)
+
+    def _finish(self, sample: dict[str, Any]) -> Sample:
+        return sample
+
+
+class BertEpochs(Epochs):
+    """Runs of whole sentences from one document, with whole words masked."""
+
+    @staticmethod
+    def count(tokens: Tokens) -> int:
+        return len(tokens.document_indices) - 1
+
+    def _settings(self) -> tuple[object, ...]:
+        return float(self._data.short_seq_prob), self._model.bert_binary_head
+
+    def _has_tokens(self) -> bool:
+        return bool(self.span)
+
+    def _dataset(self, seed: int, fetch: Fetch) -> Any:
+        config = BERTMaskedWordPieceDatasetConfig(
+            random_seed=seed,
+            sequence_length=self._model.seq_length,
+            tokenizer=self._vocabulary.for_bert,
+            masking_probability=self._data.mask_prob,
+            short_sequence_probability=self._data.short_seq_prob,
+            masking_max_ngram=3,
+            masking_do_full_word=True,
+            masking_do_permutation=False,
+            masking_use_longer_ngrams=False,
+            masking_use_geometric_distribution=False,
+            classification_head=self._model.bert_binary_head,
+        )
+        return _BertEpoch(fetch, *self._arguments(), config)
+
+    def _finish(self, sample: dict[str, Any]) -> Sample:
+        # Megatron Core fills the types and the padding mask with the padding id, which is -1 here.
+        return {
+            "tokens": torch.from_numpy(sample["text"]),
+            "types": torch.from_numpy(sample["types"].clip(min=0)),
+            "labels": torch.from_numpy(sample["labels"]),
+            "loss_mask": torch.from_numpy(sample["loss_mask"].astype(np.float32)),
+            "padding_mask": torch.from_numpy(sample["padding_mask"].clip(min=0)),
+            "is_random": torch.tensor(sample["is_random"]),
+        }
+
+
+class _GptEpoch(GPTDataset):
+    def __init__(self, fetch: Fetch, *arguments: Any) -> None:
+        self._fetch = fetch
+        super().__init__(*arguments)
+        # 0.16.1 keeps the first sample's loss mask, padding and all, for every later sample.
+        self.masks_and_position_ids_are_cacheable = False
+
+    def _build_document_sample_shuffle_indices(self) -> Any:
+        return self._fetch(
+            ("documents", "samples", "shuffle"), super()._build_document_sample_shuffle_indices
+        )
+
+
+class _BertEpoch(BERTMaskedWordPieceDataset):
+    def __init__(self, fetch: Fetch, *arguments: Any) -> None:
+        self._fetch = fetch
+        super().__init__(*arguments)
+
+    def _build_sample_index(self, sequence_length: int, min_sentences_per_sample: int) -> np.ndarray:
+        # The inherited method builds only on rank 0, and the others read its file.
+        def compute() -> Arrays:
+            boundaries = self.dataset.document_indices[self.indices[0] : self.indices[-1] + 2]
+            epochs, no_sample_limit, verbose = 1, 2**62, False
+            mapping = helpers.build_mapping(
+                boundaries,
+                self.dataset.sequence_lengths,
+                epochs,
+                no_sample_limit,
+                sequence_length,
+                self.config.short_sequence_probability,
+                self.config.random_seed,
+                verbose,
+                min_sentences_per_sample,
+            )
+            return [mapping]
+
+        return self._fetch(("sentences",), compute)[0]
+
+
+def fingerprint(value: object) -> str:
+    """A name for plain data (numbers, strings, ranges, tuples) that is the same in every process."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,0 +1,62 @@
+"""Keeps sample indices on disk, so that a host's ranks share them and later runs start at once."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron.trainer.data.atomic import host_lock, replacing
+
+Arrays = Sequence[np.ndarray]
+
+
+class IndexCache:
+    """Arrays stored under a key that covers all they were computed from, so none is ever stale.
+
+    Every rank computes the same arrays, so ranks need no shared folder and never talk to each other.
+    """
+
+    def __init__(self, folders: Sequence[Path], notices: list[str]) -> None:
+        self.folders = folders
+        self._notices = notices
+
+    @classmethod
+    def for_data(cls, prefix: str, chosen: str | None, notices: list[str]) -> "IndexCache":
+        if chosen:
+            return cls([Path(chosen)], notices)
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return cls([Path(prefix).parent / "index-cache", Path(home, "megatron-fp8", "index-cache")], notices)
+
+    def fetch(self, key: str, names: Sequence[str], compute: Callable[[], Arrays]) -> Arrays:
+        """The stored arrays, or else `compute()`, stored in the first folder that takes them."""
+        files = [f"{key}-{name}.npy" for name in names]
+        for folder in self.folders:
+            if stored := _load(folder, files):
+                return stored
+        arrays = None
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                with host_lock(folder, key):
+                    if stored := _load(folder, files):
+                        return stored
+                    arrays = arrays or compute()
+                    for name, array in zip(files, arrays, strict=True):
+                        with replacing(folder / name) as file:
+                            np.save(file, array)
+                return _load(folder, files) or arrays
+        if self.folders:
+            self._notices.append(
+                f"cannot write to {' or '.join(map(str, self.folders))}, so every rank builds the sample "
+                "indices at every start; give a writable --data-cache-path"
+            )
+        return arrays or compute()
+
+
+def _load(folder: Path, files: Sequence[str]) -> Arrays | None:
+    try:
+        return [np.load(folder / name, mmap_mode="r") for name in files]
+    except (OSError, ValueError, EOFError):  # missing, or cut short by a copy
+        return None

@@ -1,0 +1,84 @@
+"""Cuts a global batch into this rank's micro-batches, and reads the next one during the step."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import torch
+
+Batch = dict[str, torch.Tensor]
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Batch: ...
+
+
+class MicroBatches:
+    """Random access to a dataset by global batch.
+
+    GPT batches hold `tokens`, `labels`, `position_ids` (int64) and `loss_mask` (float32), all [b, s], and with
+    --reset-attention-mask also `attention_mask` [b, 1, s, s], True where attention is barred.
+    BERT batches hold `tokens`, `types`, `labels`, `padding_mask` (int64, 1 on real tokens) and `loss_mask`
+    (float32), all [b, s], and `is_random` [b] (int64).
+
+    The workers are threads: forked ones would keep a copy of the rank's memory and hold its sockets open.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        micro_batch_size: int,
+        dp_rank: int,
+        dp_size: int,
+        num_workers: int,
+        device: torch.device | str,
+    ) -> None:
+        self._dataset = dataset
+        self._size = micro_batch_size
+        self._offset = dp_rank * micro_batch_size
+        self._stride = dp_size * micro_batch_size
+        self._device = torch.device(device)
+        if self._device.type == "cuda" and self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        self._pool = ThreadPoolExecutor(num_workers, "data") if num_workers else None
+        self._ahead: dict[int, Future[Batch]] = {}  # by a micro-batch's first sample
+
+    def take(self, first_sample: int, count: int) -> list[Batch]:
+        """This rank's part of the samples [first_sample, first_sample + count), which wrap around at the end.
+
+        As in Megatron, consecutive runs of `micro_batch_size` samples go to the data-parallel ranks in turn.
+        """
+        if count % self._stride:
+            raise ValueError(f"{count} samples are not a multiple of micro-batch x DP size, {self._stride}")
+        starts = range(first_sample + self._offset, first_sample + count, self._stride)
+        if self._pool is None:
+            batches = [self._read(start) for start in starts]
+        else:
+            following = [start + count for start in starts]
+            futures = {
+                start: self._ahead.pop(start, None) or self._pool.submit(self._read, start)
+                for start in (*starts, *following)
+            }
+            for unwanted in self._ahead.values():
+                unwanted.cancel()
+            self._ahead = {start: futures[start] for start in following}
+            # An error in a batch that was read ahead is raised only here, when that batch is wanted.
+            batches = [futures[start].result() for start in starts]
+        return [{key: value.to(self._device, non_blocking=True) for key, value in b.items()} for b in batches]
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        self._pool = None
+        self._ahead = {}
+
+    def _read(self, start: int) -> Batch:
+        samples = [self._dataset[index % len(self._dataset)] for index in range(start, start + self._size)]
+        batch = {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+        if self._device.type != "cuda":
+            return batch
+        # A new thread starts on GPU 0, where pinning would give every rank a context.
+        with torch.cuda.device(self._device):
+            return {key: value.pin_memory() for key, value in batch.items()}

@@ -1,0 +1,168 @@
+"""Reads Megatron's token files: PREFIX.bin holds the ids, and PREFIX.idx where each sequence lies.
+
+Megatron Core's own reader knows only the newest index layout, and checks neither file's length nor the ids.
+"""
+
+import difflib
+import hashlib
+import os
+import struct
+import weakref
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from megatron.trainer.errors import UserError
+
+MMAP_MAGIC = b"MMIDIDX\0\0"
+# After the magic: version, dtype code, sequences, document boundaries.
+MMAP_HEADER = struct.Struct("<QBQQ")
+# What --dataset-impl lazy and cached wrote. After the magic: version, dtype code, bytes per id,
+# sequences, sizes, document boundaries.
+LAZY_MAGIC = b"TNTIDX\0\0"
+LAZY_HEADER = struct.Struct("<6Q")
+# 6 and 7 are floats, whose widths changed between versions and which never hold ids.
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+
+
+class Tokens(ABC):
+    """Sequences of ids, grouped into documents: what Megatron Core's datasets cut their samples from."""
+
+    name: str
+    sequence_lengths: np.ndarray  # [sequences] int32
+    document_indices: np.ndarray  # [documents + 1] int64: the first sequence of each, then the end
+
+    @abstractmethod
+    def get(self, index: int, offset: int = 0, length: int | None = None) -> np.ndarray:
+        """`length` ids of one sequence, from `offset` on."""
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.get(index)
+
+    def __len__(self) -> int:
+        return len(self.sequence_lengths)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells datasets apart, wherever they lie: all the lengths, and a few ids from all over."""
+        digest = hashlib.sha256(self.sequence_lengths.data)
+        if len(self.document_indices) != len(self) + 1:
+            digest.update(self.document_indices.data)
+        for index in sorted({len(self) * step // 64 for step in range(64)}):
+            length = min(64, int(self.sequence_lengths[index]))
+            digest.update(self._unchecked(index, 0, length).astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def _unchecked(self, index: int, offset: int, length: int) -> np.ndarray:
+        return self.get(index, offset, length)
+
+
+class TokenFile(Tokens):
+    """A .bin/.idx pair from any version of Megatron's tools. Opening it reads only the .idx."""
+
+    def __init__(self, prefix: str, vocab_size: int, flag: str = "--data-path") -> None:
+        if prefix.endswith((".bin", ".idx")) and not os.path.exists(prefix + ".idx"):
+            prefix = prefix[:-4]
+        self.name = prefix
+        self.vocab_size = vocab_size
+        try:
+            self._read_index()
+            self._descriptor = os.open(f"{prefix}.bin", os.O_RDONLY)
+        except FileNotFoundError as error:
+            raise UserError(f"{flag} {prefix}: {error.filename} does not exist; {_advice(prefix)}") from None
+        except OSError as error:
+            raise UserError(f"{flag} {prefix}: cannot read {error.filename}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        size = os.fstat(self._descriptor).st_size
+        needed = self._position(len(self) - 1, int(self.sequence_lengths[-1]))
+        if size < needed:
+            raise self._broken("bin", f"is truncated: it has {size:,} bytes, and its .idx needs {needed:,}")
+        self.unused_bytes = size - needed
+
+    def get(self, index: int, offset: int = 0, length: int | None = None) -> np.ndarray:
+        if length is None:
+            length = int(self.sequence_lengths[index]) - offset
+        ids = self._unchecked(index, offset, int(length))
+        if ids.size and (ids.max() >= self.vocab_size or ids.min() < 0):
+            token = ids.min() if ids.min() < 0 else ids.max()
+            raise UserError(
+                f"{self.name}.bin has the token id {token} in sequence {index}, but the tokenizer's ids are "
+                f"0 to {self.vocab_size - 1}; give the tokenizer flags that the data was preprocessed with"
+            )
+        return ids.astype(np.int64)
+
+    def _unchecked(self, index: int, offset: int, length: int) -> np.ndarray:
+        # Unlike a memory map, pread lets other threads run, and a file that shrinks is no SIGBUS.
+        size = length * self.dtype.itemsize
+        try:
+            content = os.pread(self._descriptor, size, self._position(index, offset))
+        except OSError as error:
+            raise self._broken("bin", f"cannot be read at sequence {index} ({error.strerror})") from None
+        if len(content) != size:
+            raise self._broken("bin", f"ends inside sequence {index}")
+        return np.frombuffer(content, self.dtype)
+
+    def _position(self, index: int, offset: int) -> int:
+        return int(self._starts[index]) * self._start_unit + offset * self.dtype.itemsize
+
+    def _read_index(self) -> None:
+        with open(f"{self.name}.idx", "rb") as file:
+            head = file.read(len(LAZY_MAGIC) + LAZY_HEADER.size)
+            if not head:
+                raise self._broken("idx", "is empty")
+            self._index = np.memmap(file, mode="r").view(np.ndarray)
+        if head.startswith(MMAP_MAGIC):
+            self._cursor = len(MMAP_MAGIC)
+            version, code, count, boundaries = MMAP_HEADER.unpack(self._take("u1", MMAP_HEADER.size).data)
+            self._set_dtype(version, code)
+            self.sequence_lengths = self._take("<i4", count)
+            self._starts, self._start_unit = self._take("<i8", count), 1
+        elif head.startswith(LAZY_MAGIC):
+            self._cursor = len(LAZY_MAGIC)
+            header = LAZY_HEADER.unpack(self._take("u1", LAZY_HEADER.size).data)
+            version, code, _, count, sizes, boundaries = header
+            self._set_dtype(version, code)
+            self._take("<i8", count + 1)  # which sizes are whose; a sequence of text has just one
+            self._starts, self._start_unit = self._take("<i8", count + 1), self.dtype.itemsize
+            self._take("<i8", sizes)
+            self.sequence_lengths = np.diff(self._starts).astype(np.int32)
+        else:
+            raise self._broken("idx", f"is not a Megatron index: it starts with {head[:9]!r}")
+        documents = self._take("<i8", boundaries)
+        if not count:
+            raise self._broken("idx", "lists no documents")
+        if not boundaries or documents[-1] != count:  # older tools could leave the last document open
+            documents = np.append(documents if boundaries else 0, count)
+        self.document_indices = documents
+        if self.sequence_lengths.min() < 0 or self._starts[-1] < 0:
+            raise self._broken("idx", "is damaged: it has negative lengths or positions")
+
+    def _set_dtype(self, version: int, code: int) -> None:
+        if version != 1:
+            raise self._broken("idx", f"has the format version {version}, and Megatron's tools write 1")
+        if code not in DTYPES:
+            raise self._broken("idx", f"has the dtype code {code}, which is not a type of token ids")
+        self.dtype = np.dtype(DTYPES[code])
+
+    def _take(self, dtype: str, count: int) -> np.ndarray:
+        start, self._cursor = self._cursor, self._cursor + count * np.dtype(dtype).itemsize
+        if self._cursor > self._index.size:
+            sizes = f"it has {self._index.size:,} bytes, and needs at least {self._cursor:,}"
+            raise self._broken("idx", f"is truncated: {sizes}")
+        return self._index[start : self._cursor].view(dtype)
+
+    def _broken(self, suffix: str, problem: str) -> UserError:
+        return UserError(f"{self.name}.{suffix} {problem}; copy it again, or run megatron-fp8 preprocess")
+
+
+def _advice(prefix: str) -> str:
+    path = Path(prefix)
+    found = [str(index)[:-4] for folder in (path, path.parent) for index in sorted(folder.glob("*.idx"))]
+    found = [other for other in found if os.path.exists(f"{other}.bin")]
+    if near := [other for other in found if other.startswith(str(path))] or difflib.get_close_matches(
+        prefix, found
+    ):
+        return f"did you mean {' or '.join(near[:3])}?"
+    return "give the prefix that a .bin and its .idx share, as megatron-fp8 preprocess prints it"

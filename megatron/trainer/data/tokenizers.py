@@ -1,0 +1,197 @@
+"""Megatron-LM's tokenizer types, on the `sentencepiece` and `tokenizers` libraries."""
+
+import dataclasses
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import sentencepiece
+import tokenizers
+
+from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TOKENIZER_INPUTS, TokenizerConfig
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.data import tokenizer_files
+from megatron.trainer.errors import UserError
+
+
+class Tokenizer(ABC):
+    """Turns text into ids below `vocab_size`. Asking for a special id that it lacks is a `UserError`."""
+
+    def __init__(self, config: TokenizerConfig, vocab_size: int, special_ids: dict[str, int]) -> None:
+        self.config = config
+        self.vocab_size = vocab_size
+        self.special_ids = special_ids
+
+    @property
+    def eod(self) -> int:
+        return self._special("eod")
+
+    @property
+    def cls(self) -> int:
+        return self._special("cls")
+
+    @property
+    def sep(self) -> int:
+        return self._special("sep")
+
+    @property
+    def mask(self) -> int:
+        return self._special("mask")
+
+    @property
+    def pad(self) -> int:
+        return self._special("pad")
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with no end-of-document id."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def continues_word(self, token: int) -> bool:
+        """Whether a token is the middle or end of a word. BERT masks whole words."""
+
+    @abstractmethod
+    def save(self, directory: Path) -> TokenizerConfig:
+        """Writes the tokenizer into `directory`, and returns the config that loads it from there."""
+
+    def _special(self, role: str) -> int:
+        if role in self.special_ids:
+            return self.special_ids[role]
+        if self.config.tokenizer_type in SENTENCEPIECE_TYPES:
+            advice = "--tokenizer-sentencepiece-legacy adds it, and train-tokenizer's models have it"
+        elif role == "eod":
+            advice = (
+                "use a tokenizer that has one, such as a folder whose tokenizer_config.json gives eos_token"
+            )
+        else:
+            advice = "BERT needs one, as in BertWordPieceLowerCase's vocab.txt or train-tokenizer's models"
+        name = "end-of-document" if role == "eod" else f"[{role.upper()}]"
+        source = self.config.tokenizer_model or self.config.vocab_file
+        raise UserError(f"the tokenizer {source} has no {name} token; {advice}")
+
+
+def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    kind = config.tokenizer_type
+    if kind is None:
+        raise UserError(f"--tokenizer-type is missing; choose from {', '.join(TOKENIZER_INPUTS)}")
+    if missing := [flag_name(name) for name in TOKENIZER_INPUTS[kind] if not getattr(config, name)]:
+        raise UserError(f"--tokenizer-type {kind} needs {' and '.join(missing)}")
+    if kind == "NullTokenizer":
+        return _NullTokenizer(config)
+    return _SentencePiece(config) if kind in SENTENCEPIECE_TYPES else _HuggingFace(config)
+
+
+class _NullTokenizer(Tokenizer):
+    """Reads text that is already ids. --vocab-size N gives the ids 0 to N-1, and N ends a document."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        eod = config.vocab_size or 0
+        special_ids = {"eod": eod, "sep": eod, "pad": eod, "cls": eod - 1, "mask": max(eod - 2, 0)}
+        super().__init__(config, eod + 1, special_ids)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[self._id(word) for word in text.split()] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+    def continues_word(self, token: int) -> bool:
+        return False
+
+    def save(self, directory: Path) -> TokenizerConfig:
+        return TokenizerConfig("NullTokenizer", vocab_size=self.config.vocab_size)
+
+    def _id(self, word: str) -> int:
+        if word.isdecimal() and len(word) < 20 and (token := int(word)) < self.vocab_size:
+            return token
+        raise UserError(f"NullTokenizer reads ids from 0 to --vocab-size {self.eod}, but found {word[:40]!r}")
+
+
+class _SentencePiece(Tokenizer):
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._model = model = sentencepiece.SentencePieceProcessor()
+        proto = tokenizer_files.read("--tokenizer-model", config.tokenizer_model)
+        try:
+            model.LoadFromSerializedProto(proto)
+        except (RuntimeError, ValueError, OSError):
+            raise UserError(
+                f"--tokenizer-model {config.tokenizer_model} is not a whole SentencePiece model; make one with "
+                "megatron-fp8 train-tokenizer, or read a tokenizer.json with --tokenizer-type HuggingFaceTokenizer"
+            ) from None
+        size = model.get_piece_size()
+        ids = {"eod": model.eos_id(), "pad": model.pad_id()}
+        for role in ("cls", "sep", "mask"):
+            ids[role] = max(self._find(piece) for piece in tokenizer_files.USUAL_SPELLINGS[role])
+        if config.tokenizer_sentencepiece_legacy:
+            ids.update({role: self._find(f"<{role.upper()}>") for role in ("cls", "sep", "eod", "mask")})
+            ids.update(bos=model.bos_id(), eos=model.eos_id())
+            for role in ("cls", "sep", "eod", "mask", "pad", "bos", "eos"):
+                if ids[role] < 0:
+                    ids[role], size = size, size + 1
+        super().__init__(config, size, {role: token for role, token in ids.items() if token >= 0})
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._model.encode(text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        size = self._model.get_piece_size()
+        return self._model.decode([int(token) for token in ids if token < size])
+
+    def continues_word(self, token: int) -> bool:
+        return token < self._model.get_piece_size() and self._model.id_to_piece(token)[0].isalpha()
+
+    def save(self, directory: Path) -> TokenizerConfig:
+        directory.mkdir(parents=True, exist_ok=True)
+        path = directory / "tokenizer.model"
+        path.write_bytes(self._model.serialized_model_proto())
+        return dataclasses.replace(self.config, tokenizer_model=str(path), vocab_file=None, merge_file=None)
+
+    def _find(self, piece: str) -> int:
+        token = self._model.piece_to_id(piece)
+        return -1 if token == self._model.unk_id() else token
+
+
+class _HuggingFace(Tokenizer):
+    """GPT-2's BPE, WordPiece, and any tokenizer.json."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._model, self._spellings = tokenizer_files.load(config)
+        # A tokenizer.json may carry its model's input length, which would cut or pad every document.
+        self._model.no_truncation()
+        self._model.no_padding()
+        self._add_specials = (
+            config.tokenizer_type == "HuggingFaceTokenizer" and config.tokenizer_hf_include_special_tokens
+        )
+        self._word_pieces = isinstance(self._model.model, tokenizers.models.WordPiece)
+        vocabulary = self._model.get_vocab(with_added_tokens=True)
+        ids = {role: vocabulary[token] for role, token in self._spellings.items() if token in vocabulary}
+        if "eos" in ids or "sep" in ids:
+            ids["eod"] = ids["eos" if "eos" in ids else "sep"]
+        super().__init__(config, max(vocabulary.values(), default=0) + 1, ids)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._model.encode_batch_fast(list(texts), add_special_tokens=self._add_specials)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def continues_word(self, token: int) -> bool:
+        piece = self._model.id_to_token(token) or " "
+        if self._word_pieces:
+            return piece.startswith("##")
+        return piece[0].isalpha() and piece[0] not in "ĠĊĉ"  # byte-level BPE's space, newline and tab
+
+    def save(self, directory: Path) -> TokenizerConfig:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._model.save(str(directory / "tokenizer.json"))
+        settings = {f"{role}_token": token for role, token in self._spellings.items()}
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        (directory / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        return TokenizerConfig(
+            "HuggingFaceTokenizer", str(directory), tokenizer_hf_include_special_tokens=self._add_specials
+        )
