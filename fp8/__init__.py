@@ -1,0 +1,1 @@
+"""FP8 casts, GEMMs, links and optimizer state for PyTorch."""

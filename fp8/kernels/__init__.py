@@ -1,0 +1,5 @@
+"""Fused kernels: the PyTorch reference, the native library, and the choice between them."""
+
+from fp8.kernels.dispatch import describe
+
+__all__ = ["describe"]

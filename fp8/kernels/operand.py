@@ -1,0 +1,114 @@
+"""What a kernel sees of a tensor: a contiguous matrix, and for FP8 its scales and their block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.formats import FLOAT_DTYPES
+
+Block = tuple[int, int]
+WHOLE = -1  # a block side that spans its whole dimension
+SEGMENT = 128  # values per scale in messages and in blockwise GEMMs
+
+
+class Operand(NamedTuple):
+    """`data` is contiguous [rows, cols]; `scale` is contiguous with one FP32 per block, or None."""
+
+    data: Tensor
+    scale: Tensor | None = None
+    block_rows: int = WHOLE
+    block_cols: int = WHOLE
+
+
+class AdamState(NamedTuple):
+    """One slot of an AdamW step, checked and laid out as contiguous matrices of one shape."""
+
+    master: Tensor
+    grad: Operand
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    weight: Tensor | None
+    amax: Tensor | None
+    key: int
+    first_index: int  # logical index of element [0, 0]
+    full_cols: int
+    decay: float  # 1 - lr * weight_decay
+
+
+class AdamConstants(NamedTuple):
+    """Worked out once in double precision; every kernel rounds them to FP32 alike."""
+
+    grad_scale: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+    step_size: float  # lr / (1 - beta1^step)
+    root_correction: float  # 1 / sqrt(1 - beta2^step)
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """[product of the leading dimensions, last dimension]."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) else (1, 1)
+
+
+def block_count(size: int, side: int) -> int:
+    return 1 if side == WHOLE else (size + side - 1) // side
+
+
+def scale_shape(shape: Sequence[int], block: Block | None) -> tuple[int, ...]:
+    """Shape of the scales of a tensor of `shape`."""
+    if block is None:
+        return ()
+    rows, cols = matrix_shape(shape)
+    return block_count(rows, block[0]), block_count(cols, block[1])
+
+
+def checked_block(block: Sequence[int] | None) -> Block | None:
+    if block is None:
+        return None
+    if isinstance(block, (tuple, list)) and len(block) == 2:
+        rows, cols = block
+        if isinstance(rows, int) and isinstance(cols, int) and rows > 0 and (cols > 0 or cols == WHOLE):
+            return rows, cols
+    raise ValueError(f"block must be None or positive (rows, cols), with -1 for whole rows; got {block!r}")
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """`x` as a contiguous matrix outside autograd: a view if `x` is contiguous, else a copy."""
+    if x.requires_grad:
+        x = x.detach()
+    x = x.contiguous()
+    return x if x.dim() == 2 else x.view(matrix_shape(x.shape))
+
+
+def write_back(target: Tensor, written: Tensor) -> None:
+    """Finish a write to `as_matrix(target)`, which was a copy if `target` is strided."""
+    if not target.is_contiguous():
+        target.detach().copy_(written.view(target.shape))
+
+
+def check_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {dtype}")
+
+
+def check_tensor(
+    name: str, x: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Kernels take raw pointers, so whatever they are handed is checked first."""
+    if x.shape != shape or x.dtype != dtype or x.device != device:
+        raise ValueError(
+            f"{name} must be {dtype} of shape {tuple(shape)} on {device}; "
+            f"got {x.dtype} of shape {tuple(x.shape)} on {x.device}"
+        )
+
+
+def signed_key(key: int) -> int:
+    """The low 64 bits of `key`, as the signed integer that operator schemas carry."""
+    return (key + 2**63) % 2**64 - 2**63
