@@ -1,0 +1,88 @@
+"""`torch.nn.Linear` with all three matrix multiplies in FP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from fp8.delayed import GRADIENT, INPUT
+from fp8.matmuls import FP8Matmuls, deliver_weight_grad
+from fp8.recipes import Recipe, as_recipe
+from fp8.scaled_tensor import ScaledTensor
+
+
+class Linear(nn.Linear):
+    """Has the parameters and state-dict keys of `torch.nn.Linear`, and keeps its input for backward in FP8.
+
+    The price is about 28 dB of signal to noise in the output, against BF16's 50.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        recipe: Recipe | str = "tensorwise",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.matmuls = FP8Matmuls(as_recipe(recipe))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"the input has shape {tuple(input.shape)}, but this layer takes {self.in_features}"
+            )
+        device = input.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
+        x = input.reshape(-1, self.in_features)
+        with torch.autocast(device, enabled=False):
+            y = _Linear.apply(
+                x, self.weight, self.bias, self.matmuls, dtype, self.training, torch.is_grad_enabled()
+            )
+        return y.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.matmuls.recipe.name}"
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        matmuls: FP8Matmuls,
+        dtype: torch.dtype,
+        training: bool,
+        has_backward: bool,
+    ) -> Tensor:
+        record = training and has_backward
+        if has_backward and weight.requires_grad:
+            cast, x_t = matmuls.cast_both(x, INPUT, record)
+            ctx.save_for_backward(weight, x_t.data, x_t.scale)
+        else:
+            cast = matmuls.cast(x, INPUT, record)
+            ctx.save_for_backward(weight)
+        ctx.matmuls, ctx.training, ctx.input_dtype = matmuls, training, x.dtype
+        return matmuls.output(cast, weight, bias, dtype, training)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        matmuls: FP8Matmuls = ctx.matmuls
+        weight, *saved = ctx.saved_tensors
+        dx = dw = None
+        with torch.autocast(dy.device.type, enabled=False):
+            if saved:
+                cast, dy_t = matmuls.cast_both(dy, GRADIENT, ctx.training)
+                x_t = ScaledTensor(saved[0], saved[1], matmuls.recipe.activation_block)
+                dw = deliver_weight_grad(matmuls, weight, dy_t, x_t)
+            else:
+                cast = matmuls.cast(dy, GRADIENT, ctx.training)
+            if ctx.needs_input_grad[0]:
+                dx = matmuls.input_grad(cast, weight, ctx.input_dtype, ctx.training)
+        return dx, dw, dy.sum(0) if ctx.needs_input_grad[2] else None, None, None, None, None

@@ -1,0 +1,6 @@
+"""AdamW with low-precision state."""
+
+from fp8.optim.adamw import AdamW
+from fp8.optim.placement import Placement, StateBlock
+
+__all__ = ["AdamW", "Placement", "StateBlock"]

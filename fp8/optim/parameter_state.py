@@ -1,0 +1,181 @@
+"""All that training keeps for one parameter on one rank: weight, gradient, master and moments."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8.cast import accumulate, finite_amax, quantize, scale_for
+from fp8.formats import E4M3
+from fp8.kernels.adamw import AdamSlot
+from fp8.optim.keys import key_of
+from fp8.optim.moments import new_moments
+from fp8.optim.placement import Placement, StateBlock
+from fp8.recipes import Block
+from fp8.scaled_tensor import ScaledTensor
+
+GRADIENT_BLOCK = (1, 128)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`."""
+
+    weight: torch.dtype
+    grad: torch.dtype = torch.float32
+    master: torch.dtype = torch.float32
+    compact_moments: bool = False
+    weight_block: Block = None
+
+    @property
+    def rows_per_scale(self) -> int:
+        """A shard starts at a multiple of this, so that it can be cast alone."""
+        return self.weight_block[0] if self.weight == E4M3.dtype and self.weight_block is not None else 1
+
+
+class ParameterState:
+    """Allocates a parameter like `template`, which may be a meta tensor, as `self.param`.
+
+    Every rank holds the whole local weight and gradient. It holds the master and the moments of the rows that
+    it `owns`; where master and weight have one dtype, the master is a view of the weight.
+    """
+
+    def __init__(
+        self, template: Tensor, placement: Placement, storage: Storage, owns: range, device: torch.device
+    ) -> None:
+        self.placement, self.storage, self.owns = placement, storage, owns
+        shape = template.shape
+        self.weight = _allocate(shape, storage.weight, storage.weight_block, device)
+        self.grad = _allocate(shape, storage.grad, GRADIENT_BLOCK, device)
+        if isinstance(self.weight, ScaledTensor):
+            # Autograd would cast gradients to a float8 parameter's type. It gets one NaN in the weight's shape.
+            values = torch.full((), torch.nan, dtype=template.dtype, device=device).expand(shape)
+        else:
+            values = self.weight
+        self.param: Any = nn.Parameter(values)
+        self.param.__dict__.update(template.__dict__)
+        self.param.main_grad, self.param.fp8_users = self.grad, set()
+        self.param.grad_precision = torch.float32 if storage.grad == torch.float32 else torch.bfloat16
+        if isinstance(self.weight, ScaledTensor):
+            self.param.quantized = self.weight
+        owned_shape = (len(owns), *shape[1:])
+        if isinstance(self.weight, Tensor) and storage.weight == storage.master:
+            self.master = self.weight[owns.start : owns.stop]
+        else:
+            self.master = torch.zeros(owned_shape, dtype=storage.master, device=device)
+        self.exp_avg, self.exp_avg_sq = new_moments(owned_shape, device, storage.compact_moments)
+        per_tensor = isinstance(self.weight, ScaledTensor) and storage.weight_block is None
+        self.amax = torch.zeros((), device=device) if per_tensor else None
+        self.contributions = 0
+
+    def add_grad(self, grad: Tensor, key: tuple[int, ...]) -> None:
+        """Adds one micro-batch's gradient. A step's first overwrites, so gradients are never zeroed."""
+        first = self.contributions == 0
+        if isinstance(self.grad, ScaledTensor):
+            accumulate(self.grad, grad, key=self._key("grad", *key, self.contributions), overwrite=first)
+        elif first:
+            self.grad.copy_(grad)
+        else:
+            self.grad.add_(grad)
+        self.contributions += 1
+
+    def read_grad(self, rows: range) -> Tensor:
+        """A view, or for FP8 gradients their exact values in BF16."""
+        grad = _rows(self.grad, rows.start, rows.stop)
+        return grad.dequantize(torch.bfloat16) if isinstance(grad, ScaledTensor) else grad
+
+    def write_grad(self, rows: range, values: Tensor, key: tuple[int, ...]) -> None:
+        grad = _rows(self.grad, rows.start, rows.stop)
+        if isinstance(grad, ScaledTensor):
+            accumulate(
+                grad, values.view(grad.shape), key=self._key("reduced", *key, rows.start), overwrite=True
+            )
+        else:
+            grad.copy_(values.view(grad.shape))
+
+    @property
+    def owned_grad(self) -> Tensor | ScaledTensor:
+        return _rows(self.grad, self.owns.start, self.owns.stop)
+
+    def slots(self, key: tuple[int, ...], weight_decay: float) -> Iterator[AdamSlot]:
+        """The fused update's work on the owned rows. It also writes their 16-bit weights, or finds their amax."""
+        place = self.placement
+        separate = isinstance(self.weight, Tensor) and self.storage.weight != self.storage.master
+        for start, stop, row in place.spans(self.owns.start, self.owns.stop):
+            owned = slice(start - self.owns.start, stop - self.owns.start)
+            yield AdamSlot(
+                master=_matrix(self.master[owned]),
+                grad=_matrix(_rows(self.grad, start, stop)),
+                exp_avg=_matrix(self.exp_avg[owned]),
+                exp_avg_sq=_matrix(self.exp_avg_sq[owned]),
+                weight=_matrix(_rows(self.weight, start, stop)) if separate else None,
+                amax=self.amax,
+                key=key_of(*key, place.name),
+                row_offset=row if len(place.shape) == 2 else 0,
+                col_offset=place.col_offset if len(place.shape) == 2 else row,
+                full_cols=place.shape[-1],
+                weight_decay=weight_decay,
+            )
+
+    def blocks(self, primary: bool) -> Iterator[StateBlock]:
+        place = self.placement
+        for start, stop, row in place.spans(self.owns.start, self.owns.stop):
+            owned = slice(start - self.owns.start, stop - self.owns.start)
+            offset = (row, place.col_offset)[: len(place.shape)]
+            state = self.master[owned], self.exp_avg[owned], self.exp_avg_sq[owned]
+            yield StateBlock(place.name, place.shape, offset, *state, primary)
+
+    def read_master(self) -> None:
+        """Does what an update does after changing the master, for a master that was written from outside."""
+        if self.amax is not None:
+            self.amax.copy_(finite_amax(self.master))
+        elif isinstance(self.weight, Tensor) and self.storage.weight != self.storage.master:
+            self.weight[self.owns.start : self.owns.stop] = self.master
+
+    def cast_weight(self) -> None:
+        """Rebuilds the owned rows of an FP8 weight. `amax` must by now be that of all ranks' rows."""
+        if not isinstance(self.weight, ScaledTensor):
+            return
+        scale = None if self.amax is None else scale_for(self.amax, E4M3)
+        if self.owns:
+            out = self.weight.rows(self.owns.start, self.owns.stop)
+            quantize(self.master, E4M3, self.weight.block, scale=scale, out=out)
+        elif scale is not None:
+            self.weight.scale.copy_(scale)
+
+    def weight_bytes(self, rows: range) -> list[Tensor]:
+        """Flat byte views of what a rank must be sent to have these rows of the weight."""
+        weight = _rows(self.weight, rows.start, rows.stop)
+        if isinstance(weight, Tensor):
+            parts = [weight]
+        else:
+            parts = [weight.data] if weight.block is None else [weight.data, weight.scale]
+        return [part.view(-1).view(torch.uint8) for part in parts]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Everything held; some share storage."""
+        for held in (self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq):
+            yield from (held.data, held.scale) if isinstance(held, ScaledTensor) else (held,)
+
+    def _key(self, *parts: int | str) -> int:
+        return key_of(self.placement.name, self.placement.part, *parts)
+
+
+def _allocate(
+    shape: torch.Size, dtype: torch.dtype, block: Block, device: torch.device
+) -> Tensor | ScaledTensor:
+    data = torch.zeros(shape, dtype=dtype, device=device)
+    if dtype != E4M3.dtype:
+        return data
+    scales = () if block is None else (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
+    return ScaledTensor(data, torch.ones(scales, device=device), block)
+
+
+def _rows(x: Tensor | ScaledTensor, start: int, stop: int) -> Tensor | ScaledTensor:
+    return x.rows(start, stop) if isinstance(x, ScaledTensor) else x[start:stop]
+
+
+def _matrix(x: Any) -> Any:
+    return x[None] if isinstance(x, Tensor) and x.dim() == 1 else x

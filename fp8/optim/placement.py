@@ -1,0 +1,56 @@
+"""Where one rank's parameter lies in the whole model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A 1-D or 2-D tensor of `shape`, cut in `parts` along `split_dim`, of which this rank holds `part`.
+
+    With `stride` 2 the tensor is two stacked halves, each cut on its own (SwiGLU's gate and up projections).
+    A `duplicate` is the second copy of a tied weight, and has the first one's name.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    split_dim: int | None = None
+    parts: int = 1
+    part: int = 0
+    stride: int = 1
+    duplicate: bool = False
+
+    @property
+    def col_offset(self) -> int:
+        return self.shape[1] // self.parts * self.part if self.split_dim == 1 else 0
+
+    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Cuts local rows [start, stop) into runs that are consecutive in the whole: (start, stop, row there)."""
+        if self.split_dim != 0:
+            if start < stop:
+                yield start, stop, start
+            return
+        half = self.shape[0] // self.stride
+        run = half // self.parts
+        for index in range(self.stride):
+            first, last = max(start, index * run), min(stop, (index + 1) * run)
+            if first < last:
+                yield first, last, index * half + self.part * run + first - index * run
+
+
+@dataclass(frozen=True)
+class StateBlock:
+    """Views of the training state of one block, at `offset`, of the whole tensor `name` of `shape`.
+
+    Of all the ranks that hold a block, it is `primary` on exactly one.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    primary: bool
