@@ -1,0 +1,181 @@
+"""Collectives and point-to-point transfers on one process group, in FP8 or in the tensors' own type.
+
+Nothing is ever summed in FP8. A reduce-scatter is quantize, all-to-all, and a sum in FP32 in rank order; an
+all-reduce is that and an all-gather. Every rank decodes the same messages, its own included, so all end with
+the same bits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8.comm.codec import VALUES_PER_SCALE, FP8Codec, PlainCodec, round_up
+from fp8.comm.hosts import members_per_host
+from fp8.comm.ledger import Ledger
+from fp8.comm.pending import Pending, Steps
+from fp8.comm.transport import Transport
+
+
+class Link:
+    """Every method starts its operation and returns a `Pending`; the input must not change until that is done.
+
+    `name` is the link's name in `ledger`. `hosts` has a number for each member's host (see `find_hosts`).
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        *,
+        fp8: bool = True,
+        name: str = "default",
+        ledger: Ledger | None = None,
+        hosts: Sequence[int] | None = None,
+    ) -> None:
+        self.fp8 = fp8
+        self.codec = FP8Codec() if fp8 else PlainCodec()
+        self.transport = Transport(group, name, ledger, hosts)
+        self.rank, self.size = group.rank(), group.size()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Link":
+        return self  # a process group cannot be copied, and Megatron deep-copies specs and configs
+
+    def all_gather(self, x: Tensor) -> Pending[Tensor]:
+        """Joins the members' tensors along dimension 0."""
+        return self._start("all_gather", x, self._all_gather(x, x.dtype, "all_gather"))
+
+    def gather_messages(self, message: Tensor) -> Pending[Tensor]:
+        """Gathers bytes as they are, into [size, bytes]."""
+        self.transport.count_call("all_gather")
+        return Pending(
+            self.transport.gather(message, message.new_empty(self.size, len(message)), "all_gather")
+        )
+
+    def reduce_scatter(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
+        """Sums over the members, times `multiplier`, and returns this member's slice of dimension 0."""
+        if x.dim() == 0 or len(x) % self.size:
+            raise ValueError(
+                f"cannot scatter a tensor of shape {tuple(x.shape)} evenly over {self.size} ranks"
+            )
+        return self._start("reduce_scatter", x, self._reduce_scatter(x, multiplier), multiplier)
+
+    def all_reduce(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
+        """Sums over the members, times `multiplier`. Without FP8 it does so in `x` itself."""
+        return self._start("all_reduce", x, self._all_reduce(x, multiplier), multiplier)
+
+    def all_reduce_exact(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduces a small tensor in place and in its own type, whatever the link carries, and waits."""
+        return self._start("all_reduce", x, self.transport.all_reduce(x, op, "all_reduce")).wait()
+
+    def pack(self, x: Tensor, peer: int) -> Tensor:
+        """The message that carries `x` to `peer`, ready for a point-to-point call."""
+        message = self.codec.encode(_as_rows(x, 1), x.dtype)[0]
+        self.transport.count_call("send")
+        self.transport.count_bytes("send", peer, len(message))
+        return self.transport.outgoing(message)
+
+    def unpack(self, out: Tensor) -> tuple[Tensor, Pending[Tensor]]:
+        """A buffer for the message that fills the contiguous `out`, and what to wait on once it has come."""
+        values = out.detach().view(1, -1)
+        inbox = self.codec.inbox(values)
+        message = inbox[0]
+        buffer = self.transport.incoming(message)
+
+        def steps() -> Steps[Tensor]:
+            yield
+            self.transport.deliver(buffer, message)
+            self.codec.decode(inbox, values)
+            return out
+
+        self.transport.count_call("recv")
+        return buffer, Pending(steps())
+
+    def send(self, x: Tensor, peer: int, tag: int = 0) -> Pending[None]:
+        message, group = self.pack(x, peer), self.transport.group
+        work = dist.isend(message, dist.get_global_rank(group, peer), group, tag)
+        return Pending(self.await_transfer([work], "send", message, peer))
+
+    def recv(self, out: Tensor, peer: int, tag: int = 0) -> Pending[None]:
+        (buffer, decoding), group = self.unpack(out), self.transport.group
+        work = dist.irecv(buffer, dist.get_global_rank(group, peer), group, tag)
+        return Pending(self.await_transfer([work], "recv", buffer, peer, decoding))
+
+    def await_transfer(
+        self, works: list[Any], operation: str, buffer: Tensor, peer: int, then: Pending[Tensor] | None = None
+    ) -> Steps[None]:
+        yield
+        self.transport.wait(works, operation, buffer, [peer])
+        if then is not None:
+            then.wait()
+
+    def _start(
+        self, operation: str, x: Tensor, steps: Steps[Tensor], multiplier: float = 1.0
+    ) -> Pending[Tensor]:
+        if self.size == 1:
+            return Pending(_at_once(x if multiplier == 1 else x * multiplier))
+        self.transport.count_call(operation)
+        return Pending(steps)
+
+    def _all_gather(self, x: Tensor, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
+        out = torch.empty(self.size, x.numel(), dtype=dtype, device=x.device)
+        if x.numel():
+            message = self.codec.encode(_as_rows(x, 1), dtype)[0]
+            self.codec.decode(
+                (yield from self.transport.gather(message, self.codec.inbox(out), operation)), out
+            )
+        return out.view(self.size * len(x), *x.shape[1:]) if x.dim() else out.view(-1)
+
+    def _reduce_scatter(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
+        shape = (len(x) // self.size, *x.shape[1:])
+        if not x.numel():
+            return x.new_empty(shape)
+        chunks = _as_rows(x, self.size)
+        if self.fp8 or not self.transport.is_nccl(x):
+            return (yield from self._sum(chunks, multiplier, x.dtype, "reduce_scatter")).view(shape)
+        total = yield from self.transport.reduce_scatter(chunks, "reduce_scatter")
+        return (total if multiplier == 1 else total.mul_(multiplier)).view(shape)
+
+    def _all_reduce(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
+        if not x.numel():
+            return x
+        if not self.fp8:
+            total = yield from self.transport.all_reduce(x.contiguous(), dist.ReduceOp.SUM, "all_reduce")
+            return total if multiplier == 1 else total.mul_(multiplier)
+        # Chunks end where scales do, so that neighbours in `x` share a scale as they would in any message.
+        values, padding = (
+            x.detach().reshape(-1),
+            round_up(x.numel(), self.size * VALUES_PER_SCALE) - x.numel(),
+        )
+        chunks = _as_rows(torch.nn.functional.pad(values, (0, padding)) if padding else values, self.size)
+        part = yield from self._sum(chunks, multiplier, torch.float32, "all_reduce")
+        return (yield from self._all_gather(part, x.dtype, "all_reduce"))[: x.numel()].view(x.shape)
+
+    def _sum(self, chunks: Tensor, multiplier: float, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
+        """The sum over members of their `chunks[self.rank]`."""
+        count, sent = chunks.shape[1], chunks.dtype
+        local = members_per_host(self.transport.hosts)
+        peers = range(self.size)
+        if 1 < local < self.size:
+            # Sum within each host first. Otherwise every member would send its own copy of each remote chunk
+            # between the hosts, which at four members a host is more than a BF16 ring sends.
+            place = self.rank % local
+            by_place = chunks.view(-1, local, count).transpose(0, 1).reshape(self.size, count)
+            messages = self.codec.encode(by_place, sent).view(local, -1)
+            neighbours = range(self.rank - place, self.rank - place + local)
+            received = yield from self.transport.exchange(messages, neighbours, operation)
+            by_host = received.view(local, self.size // local, -1).unbind(1)
+            chunks = torch.stack([self.codec.sum(part, count, sent, 1.0, torch.float32) for part in by_host])
+            peers = range(place, self.size, local)
+        received = yield from self.transport.exchange(self.codec.encode(chunks, sent), peers, operation)
+        return self.codec.sum(received, count, sent, multiplier, dtype)
+
+
+def _as_rows(x: Tensor, rows: int) -> Tensor:
+    return x.detach().contiguous().view(rows, -1)
+
+
+def _at_once(result: Tensor) -> Steps[Tensor]:
+    yield from ()
+    return result

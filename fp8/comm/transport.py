@@ -1,0 +1,112 @@
+"""Moves bytes with stock `torch.distributed` calls, and writes them in the ledger."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8.comm.ledger import Ledger
+from fp8.comm.pending import Steps
+
+# torch 2.13 renamed these two and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class LinkError(RuntimeError):
+    """A transfer failed or timed out, most often because another rank died or froze."""
+
+
+class Transport:
+    """One process group. Peers are ranks within it, and `operation` is the ledger's name for a transfer."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, name: str, ledger: Ledger | None, hosts: Sequence[int] | None
+    ) -> None:
+        self.group, self.name, self.ledger = group, name, ledger
+        self.rank, self.size = group.rank(), group.size()
+        self.hosts = list(hosts) if hosts is not None else [0] * self.size
+        self._has_nccl = "nccl" in dist.get_backend(group)
+
+    def is_nccl(self, x: Tensor) -> bool:
+        return self._has_nccl and x.is_cuda
+
+    def outgoing(self, x: Tensor) -> Tensor:
+        """gloo moves host memory only, so a GPU's messages are staged there."""
+        return x.cpu() if x.is_cuda and not self._has_nccl else x
+
+    def incoming(self, out: Tensor) -> Tensor:
+        """Where to receive what belongs in `out`. Pass both to `deliver` afterwards."""
+        return torch.empty_like(out, device="cpu") if out.is_cuda and not self._has_nccl else out
+
+    @staticmethod
+    def deliver(received: Tensor, out: Tensor) -> Tensor:
+        return out if received is out else out.copy_(received)
+
+    def exchange(self, messages: Tensor, peers: Sequence[int], operation: str) -> Steps[Tensor]:
+        """Sends row i of [k, bytes] to `peers[i]` (ascending), and returns the rows that they sent here."""
+        out = torch.empty_like(messages)
+        sent, received = self.outgoing(messages), self.incoming(out)
+        # Empty splits reach a part of the group without a new communicator for it.
+        splits = None if len(peers) == self.size else [int(rank in peers) for rank in range(self.size)]
+        work = dist.all_to_all_single(received, sent, splits, splits, group=self.group, async_op=True)
+        for peer in peers:
+            self.count_bytes(operation, peer, messages.shape[1])
+        yield
+        self.wait([work], operation, sent, peers)
+        return self.deliver(received, out)
+
+    def gather(self, message: Tensor, out: Tensor, operation: str) -> Steps[Tensor]:
+        """Fills `out`, [size, bytes], with every member's message."""
+        sent, received = self.outgoing(message), self.incoming(out)
+        work = _all_gather(received.view(-1), sent.view(-1), group=self.group, async_op=True)
+        yield from self._finish_ring(work, operation, sent, (self.size - 1) * message.nbytes)
+        return self.deliver(received, out)
+
+    def all_reduce(self, x: Tensor, op: Any, operation: str) -> Steps[Tensor]:
+        """The backend's own reduction, in place."""
+        staged = self.outgoing(x)
+        work = dist.all_reduce(staged, op, group=self.group, async_op=True)
+        yield from self._finish_ring(work, operation, staged, 2 * (self.size - 1) * x.nbytes // self.size)
+        return self.deliver(staged, x)
+
+    def reduce_scatter(self, chunks: Tensor, operation: str) -> Steps[Tensor]:
+        """NCCL's own reduction of [size, n]. gloo's is an all-reduce inside, at twice the bytes."""
+        out = chunks.new_empty(chunks.shape[1])
+        work = _reduce_scatter(out, chunks.view(-1), group=self.group, async_op=True)
+        yield from self._finish_ring(work, operation, chunks, (self.size - 1) * out.nbytes)
+        return out
+
+    def count_call(self, operation: str) -> None:
+        if self.ledger is not None:
+            self.ledger.entry(self.name, operation).calls += 1
+
+    def count_bytes(self, operation: str, peer: int, nbytes: int) -> None:
+        if self.ledger is not None and peer != self.rank:
+            traffic = self.ledger.entry(self.name, operation)
+            traffic.bytes += nbytes
+            traffic.bytes_between_hosts += nbytes * (self.hosts[peer] != self.hosts[self.rank])
+
+    def wait(self, works: Iterable[Any], operation: str, buffer: Tensor, peers: Iterable[int]) -> None:
+        timer: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self.ledger is not None:
+            timer = self.ledger.waiting(self.name, operation, self.is_nccl(buffer))
+        try:
+            with timer:
+                for work in works:
+                    work.wait()
+        except RuntimeError as error:
+            ranks = [dist.get_global_rank(self.group, peer) for peer in peers if peer != self.rank]
+            raise LinkError(
+                f"rank {dist.get_rank()} was waiting for {operation} on the {self.name} link with "
+                f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {str(error).strip().splitlines()[0]}"
+            ) from error
+
+    def _finish_ring(self, work: Any, operation: str, buffer: Tensor, nbytes: int) -> Steps[None]:
+        # The backends' ring algorithms send everything to one neighbour.
+        self.count_bytes(operation, (self.rank + 1) % self.size, nbytes)
+        yield
+        self.wait([work], operation, buffer, range(self.size))

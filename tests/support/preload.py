@@ -1,0 +1,14 @@
+"""What the fork server imports once, so that each new rank starts in milliseconds."""
+
+import os
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+from megatron.trainer.quiet import quiet_megatron
+
+with quiet_megatron():
+    import megatron.core.transformer.multi_token_prediction
+    import pytest  # noqa: F401
+
+    import megatron.trainer.engine
+    import megatron.trainer.loop  # noqa: F401
