@@ -1,0 +1,57 @@
+"""Lets Megatron Core run on CPU ranks over gloo, by pointing its few CUDA calls at the CPU.
+
+This changes torch for the whole process, so it is entered explicitly and never on a GPU run.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random
+
+_CPU = torch.device("cpu")
+
+
+def enable_cpu_ranks() -> None:
+    """Call before building a model. Calling it again does nothing."""
+    if torch.cuda.current_device is _current_device:
+        return
+    if torch.cuda.is_initialized():
+        raise RuntimeError("this process already uses a GPU, so it cannot also be a CPU rank")
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        (torch.cuda, "current_device", _current_device),
+        (torch.cuda, "synchronize", lambda device=None: None),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        # Dropout draws from the CPU's generator here, so that is the one Megatron's tracker must swap.
+        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
+        (torch.cuda, "get_rng_state", _get_rng_state),
+        (random, "_get_cuda_rng_state", _get_rng_state),
+        (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
+        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+    ]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+    logging.getLogger(random.__name__).addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
+
+
+def _current_device() -> torch.device:
+    return _CPU
+
+
+def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make

@@ -1,0 +1,100 @@
+"""Megatron Core's GPT and BERT, with every collective on a `Link`.
+
+Both are meant to be built on the meta device: `DistributedAdamW` allocates each parameter in its final form.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core.models.bert import bert_model
+from megatron.core.models.gpt import gpt_model
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from fp8.comm import Link
+from fp8.mcore.linear import ColumnParallelLinear
+from fp8.mcore.norm import Norm
+from fp8.mcore.vocabulary import Embedding, cross_entropy, sum_over_ranks
+
+
+class _Ends:
+    """Replaces a Megatron language model's embedding, head and loss."""
+
+    def _attach_ends(self: Any, link: Link, true_vocab_size: int, types: int, head_bias: bool) -> None:
+        self.vocab_link, self.true_vocab_size = link, true_vocab_size
+        if self.pre_process:
+            positions = self.max_sequence_length if self.position_embedding_type == "learned_absolute" else 0
+            self.embedding = Embedding(self.config, link, self.vocab_size, positions, types)
+        if self.post_process:
+            self.output_layer = ColumnParallelLinear(
+                self.config.hidden_size,
+                self.vocab_size,
+                config=self.config,
+                init_method=self.config.init_method,
+                recipe=None,
+                gather=link,
+                reduce=link,
+                bias=head_bias,
+                skip_weight_param_allocation=self.pre_process and self.share_embeddings_and_output_weights,
+            )
+
+    def setup_embeddings_and_output_layer(self) -> None:
+        """Tied copies start equal because they have one name, so there is nothing to send."""
+
+    def compute_language_model_loss(self: Any, labels: Tensor, logits: Tensor) -> Tensor:
+        """[b, s] labels and [s, b, vocabulary / TP] logits to [b, s] losses."""
+        return cross_entropy(logits, labels.T, self.vocab_link, self.true_vocab_size).T
+
+
+class GPTModel(_Ends, gpt_model.GPTModel):
+    """`vocab_size` is the padded size, and `true_vocab_size` the tokenizer's."""
+
+    def __init__(self, *, link: Link, true_vocab_size: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._attach_ends(link, true_vocab_size, types=0, head_bias=False)
+
+
+class BertModel(_Ends, bert_model.BertModel):
+    """As `GPTModel`. With the binary head it has two token types."""
+
+    def __init__(self, *, link: Link, true_vocab_size: int, post_process: bool, **arguments: Any) -> None:
+        types = 2 if arguments["add_binary_head"] else 0
+        # The base class's last stage has a hard-coded norm that refuses sequence parallelism.
+        super().__init__(num_tokentypes=types, post_process=False, **arguments)
+        self.post_process = self.encoder.post_process = post_process
+        config = self.config
+        if post_process:
+            self.encoder.final_layernorm = Norm(config, config.hidden_size, config.layernorm_epsilon)
+            self.lm_head = _LMHead(config)
+            self.pooler = _Pooler(config, link) if types else None
+            self.binary_head = nn.Linear(config.hidden_size, 2, dtype=config.params_dtype) if types else None
+        self._attach_ends(link, true_vocab_size, types, head_bias=True)
+
+    def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
+        return "b11s"
+
+
+class _LMHead(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, dtype=config.params_dtype)
+        for param in self.dense.parameters():
+            param.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.layer_norm = Norm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.layer_norm(nn.functional.gelu(self.dense(hidden_states)))
+
+
+class _Pooler(nn.Module):
+    def __init__(self, config: TransformerConfig, link: Link) -> None:
+        super().__init__()
+        self.link = link if config.sequence_parallel else None
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, dtype=config.params_dtype)
+
+    def forward(self, hidden_states: Tensor, sequence_index: int = 0) -> Tensor:
+        owner, index = divmod(sequence_index, len(hidden_states))
+        token = hidden_states[index]
+        if self.link is not None:  # one rank has the token, and only that one gets its gradient
+            token = sum_over_ranks(token * (self.link.rank == owner), self.link)
+        return torch.tanh(self.dense(token))

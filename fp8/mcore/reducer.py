@@ -1,0 +1,143 @@
+"""Collects each micro-batch's gradients, and reduces them across ranks at the end of a step."""
+
+import contextlib
+import functools
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8.comm import Link, Pending
+from fp8.comm.pending import Steps
+from fp8.mcore.buckets import Bucket
+from fp8.mcore.links import Links
+from fp8.optim.parameter_state import ParameterState
+
+# Bounds the scratch memory: one bucket is on the wire while the next is packed.
+BUCKETS_IN_FLIGHT = 2
+
+
+class GradientReducer:
+    """`no_sync` and `finalize` are a Megatron config's `no_sync_func` and `finalize_model_grads_func`.
+
+    After `finalize`, the rows of each gradient that this rank owns hold the mean over the data-parallel ranks,
+    summed over the copies of a `tied` weight and, for a sequence-parallel parameter, over the TP ranks. Vectors
+    are few and sensitive: they are reduced whole, in FP32.
+    """
+
+    def __init__(
+        self,
+        states: Sequence[ParameterState],
+        buckets: Sequence[Bucket],
+        links: Links,
+        *,
+        tied: Collection[ParameterState],
+        sharded: bool,
+        overlap: bool,
+        bucket_size: int,
+    ) -> None:
+        self._states, self._links, self._tied, self._sharded = states, links, tied, sharded
+        self._buckets = buckets if links.dp.size > 1 else []
+        self._bucket_size = bucket_size
+        self._overlap = self._eager = overlap
+        self._buckets_of: defaultdict[ParameterState, list[Bucket]] = defaultdict(list)
+        for bucket in self._buckets:
+            for state in bucket.states:
+                self._buckets_of[state].append(bucket)
+        self._in_flight: deque[Pending[None]] = deque()
+        self.begin_step(())
+        for state in states:
+            state.param.accumulate_grad = functools.partial(self._accumulate, state)
+            state.param.register_post_accumulate_grad_hook(_hand_over)
+
+    def begin_step(self, key: tuple[int, ...]) -> None:
+        """Forgets the last step's gradients. `key` seeds the rounding of FP8 ones."""
+        self._key = key
+        self._waiting = {bucket: set(bucket.states) for bucket in self._buckets}
+        for state in self._states:
+            state.contributions = 0
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Marks backward passes that are not a parameter's last of the step."""
+        self._eager = False
+        try:
+            yield
+        finally:
+            self._eager = self._overlap
+
+    @torch.no_grad()
+    def finalize(self, *model_and_tokens: Any, **groups: Any) -> None:
+        for state in self._states:
+            if not state.contributions:
+                state.add_grad(torch.zeros_like(state.param, dtype=state.param.grad_precision), self._key)
+        for bucket in reversed(list(self._waiting)):
+            self._launch(bucket)
+        while self._in_flight:
+            self._in_flight.popleft().wait()
+        links = self._links
+        vectors = [state for state in self._states if state.param.dim() == 1]
+        self._sum_vectors(vectors, links.dp, 1 / links.dp.size)
+        partial = [state for state in self._states if getattr(state.param, "sequence_parallel", False)]
+        self._sum_vectors([state for state in partial if state.param.dim() == 1], links.vocab, 1)
+        self._sum_owned_rows([state for state in partial if state.param.dim() == 2], links.vocab)
+        if links.tied is not None:
+            self._sum_owned_rows(self._tied, links.tied)
+
+    def _accumulate(self, state: ParameterState, grad: Tensor) -> None:
+        buckets = self._buckets_of[state]
+        if any(bucket not in self._waiting for bucket in buckets):
+            raise RuntimeError(
+                f"{state.placement.name} got a gradient after its reduction began; run all micro-batches but "
+                "the last under no_sync(), and call begin_step() before each step"
+            )
+        state.add_grad(grad, (*self._key, self._links.dp.rank))
+        # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
+        if self._eager and state not in self._tied:
+            for bucket in buckets:
+                self._waiting[bucket].discard(state)
+                if not self._waiting[bucket]:
+                    self._launch(bucket)
+
+    def _launch(self, bucket: Bucket) -> None:
+        del self._waiting[bucket]
+        if len(self._in_flight) == BUCKETS_IN_FLIGHT:
+            self._in_flight.popleft().wait()
+        self._in_flight.append(Pending(self._reduce(bucket)))
+
+    def _reduce(self, bucket: Bucket) -> Steps[None]:
+        link, like = self._links.dp, bucket.states[0].param
+        staged = torch.zeros(link.size, bucket.length, dtype=like.grad_precision, device=like.device)
+        for part, pieces in zip(staged, bucket.pieces, strict=True):
+            for piece in pieces:
+                part[piece.span] = piece.state.read_grad(piece.rows).view(-1)
+        reduce = link.reduce_scatter if self._sharded else link.all_reduce
+        means = yield from reduce(staged, 1 / link.size).steps()
+        for part, pieces in zip(
+            means, [bucket.pieces[link.rank]] if self._sharded else bucket.pieces, strict=True
+        ):
+            for piece in pieces:
+                piece.state.write_grad(piece.rows, part[piece.span], self._key)
+
+    @staticmethod
+    def _sum_vectors(states: Sequence[ParameterState], link: Link, multiplier: float) -> None:
+        if states and link.size > 1:
+            grads = [state.read_grad(state.owns) for state in states]
+            total = link.all_reduce_exact(torch.cat(grads)).mul_(multiplier)
+            torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+    def _sum_owned_rows(self, states: Collection[ParameterState], link: Link) -> None:
+        for state in states if link.size > 1 else ():
+            step = max(self._bucket_size // state.param.shape[1], 1)
+            for first in range(0, len(state.owns), step):
+                rows = state.owns[first : first + step]
+                state.write_grad(rows, link.all_reduce(state.read_grad(rows)).wait(), self._key)
+
+
+def _hand_over(param: Any) -> None:
+    """Moves a gradient that came through autograd to where the linear layers put theirs."""
+    if param.grad is not None:
+        param.accumulate_grad(param.grad)
+        param.grad = None

@@ -1,0 +1,91 @@
+"""Layer specs that put the FP8 linears into Megatron Core's transformer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import (
+    TransformerBlock,
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
+
+from fp8.mcore.attention import Attention
+from fp8.mcore.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
+from fp8.mcore.links import Links
+from fp8.mcore.norm import Norm
+from fp8.recipes import Recipe, as_recipe
+
+
+def block_spec(
+    config: TransformerConfig,
+    links: Links,
+    recipe: Recipe | str | None = "tensorwise",
+    *,
+    causal: bool = True,
+    vp_stage: int | None = None,
+    in_fp8: Callable[[int], bool] = lambda layer: True,
+) -> ModuleSpec:
+    """The `transformer_layer_spec` of this rank's layers and final norm. Leave `config.fp8` unset.
+
+    `in_fp8` says whether a layer, counted from 0 in the whole model, has FP8 GEMMs. With no recipe none has.
+    """
+    if config.fp8:
+        raise ValueError(
+            "config.fp8 sends Megatron Core into Transformer Engine; leave it unset for these layers"
+        )
+    first = get_transformer_layer_offset(config, vp_stage)
+    layers = range(first, first + get_num_layers_to_build(config, vp_stage))
+    specs = [layer_spec(links, recipe if in_fp8(layer) else None, causal=causal) for layer in layers]
+    return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
+
+
+def layer_spec(links: Links, recipe: Recipe | str | None, *, causal: bool = True) -> ModuleSpec:
+    column, row = (_builder(kind, links, recipe) for kind in (ColumnParallelLinear, RowParallelLinear))
+    attention = ModuleSpec(
+        module=SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
+        submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=Attention, linear_proj=row),
+    )
+    mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
+        mlp: Any = functools.partial(MLP.as_mlp_submodule, submodules=mlp_parts)
+    else:
+        mlp = ModuleSpec(module=MLP, submodules=mlp_parts)
+    return ModuleSpec(
+        module=TransformerLayer,
+        submodules=TransformerLayerSubmodules(
+            input_layernorm=Norm,
+            self_attention=attention,
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=Norm,
+            mlp=mlp,
+            mlp_bda=get_bias_dropout_add,
+            sharded_state_dict_keys_map={
+                "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+                "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+            },
+        ),
+    )
+
+
+def _builder(kind: type[ParallelLinear], links: Links, recipe: Recipe | str | None) -> type:
+    """A class, because Megatron Core 0.16 builds nothing else from a spec."""
+    bound = functools.partialmethod(
+        kind.__init__,
+        recipe=None if recipe is None else as_recipe(recipe),
+        gather=links.tp_gather,
+        reduce=links.tp_reduce,
+    )
+    return type(kind.__name__, (kind,), {"__init__": bound})

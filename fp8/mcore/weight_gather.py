@@ -1,0 +1,72 @@
+"""Gives every data-parallel rank the rows of the weights that the others have updated."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8.comm import Link, Pending
+from fp8.comm.pending import Steps
+from fp8.mcore.buckets import Bucket
+from fp8.mcore.reducer import BUCKETS_IN_FLIGHT
+
+
+class WeightGather:
+    """Weights travel as the bytes that they are held in: FP8 ones with their scales, and nothing is rounded."""
+
+    def __init__(self, buckets: Sequence[Bucket], link: Link) -> None:
+        self._link = link
+        # For each bucket and rank, views of the bytes that the rank contributes.
+        self._views = [
+            [
+                [view for piece in pieces for view in piece.state.weight_bytes(piece.rows)]
+                for pieces in bucket.pieces
+            ]
+            for bucket in buckets
+        ]
+        self._last_bucket = {
+            id(state.param): i for i, bucket in enumerate(buckets) for state in bucket.states
+        }
+        self._in_flight: deque[Pending[None]] = deque()
+        self._started = len(buckets)
+
+    def wait_before_use(self, model: nn.Module) -> None:
+        """Makes each module wait for its own weights, so that the gather can overlap the forward pass."""
+        for module in model.modules():
+            needed = [self._last_bucket.get(id(param), -1) for param in module.parameters(recurse=False)]
+            if (last := max(needed, default=-1)) >= 0:
+                module.register_forward_pre_hook(functools.partial(self._before_forward, last))
+
+    def start(self) -> None:
+        self.finish()
+        self._started = 0
+        self._finish_through(-1)
+
+    def finish(self) -> None:
+        self._finish_through(len(self._views) - 1)
+
+    def _before_forward(self, last: int, module: nn.Module, inputs: Any) -> None:
+        self._finish_through(last)
+
+    def _finish_through(self, last: int) -> None:
+        while True:
+            while len(self._in_flight) < BUCKETS_IN_FLIGHT and self._started < len(self._views):
+                self._in_flight.append(Pending(self._gather(self._views[self._started])))
+                self._started += 1
+            if self._started - len(self._in_flight) > last:
+                return
+            self._in_flight.popleft().wait()
+
+    def _gather(self, views: list[list[Tensor]]) -> Steps[None]:
+        sizes = [[len(view) for view in part] for part in views]
+        longest = max(views, key=lambda part: sum(map(len, part)))
+        padding = longest[0].new_zeros(sum(map(len, longest)) - sum(sizes[self._link.rank]))
+        messages = yield from self._link.gather_messages(
+            torch.cat([*views[self._link.rank], padding])
+        ).steps()
+        for rank, part in enumerate(views):
+            if part and rank != self._link.rank:
+                torch._foreach_copy_(part, messages[rank, : sum(sizes[rank])].split(sizes[rank]))
