@@ -11,6 +11,7 @@ from megatron.trainer.errors import UserError
 # name: (module under megatron.trainer, its function of the remaining arguments, summary)
 COMMANDS = {
     "pretrain-gpt": ("entry", "pretrain_gpt", "train a GPT model, alone or under torchrun"),
+    "pretrain-bert": ("entry", "pretrain_bert", "train a BERT model, alone or under torchrun"),
     "train-tokenizer": ("data.train_tokenizer", "main", "train a SentencePiece tokenizer on text"),
     "preprocess": ("data.preprocess", "main", "tokenize a corpus into .bin and .idx files"),
 }

@@ -1,0 +1,116 @@
+"""How the model and the batch are laid out over the ranks."""
+
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag
+from megatron.trainer.config.model import ModelConfig, require_multiple
+from megatron.trainer.errors import UserError
+
+TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+_FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
+
+
+@dataclass
+class ParallelConfig:
+    """Parallelism."""
+
+    tensor_model_parallel_size: int = flag(1, "ranks that share each layer (TP)", at_least=1)
+    pipeline_model_parallel_size: int = flag(1, "stages that share the layers (PP)", at_least=1)
+    num_layers_per_virtual_pipeline_stage: int | None = flag(
+        None, "interleave the stages, in chunks of this many layers", at_least=1
+    )
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        None, "interleave the stages, with this many chunks on each", at_least=1
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(
+        None, "layers of the first stage, if uneven", at_least=1
+    )
+    decoder_last_pipeline_num_layers: int | None = flag(
+        None, "layers of the last stage, if uneven", at_least=1
+    )
+    sequence_parallel: bool = flag(
+        False, "split the sequence over the TP ranks between the linears", off=["--no-sequence-parallel"]
+    )
+    use_distributed_optimizer: bool = flag(False, "shard the optimizer's state over the data-parallel ranks")
+    overlap_grad_reduce: bool = flag(False, "reduce gradients during the last backward pass")
+    overlap_param_gather: bool = flag(False, "gather updated weights during the next forward pass")
+    overlap_p2p_comm: bool = flag(
+        True, "wait for each send of the interleaved schedule", off=["--no-overlap-p2p-communication"]
+    )
+    ddp_bucket_size: int = flag(1 << 24, "elements in one data-parallel message", at_least=1)
+    distributed_backend: str | None = flag(
+        None,
+        "nccl on GPUs and gloo on CPUs if left out; gloo lets ranks share a GPU",
+        choices=["nccl", "gloo"],
+    )
+    distributed_timeout_minutes: float = flag(10, "how long a rank waits for another", at_least=0.01)
+
+    @property
+    def model_ranks(self) -> int:
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+
+    def data_parallel_size(self, world_size: int) -> int:
+        if world_size % self.model_ranks:
+            raise UserError(
+                f"{TP_FLAG} {self.tensor_model_parallel_size} x {PP_FLAG} {self.pipeline_model_parallel_size} needs "
+                f"a multiple of {self.model_ranks} ranks, but {world_size} started; launch with "
+                f"torchrun --nproc-per-node {self.model_ranks}, or lower those sizes"
+            )
+        return world_size // self.model_ranks
+
+    def stage_layers(self, num_layers: int) -> list[int]:
+        """How many layers each pipeline stage holds."""
+        stages = self.pipeline_model_parallel_size
+        first, last = self.decoder_first_pipeline_num_layers, self.decoder_last_pipeline_num_layers
+        if first is None and last is None:
+            if num_layers % stages:
+                raise UserError(
+                    f"--num-layers {num_layers} is not divisible by {PP_FLAG} {stages}; sizes of "
+                    f"{_divisors(num_layers)} would work, or make the stages uneven with {_FIRST}"
+                )
+            return [num_layers // stages] * stages
+        if stages == 1:
+            raise UserError(f"{_FIRST if first else _LAST} needs a {PP_FLAG} of 2 or more")
+        head, tail = [first] if first else [], [last] if last else []
+        others, left = stages - len(head + tail), num_layers - sum(head + tail)
+        if (left < others or left % others) if others else left:
+            raise UserError(
+                f"{_FIRST} and {_LAST} leave {left} of --num-layers {num_layers} for the other {others} stages; "
+                "choose them so that those stages get equal shares of what is left"
+            )
+        return head + [left // max(others, 1)] * others + tail
+
+    def virtual_stages(self, num_layers: int) -> int | None:
+        """Chunks on each stage, or None without interleaving."""
+        layers, count = self.stage_layers(num_layers), self.num_virtual_stages_per_pipeline_rank
+        name = "--num-virtual-stages-per-pipeline-rank"
+        if (chunk := self.num_layers_per_virtual_pipeline_stage) is not None:
+            if len(set(layers)) > 1:
+                raise UserError(
+                    f"uneven stages have no single --num-layers-per-virtual-pipeline-stage; use {name}"
+                )
+            name, count = "--num-layers-per-virtual-pipeline-stage", layers[0] // chunk
+        if count is None:
+            return None
+        if len(layers) == 1:
+            raise UserError(f"{name} interleaves pipeline stages, and needs a {PP_FLAG} of 2 or more")
+        for held in layers:
+            if held % (chunk or count):
+                raise UserError(
+                    f"{name} {chunk or count} does not divide a stage's {held} layers; {_divisors(held)} would work"
+                )
+        return count if count > 1 else None
+
+    def check(self, model: ModelConfig) -> None:
+        """Refuses a layout that cannot hold `model`."""
+        size = self.tensor_model_parallel_size
+        require_multiple("--num-attention-heads", model.num_attention_heads, TP_FLAG, size)
+        require_multiple("--num-query-groups", model.num_query_groups, TP_FLAG, size)
+        require_multiple("--ffn-hidden-size", model.ffn_hidden_size, TP_FLAG, size)
+        if self.sequence_parallel and model.seq_length % size:
+            require_multiple("with --sequence-parallel, --seq-length", model.seq_length, TP_FLAG, size)
+        self.virtual_stages(model.num_layers)
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)

@@ -1,0 +1,92 @@
+"""What is computed, sent and held in FP8."""
+
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag
+from megatron.trainer.errors import UserError
+
+
+@dataclass
+class PrecisionConfig:
+    """Precision.
+
+    A field left at None takes the value of the level's preset.
+    """
+
+    bf16: bool = flag(False, "compute in BF16 instead of FP32")
+    fp8_opt_level: str | None = flag(
+        None,
+        "O1: FP8 GEMMs and links. O2: and low-precision optimizer state. O3: and FP8 weights, sharded. "
+        "Each implies --bf16, and an explicit flag overrides it",
+        choices=["O1", "O2", "O3", "none"],
+    )
+    fp8_format: str | None = flag(
+        None, "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3", choices=["hybrid", "e4m3", "none"]
+    )
+    fp8_recipe: str = flag(
+        "tensorwise",
+        "how GEMM operands are scaled",
+        choices=["tensorwise", "delayed", "rowwise", "blockwise"],
+    )
+    fp8_margin: int = flag(0, "delayed scaling leaves 2^N of headroom", at_least=0, below=64)
+    fp8_amax_history_len: int = flag(1024, "steps that delayed scaling remembers", at_least=1)
+    fp8_amax_compute_algo: str = flag(
+        "max", "what delayed scaling takes from them", choices=["max", "most_recent"]
+    )
+    fp8_comm: tuple[str, ...] = flag(
+        (),
+        "links that carry FP8; tp-gather is the all-gather half of tp",
+        choices=["tp", "tp-gather", "pp", "dp", "none"],
+    )
+    fp8_param_gather: bool = flag(False, "hold and gather the layers' weights in FP8, as O3 does")
+    fp8_weight_cache: bool = flag(
+        True,
+        "cast weights for each micro-batch instead of each step, which saves up to 2 bytes a parameter",
+        off=["--no-fp8-weight-cache"],
+    )
+    main_grads_dtype: str | None = flag(
+        None,
+        "type in which gradients accumulate; bf16 at O2 and O3, else fp32",
+        choices=["fp32", "bf16", "fp8"],
+    )
+    first_last_layers_bf16: bool = flag(False, "keep the first and last layers' GEMMs out of FP8")
+    num_layers_at_start_in_bf16: int = flag(1, "how many first layers that is", at_least=0)
+    num_layers_at_end_in_bf16: int = flag(1, "how many last layers that is", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.fp8_opt_level == "none":
+            self.fp8_opt_level = None
+        level = self.fp8_opt_level
+        if "none" in self.fp8_comm and len(set(self.fp8_comm)) > 1:
+            raise UserError(
+                f"--fp8-comm {' '.join(self.fp8_comm)} names links and also none; give one or the other"
+            )
+        self.bf16 |= level is not None
+        self.fp8_param_gather |= level == "O3"
+        self.fp8_format = self.fp8_format or ("hybrid" if level else "none")
+        self.fp8_comm = self.fp8_comm or (("tp", "pp", "dp") if level else ("none",))
+        self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
+        if self.fp8_param_gather and self.fp8_recipe == "rowwise":
+            raise UserError(
+                f"{'--fp8-opt-level O3' if level == 'O3' else '--fp8-param-gather'} holds weights in FP8, which "
+                "--fp8-recipe rowwise cannot transpose exactly; use blockwise or tensorwise, or level O2"
+            )
+
+    @property
+    def fp8_gemms(self) -> bool:
+        return self.fp8_format != "none"
+
+    @property
+    def fp8_links(self) -> tuple[str, ...]:
+        return tuple(link for link in self.fp8_comm if link != "none")
+
+    @property
+    def compact_state(self) -> bool:
+        return self.fp8_opt_level in ("O2", "O3")
+
+    def plain_layers(self, num_layers: int) -> frozenset[int]:
+        """The layers, counted from 0, that stay out of FP8."""
+        if not self.first_last_layers_bf16:
+            return frozenset()
+        inner = range(self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16)
+        return frozenset(range(num_layers)) - frozenset(inner)

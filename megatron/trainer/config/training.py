@@ -1,0 +1,137 @@
+"""Batches, the length of a run, the optimizer's settings and what is reported."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron.trainer.config.flags import flag
+from megatron.trainer.errors import UserError
+
+
+@dataclass
+class TrainingConfig:
+    """Training."""
+
+    micro_batch_size: int = flag(1, "samples in one forward pass of one rank", at_least=1)
+    global_batch_size: int = flag(0, "samples in a step; micro-batch x DP size if left out", at_least=1)
+    rampup_batch_size: tuple[int, ...] = flag(
+        (),
+        "START INCREMENT SAMPLES: grow the batch to --global-batch-size over that many samples",
+        at_least=0,
+    )
+    train_iters: int | None = flag(None, "steps of the whole run", at_least=0)
+    train_samples: int | None = flag(None, "samples of the whole run", at_least=0)
+    seed: int = flag(
+        1234, "seed of the weights, the data order, dropout and rounding", at_least=0, below=2**32
+    )
+    adam_beta1: float = flag(0.9, "decay of Adam's first moment", at_least=0, below=1)
+    adam_beta2: float = flag(0.999, "decay of Adam's second moment", at_least=0, below=1)
+    adam_eps: float = flag(1e-8, "Adam's epsilon", at_least=1e-30)
+    weight_decay: float = flag(0.01, "decoupled decay of the matrices", at_least=0)
+    clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
+    recompute_granularity: str | None = flag(
+        None, "recompute whole layers in backward, or only attention", choices=["full", "selective"]
+    )
+    recompute_method: str = flag(
+        "uniform",
+        "full recomputation of all layers in groups, or of each stage's first ones",
+        choices=["uniform", "block"],
+    )
+    recompute_num_layers: int = flag(1, "the size of those groups, or how many first layers", at_least=1)
+    eval_interval: int | None = flag(
+        None, "steps between validations; there is also one at the end", at_least=0
+    )
+    eval_iters: int | None = flag(
+        None, "global batches in a validation; 100 with --eval-interval, else none", at_least=0
+    )
+    skip_train: bool = flag(False, "only evaluate")
+    iterations_to_skip: tuple[int, ...] = flag(
+        (), "pass over the data of these steps, counted from 1", at_least=1
+    )
+    max_skipped_steps: int = flag(10, "stop after this many non-finite steps in a row", at_least=2)
+    exit_interval: int | None = flag(None, "save and exit at a step that this divides", at_least=1)
+    exit_duration_in_mins: float | None = flag(None, "save and exit after this long", at_least=0)
+    exit_signal_handler: bool = flag(
+        False, "end the step on SIGTERM or SIGUSR1; with --save that is always done"
+    )
+    deterministic_mode: bool = flag(False, "use only repeatable GPU kernels, at some cost in speed")
+    bias_dropout_fusion: bool = flag(
+        True,
+        "do not compile bias, dropout and residual into one GPU kernel",
+        off=["--no-bias-dropout-fusion"],
+    )
+    build_data_cache_only: bool = flag(False, "build this run's sample indices in one process, and exit")
+
+    def __post_init__(self) -> None:
+        if self.train_iters is None and self.train_samples is None:
+            if not self.skip_train:
+                raise UserError("the run has no length; give --train-iters or --train-samples")
+            self.train_iters = 0
+        if self.eval_iters is None:
+            self.eval_iters = 100 if self.eval_interval or self.skip_train else 0
+        if self.rampup_batch_size and (len(self.rampup_batch_size) != 3 or 0 in self.rampup_batch_size[:2]):
+            raise UserError("--rampup-batch-size takes START INCREMENT SAMPLES, the first two above 0")
+
+    def batch_sizes(self) -> range:
+        """Every global batch size of the run."""
+        start, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 0)
+        if start > self.global_batch_size or (self.global_batch_size - start) % increment:
+            raise UserError(
+                f"--rampup-batch-size from {start} in steps of {increment} never reaches --global-batch-size "
+                f"{self.global_batch_size}; the increment must divide the difference"
+            )
+        return range(start, self.global_batch_size + 1, increment)
+
+    def batch_size(self, consumed_samples: int) -> int:
+        sizes = self.batch_sizes()
+        if len(sizes) == 1 or consumed_samples >= self.rampup_batch_size[2]:
+            return self.global_batch_size
+        return sizes[consumed_samples * (len(sizes) - 1) // self.rampup_batch_size[2]]
+
+    def remaining(self, iteration: int, consumed_samples: int) -> tuple[int, int]:
+        """The steps and samples that are left. A run by samples leaves out a last, partial batch."""
+        steps = samples = 0
+        steps_left = math.inf if self.train_iters is None else self.train_iters - iteration
+        samples_left = math.inf if self.train_samples is None else self.train_samples - consumed_samples
+        for size, count in self._phases(consumed_samples):
+            by_samples = math.inf if samples_left == math.inf else (samples_left - samples) // size
+            taken = int(max(0, min(count, steps_left - steps, by_samples)))
+            steps, samples = steps + taken, samples + taken * size
+            if taken < count:
+                break
+        return steps, samples
+
+    def _phases(self, consumed: int) -> Iterator[tuple[int, float]]:
+        """Each batch size from here on, with its number of steps."""
+        sizes = self.batch_sizes()
+        for index in itertools.count(sizes.index(self.batch_size(consumed))):
+            if index == len(sizes) - 1:
+                yield self.global_batch_size, math.inf
+                return
+            end = -(-(index + 1) * self.rampup_batch_size[2] // (len(sizes) - 1))
+            count = max(0, -(-(end - consumed) // sizes[index]))
+            yield sizes[index], count
+            consumed += count * sizes[index]
+
+
+@dataclass
+class LoggingConfig:
+    """Logging."""
+
+    log_interval: int = flag(
+        10, "steps between progress lines; the first and last always have one", at_least=1
+    )
+    log_throughput: bool = flag(False, "add model TFLOP/s per rank to the progress lines and the metrics")
+    metrics_file: str | None = flag(None, "append a line of JSON for every step and every validation")
+    fp8_stats_interval: int | None = flag(
+        None, "steps between reports of FP8 error, saturation and underflow, per layer and link", at_least=1
+    )
+    tensorboard_dir: str | None = flag(None, "also write the metrics for TensorBoard")
+    tensorboard_log_interval: int = flag(
+        1, "steps between writes to TensorBoard and Weights & Biases", at_least=1
+    )
+    wandb_project: str | None = flag(None, "also send the metrics to this Weights & Biases project")
+    wandb_exp_name: str | None = flag(None, "the run's name there")
+    wandb_entity: str | None = flag(None, "the team that owns the project")
+    wandb_save_dir: str | None = flag(None, "folder for Weights & Biases' local files")

@@ -1,0 +1,40 @@
+"""Initial weights, with Megatron's distributions, that depend on the seed and the tensor's name alone."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from fp8.optim import StateBlock
+from fp8.optim.keys import key_of
+from megatron.trainer.config.model import ModelConfig
+
+_BAND = 64  # rows drawn from one stream, so that a rank draws little more than it holds
+_VOCABULARY_TABLES = ("embedding.word_embeddings.weight", "output_layer.weight")
+
+
+def initialize(blocks: Iterable[StateBlock], model: ModelConfig, vocab_size: int, seed: int) -> None:
+    """Writes the masters, which start at zero. Biases and the rows that pad the vocabulary stay so."""
+    for block in blocks:
+        if len(block.shape) == 2:
+            # The layers that write to the residual stream start smaller, so that its variance does not grow.
+            residual = block.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
+            std = model.init_method_std / (math.sqrt(2 * model.num_layers) if residual else 1)
+            _draw(block, std, vocab_size if block.name in _VOCABULARY_TABLES else block.shape[0], seed)
+        elif block.name.endswith("norm.weight"):
+            block.master.fill_(1)
+
+
+def _draw(block: StateBlock, std: float, real_rows: int, seed: int) -> None:
+    (top, left), (height, width) = block.offset, block.master.shape
+    bottom = min(top + height, real_rows)
+    for band in range(top - top % _BAND, bottom, _BAND):
+        # NumPy's normal values are the same on every processor; torch's depend on its vector instructions.
+        stream = np.random.default_rng(key_of(seed, block.name, band))
+        values = torch.from_numpy(stream.standard_normal((_BAND, block.shape[1]), dtype=np.float32))
+        first, last = max(band, top), min(band + _BAND, bottom)
+        if first < last:
+            block.master[first - top : last - top] = (
+                values[first - band : last - band, left : left + width] * std
+            )

@@ -1,0 +1,53 @@
+"""The forward step that Megatron's schedules call for each micro-batch, for GPT and for BERT.
+
+Every stage reads the batch itself, so the middle ones have the attention mask too. A micro-batch's objective is
+its mean over unmasked tokens, as in Megatron. It reports sums, from which a whole batch's means are taken.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.trainer.data.loader import Batch
+
+LossFunction = Callable[[Any], tuple[Tensor, Tensor]]
+NUM_SUMS = 4  # token losses, tokens, sentence-order losses, sentence pairs
+
+
+def gpt_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
+    batch = next(batches)
+    output = model(
+        batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"]
+    )
+    return output, lambda losses: _objective(losses, batch["loss_mask"], losses.new_zeros(0))
+
+
+def bert_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
+    batch = next(batches)
+    output = model(
+        batch["tokens"], batch["padding_mask"], tokentype_ids=batch["types"], lm_labels=batch["labels"]
+    )
+
+    def loss(output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
+        losses, order_logits = output
+        order = losses.new_zeros(0)
+        if order_logits is not None:
+            order = torch.nn.functional.cross_entropy(
+                order_logits.float(), batch["is_random"], reduction="none"
+            )
+        return _objective(losses, batch["loss_mask"], order)
+
+    return output, loss
+
+
+def means(sums: list[float]) -> dict[str, float]:
+    token_loss, tokens, order_loss, pairs = sums
+    return {"lm_loss": token_loss / max(tokens, 1), **({"sop_loss": order_loss / pairs} if pairs else {})}
+
+
+def _objective(losses: Tensor, mask: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    token_loss, tokens, order_loss = (losses * mask).sum(), mask.sum(), order.sum()
+    sums = torch.stack([token_loss, tokens, order_loss, tokens.new_full((), len(order))]).detach().double()
+    return token_loss / tokens.clamp(min=1) + order_loss / max(len(order), 1), sums

@@ -1,0 +1,152 @@
+"""Builds this rank's chunks of a GPT or BERT model, without allocating them."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import nn
+
+import fp8
+from fp8.gemm import gemm_support
+from fp8.mcore import Links, block_spec
+from fp8.mcore.models import BertModel, GPTModel
+from fp8.mcore.optimizer import DistributedAdamW, Sharding
+from fp8.mcore.parameters import StatePrecision
+from megatron.trainer.config.precision import PrecisionConfig
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.errors import UserError
+from megatron.trainer.quiet import quiet_megatron
+
+_GRAD_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": fp8.E4M3.dtype}
+
+
+def make_recipe(precision: PrecisionConfig) -> fp8.Recipe:
+    return fp8.Recipe(
+        precision.fp8_recipe,
+        gradient_format=fp8.E4M3 if precision.fp8_format == "e4m3" else fp8.E5M2,
+        margin=precision.fp8_margin,
+        amax_history_len=precision.fp8_amax_history_len,
+        amax_compute_algo=precision.fp8_amax_compute_algo,
+        cache_weights=precision.fp8_weight_cache,
+    )
+
+
+def gemm_mode(precision: PrecisionConfig, device: torch.device) -> str:
+    """ "native", "emulated", "absent" on a GPU without FP8 tensor cores, or "off"."""
+    if not precision.fp8_gemms:
+        return "off"
+    try:
+        return gemm_support(device, precision.fp8_recipe)
+    except ValueError as error:
+        raise UserError(f"--fp8-recipe {precision.fp8_recipe}: {error}") from None
+
+
+def transformer_config(config: RunConfig, device: torch.device) -> TransformerConfig:
+    model, parallel, training = config.model, config.parallel, config.training
+    dtype = torch.bfloat16 if config.precision.bf16 else torch.float32
+    chunks = parallel.virtual_stages(model.num_layers)
+    overlap = chunks is not None and parallel.overlap_p2p_comm
+    full = training.recompute_granularity == "full"
+    gelu = (
+        functools.partial(nn.functional.gelu, approximate="tanh") if model.openai_gelu else nn.functional.gelu
+    )
+    return TransformerConfig(
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_hidden_size,
+        num_attention_heads=model.num_attention_heads,
+        num_query_groups=model.num_query_groups,
+        kv_channels=model.kv_channels,
+        normalization=model.normalization,
+        layernorm_epsilon=model.norm_epsilon,
+        gated_linear_unit=model.swiglu,
+        activation_func=nn.functional.silu if model.swiglu else gelu,
+        add_bias_linear=model.add_bias_linear,
+        add_qkv_bias=model.add_qkv_bias,
+        attention_dropout=model.attention_dropout,
+        hidden_dropout=model.hidden_dropout,
+        window_size=model.window,
+        bf16=config.precision.bf16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=chunks,
+        num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,
+        num_layers_in_last_pipeline_stage=parallel.decoder_last_pipeline_num_layers,
+        sequence_parallel=parallel.sequence_parallel,
+        overlap_p2p_comm=overlap,
+        batch_p2p_comm=not overlap,
+        deallocate_pipeline_outputs=True,
+        recompute_granularity=training.recompute_granularity,
+        recompute_method=training.recompute_method if full else None,
+        recompute_num_layers=training.recompute_num_layers if full else None,
+        bias_dropout_fusion=training.bias_dropout_fusion and device.type == "cuda",
+        # Together these make Megatron's layers follow the default device, and leave their weights unwritten.
+        use_cpu_initialization=True,
+        perform_initialization=False,
+    )
+
+
+def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch.device) -> list[Any]:
+    """One model per virtual stage, on the meta device, with the GEMMs that `device` can run."""
+    model, precision = config.model, config.precision
+    recipe = make_recipe(precision) if gemm_mode(precision, device) in ("native", "emulated") else None
+    plain = precision.plain_layers(model.num_layers)
+    if model.family == "gpt":
+        rope = {"rope_scaling": model.use_rope_scaling, "rope_scaling_factor": model.rope_scaling_factor}
+        make: Any = functools.partial(GPTModel, rotary_base=model.rotary_base, **rope)
+    else:
+        make = functools.partial(BertModel, add_binary_head=model.bert_binary_head)
+    with quiet_megatron():
+        shared = transformer_config(config, device)
+    count = shared.virtual_pipeline_model_parallel_size
+    chunks = []
+    for index in range(count or 1):
+        vp_stage = index if count else None
+        with quiet_megatron(), torch.device("meta"):
+            spec = block_spec(
+                shared,
+                links,
+                recipe,
+                causal=model.family == "gpt",
+                vp_stage=vp_stage,
+                in_fp8=lambda n: n not in plain,
+            )
+            chunk = make(
+                config=shared,
+                transformer_layer_spec=spec,
+                link=links.vocab,
+                vocab_size=model.padded_vocab_size(vocab_size, links.vocab.size),
+                true_vocab_size=vocab_size,
+                max_sequence_length=model.max_position_embeddings,
+                pre_process=links.pp.rank == 0 and index == 0,
+                post_process=links.pp.rank == links.pp.size - 1 and index == (count or 1) - 1,
+                share_embeddings_and_output_weights=not model.untie_embeddings_and_output_weights,
+                position_embedding_type=model.position_embedding_type,
+                rotary_percent=model.rotary_percent,
+                vp_stage=vp_stage,
+            )
+        chunks.append(chunk)
+    return chunks
+
+
+def build_optimizer(
+    config: RunConfig, chunks: list[Any], links: Links, device: torch.device
+) -> DistributedAdamW:
+    """Allocates the chunks' parameters and their state on `device`, which may be the meta device."""
+    precision, parallel = config.precision, config.parallel
+    state = StatePrecision(
+        grad=_GRAD_DTYPES[precision.main_grads_dtype or "fp32"],
+        compact=precision.compact_state,
+        fp8_weights=make_recipe(precision) if precision.fp8_param_gather else None,
+        plain_layers=precision.plain_layers(config.model.num_layers),
+    )
+    sharding = Sharding(
+        sharded=parallel.use_distributed_optimizer,
+        overlap_grad_reduce=parallel.overlap_grad_reduce,
+        overlap_param_gather=parallel.overlap_param_gather,
+        bucket_size=parallel.ddp_bucket_size,
+    )
+    return DistributedAdamW(chunks, links, state, sharding, device)

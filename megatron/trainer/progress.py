@@ -1,0 +1,74 @@
+"""How far a run has come: what a checkpoint holds besides tensors."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.config.schedule import Curve
+from megatron.trainer.errors import UserError
+
+
+@dataclass
+class Progress:
+    """JSON values only. Dropout and rounding are keyed by `seed` and `iteration`, so those are the RNG's state."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    optimizer_steps: int = 0  # leaves out skipped steps
+    seed: int = 0
+    schedule_flags: dict[str, Any] = field(default_factory=dict)
+    curve: dict[str, Any] = field(default_factory=dict)
+    data_fingerprint: str = ""
+
+
+def starting_point(
+    config: RunConfig, saved: Progress | None, fingerprint: str, notify: Callable[[str], None]
+) -> Progress:
+    """The progress with which this run starts, given what a checkpoint held."""
+    training = config.training
+    flags = {k: v for k, v in dataclasses.asdict(config.schedule).items() if not k.endswith("_scheduler")}
+    length = training.train_samples or (training.train_iters or 0) * training.global_batch_size
+    curve = dataclasses.asdict(config.schedule.curve(training.global_batch_size, length))
+    fresh = Progress(seed=training.seed, schedule_flags=flags, curve=curve, data_fingerprint=fingerprint)
+    if saved is None:
+        return fresh
+    progress = dataclasses.replace(
+        fresh,
+        iteration=saved.iteration,
+        consumed_samples=saved.consumed_samples,
+        optimizer_steps=saved.optimizer_steps,
+        seed=training.seed if config.checkpoint.no_load_rng else saved.seed,
+    )
+    if training.skip_train:
+        return progress
+    if saved.data_fingerprint not in ("", fingerprint):
+        notify(
+            "warning: the data, its split, --seq-length or --seed differ from the checkpoint's, so the samples "
+            f"come in another order; going on from sample {saved.consumed_samples} may repeat or miss text"
+        )
+    if saved.curve and config.schedule.use_checkpoint_opt_param_scheduler:
+        progress.schedule_flags, progress.curve = saved.schedule_flags, saved.curve
+    elif saved.curve and not config.schedule.override_opt_param_scheduler:
+        _check_same_schedule(saved, progress, notify)
+    return progress
+
+
+def _check_same_schedule(saved: Progress, now: Progress, notify: Callable[[str], None]) -> None:
+    changed = [
+        f"{flag_name(name)} {now.schedule_flags[name]} (saved: {value})"
+        for name, value in saved.schedule_flags.items()
+        if now.schedule_flags[name] != value
+    ]
+    if changed:
+        raise UserError(
+            f"the learning-rate schedule differs from the checkpoint's: {', '.join(changed)}; add "
+            "--override-opt_param-scheduler to follow the flags, or --use-checkpoint-opt_param-scheduler"
+        )
+    before, after = (Curve(**progress.curve).at(saved.consumed_samples) for progress in (saved, now))
+    if before != after:
+        notify(
+            f"the run's length or batch size changed, which moves the rate from {before:.3g} to {after:.3g}"
+        )

@@ -1,0 +1,125 @@
+"""Small training runs on real ranks."""
+
+import contextlib
+import functools
+import io
+import json
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.support.ranks import run_ranks
+
+# No files and no dropout. Flags given after these win.
+TINY = (
+    "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --micro-batch-size 2 "
+    "--global-batch-size 8 --train-iters 10 --lr 1e-3 --lr-decay-style constant --attention-dropout 0 "
+    "--hidden-dropout 0 --mock-data --tokenizer-type NullTokenizer --vocab-size 300 --num-workers 0"
+)
+TP2, PP2 = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
+PP4, SP = "--pipeline-model-parallel-size 4", "--sequence-parallel"
+INTERLEAVED = f"{PP2} --num-layers-per-virtual-pipeline-stage 1"
+
+# name: (ranks, flags)
+LAYOUTS = {
+    "one": (1, ""),
+    "tp2": (2, TP2),
+    "tp2-sp": (2, f"{TP2} {SP}"),
+    "pp2": (2, PP2),
+    "pp4": (4, PP4),
+    "pp2-interleaved": (2, INTERLEAVED),
+    "dp2": (2, ""),
+    "tp2-pp2": (4, f"{TP2} {SP} {PP2}"),
+}
+
+
+@dataclass
+class Run:
+    rows: list
+    output: str
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    @property
+    def losses(self):
+        return self.column("lm_loss")
+
+
+def train(flags, world=1, family="gpt", base=TINY, **options):
+    """Runs the real entry point. The rows are all those of the metrics file, which `flags` may name."""
+    with tempfile.TemporaryDirectory() as folder:
+        argv = ["--metrics-file", f"{folder}/metrics.jsonl", *shlex.split(f"{base} {flags}")]
+        output = run_ranks(world, _pretrain, argv, family, **options)[0]
+        path = Path([argv[i + 1] for i, word in enumerate(argv) if word == "--metrics-file"][-1])
+        return Run([json.loads(line) for line in path.read_text().splitlines()], output)
+
+
+cached_train = functools.cache(train)
+
+
+def with_trainer(function, flags, world=1, family="gpt", base=TINY, **options):
+    """Returns each rank's `function(trainer)`, for a `Trainer` that is set up and has not yet run."""
+    return run_ranks(world, _call_with_trainer, function, shlex.split(f"{base} {flags}"), family, **options)
+
+
+def first_batches(trainer):
+    with trainer.batches(trainer.datasets.train) as batches:
+        return batches.take(0, trainer.config.training.global_batch_size)
+
+
+def whole_tensors(engine, values):
+    """Assembles, on every rank, the model's whole FP32 tensors from `values(state)`: a rank's owned rows."""
+    pieces = []
+    for state in engine.optimizer.states:
+        place, owned = state.placement, values(state).float()
+        for start, stop, row in place.spans(state.owns.start, state.owns.stop):
+            rows = owned[start - state.owns.start : stop - state.owns.start]
+            pieces.append((place.name, place.shape, (row, place.col_offset), rows.clone()))
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, pieces)
+    whole = {}
+    for name, shape, offset, rows in (piece for pieces in everyone for piece in pieces):
+        region = tuple(slice(first, first + size) for first, size in zip(offset, rows.shape, strict=False))
+        whole.setdefault(name, torch.full(shape, torch.nan))[region] = rows
+    padded = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+    return {name: x[: engine.vocab_size] if name in padded else x for name, x in whole.items()}
+
+
+@functools.cache
+def gradients(flags, world=1, family="gpt"):
+    """Every parameter's reduced gradient in the first step."""
+    return with_trainer(_first_gradients, flags, world, family)[0]
+
+
+def _first_gradients(trainer):
+    trainer.engine.backward(first_batches(trainer), seed=0, iteration=0)
+    return whole_tensors(trainer.engine, lambda state: state.read_grad(state.owns))
+
+
+def _pretrain(argv, family):
+    from megatron.trainer.entry import pretrain
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        pretrain(argv, family)
+    return output.getvalue()
+
+
+def _call_with_trainer(function, argv, family):
+    from megatron.trainer import ranks
+    from megatron.trainer.config.run import parse_run
+    from megatron.trainer.data.tokenizers import build_tokenizer
+    from megatron.trainer.loop import Trainer
+    from megatron.trainer.stopping import StopRequests
+
+    config = parse_run(argv, family, dist.get_world_size())
+    with ranks.join(config) as rank:
+        with contextlib.redirect_stdout(io.StringIO()):
+            trainer = Trainer(config, rank, build_tokenizer(config.tokenizer), StopRequests(config, 0))
+        result = function(trainer)
+        trainer.engine.optimizer.finish_gather()
+        return result
