@@ -1,0 +1,53 @@
+# shellcheck shell=bash
+# What the scripts share. Source it with `root` set to the checkout.
+: "${root:?}"
+
+fail() {
+    echo "error: $*" >&2
+    exit 2
+}
+
+# Sets PYTHON to the project's environment, setting that up first, unless it already names an interpreter.
+use_python() {
+    if [[ -z ${PYTHON:-} ]]; then
+        bash "$root/scripts/setup.sh"
+        PYTHON=$root/.venv/bin/python
+    fi
+    command -v "$PYTHON" >/dev/null || fail "PYTHON is '$PYTHON', which is not a program. Unset it to use $root/.venv."
+}
+
+count_gpus() {
+    "$PYTHON" -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)' ||
+        fail "$PYTHON cannot import torch. Unset PYTHON, or install this project into it."
+}
+
+# require_counts NAME...: each of these variables is a whole number above 0.
+require_counts() {
+    local name
+    for name; do
+        [[ ${!name} =~ ^[1-9][0-9]*$ ]] || fail "$name is '${!name}', but it must be a whole number above 0."
+    done
+}
+
+# has_flag PATTERN ARGUMENT...: one of the arguments is a flag that the extended regular expression matches.
+has_flag() {
+    local pattern="^($1)(=|$)" argument
+    for argument in "${@:2}"; do
+        [[ $argument =~ $pattern ]] && return 0
+    done
+    return 1
+}
+
+# Appends to the array `flags` the data and tokenizer that the environment names.
+add_data_flags() {
+    local paths=("${DATA_PATH:-}")
+    [[ -e ${DATA_PATH:-}.idx ]] || read -ra paths <<<"${DATA_PATH:-}" # a blend: WEIGHT PREFIX WEIGHT PREFIX ...
+    ((${#paths[@]} == 0)) || flags+=(--data-path "${paths[@]}")
+    if [[ -n ${TOKENIZER_MODEL:-} ]]; then
+        flags+=(--tokenizer-type SentencePieceTokenizer --tokenizer-model "$TOKENIZER_MODEL")
+    elif [[ -n ${MERGE_FILE:-} ]]; then
+        flags+=(--tokenizer-type GPT2BPETokenizer --vocab-file "${VOCAB_FILE:-}" --merge-file "$MERGE_FILE")
+    elif [[ -n ${VOCAB_FILE:-} ]]; then
+        flags+=(--tokenizer-type BertWordPieceLowerCase --vocab-file "$VOCAB_FILE")
+    fi
+}

@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Runs a 345M model on this host. The calling script sets `root`, `family` and the arrays `flags` (the true
+# configuration) and `cpu_flags` (what replaces it without a GPU).
+: "${root:?}" "${family:?}" "${cpu_flags:?}"
+# shellcheck source=scripts/common.sh
+source "$root/scripts/common.sh"
+
+train_on_this_host() {
+    use_python
+    if has_flag '-h|--help' "$@"; then
+        exec "$PYTHON" "$root/pretrain_$family.py" --help
+    fi
+    local gpus ranks out=${RUN_DIR:-$root/runs/${family}345m}
+    gpus=$(count_gpus)
+    if ((gpus)); then
+        TP=${TP:-1} PP=${PP:-1} ranks=$gpus
+        require_counts TP PP
+        ((gpus % (TP * PP) == 0)) || fail "TP=$TP x PP=$PP does not divide the $gpus GPUs. Choose sizes whose product does."
+    else
+        TP=${TP:-2} PP=${PP:-2}
+        require_counts TP PP
+        ranks=$((TP * PP))
+        echo "No GPU was found: running TP$TP x PP$PP on $ranks CPU ranks, with a short sequence and few steps."
+    fi
+    flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP" --metrics-file "$out/metrics.jsonl")
+    ((TP == 1)) || flags+=(--sequence-parallel)
+
+    if [[ -z ${DATA_PATH:-} ]] && ! has_flag '--mock-data|--(train-)?data-path' "$@"; then
+        echo "DATA_PATH is not set: making a short run on Python's own library source and docs."
+        "$PYTHON" -m megatron.trainer.data.sample_corpus "$out/data" --family "$family" --vocab-size 32000
+        TOKENIZER_MODEL=$out/data/tokenizer.model
+        DATA_PATH=$out/data/corpus_text_$([[ $family == gpt ]] && echo document || echo sentence)
+        flags+=(--train-iters 300 --lr-decay-iters 300 --lr-warmup-iters 30 --log-interval 10 --eval-interval 100)
+    elif ((gpus)) && ! has_flag '--save|--load|--mock-data' "$@"; then
+        CHECKPOINT_PATH=${CHECKPOINT_PATH:-$out/checkpoints}
+    fi
+    add_data_flags
+    [[ -z ${CHECKPOINT_PATH:-} ]] || flags+=(--save "$CHECKPOINT_PATH" --load "$CHECKPOINT_PATH" --save-interval 10000)
+    ((gpus)) || flags+=("${cpu_flags[@]}")
+
+    exec "$PYTHON" -m megatron.trainer.launch --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" \
+        "$root/pretrain_$family.py" "${flags[@]}" "$@"
+}

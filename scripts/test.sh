@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs the tests, which need no GPU and no network. Arguments go to pytest: `-m slow` runs the long ones.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=scripts/common.sh
+source "$root/scripts/common.sh"
+use_python
+cd "$root"
+exec "$PYTHON" -m pytest -q "$@"
