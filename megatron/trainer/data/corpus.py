@@ -1,0 +1,204 @@
+"""Streams the documents of JSON, plain text and Parquet files."""
+
+import codecs
+import collections
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron.trainer.config.flags import flag
+from megatron.trainer.data import streams
+from megatron.trainer.data.records import BYTE_ORDER_MARK, Broken, TextRecords
+from megatron.trainer.errors import UserError
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+TABLE_SUFFIXES = (".csv", ".tsv")
+BROKEN_RECORDS_SHOWN = 5
+
+
+@dataclass
+class CorpusConfig:
+    """Input."""
+
+    input: tuple[str, ...] = flag(
+        (), "files or globs: JSON Lines, JSON arrays, text or Parquet; any compressed"
+    )
+    json_keys: tuple[str, ...] = flag(("text",), "the JSON keys or Parquet columns that hold the text")
+    input_format: str = flag("auto", "how to read the files", choices=["auto", "json", "text"])
+    text_unit: str = flag(
+        "paragraph", "what makes one document in plain text", choices=["paragraph", "line", "file"]
+    )
+    encoding: str = flag("utf-8", "encoding of the files that are not UTF-16 or UTF-32")
+    max_record_mb: int = flag(64, "refuse a record with more megabytes of text than this", at_least=1)
+    skip_bad_records: bool = flag(False, "count and skip unreadable records instead of stopping")
+
+    def __post_init__(self) -> None:
+        if not self.input:
+            raise UserError("--input is missing; give one or more files or globs")
+        self.json_keys = tuple(dict.fromkeys(self.json_keys))
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown; utf-8 or cp1252 would work") from None
+
+
+class Record(NamedTuple):
+    """For each key, the document's parts: one text, the sentences of a JSON list, or none if it is empty."""
+
+    where: str
+    parts: list[list[str]]
+
+
+class Corpus:
+    """The records of all input files, in order. `skipped` counts those left out, by reason."""
+
+    def __init__(self, config: CorpusConfig) -> None:
+        self.config = config
+        self.files = streams.find_files(config.input)
+        self.skipped: collections.Counter[str] = collections.Counter()
+        self.has_plain_text = False
+        self._limit = config.max_record_mb << 20
+        self._sizes = [os.path.getsize(path) for path in self.files]
+        self._bytes_done = 0
+        self._file: io.BufferedReader | None = None
+
+    def __iter__(self) -> Iterator[Record]:
+        for path, size in zip(self.files, self._sizes, strict=True):
+            for where, value in self._values(path):
+                parts = value if isinstance(value, Broken) else self._parts(value)
+                if isinstance(parts, Broken):
+                    self._reject(where, parts.cause)
+                elif any(parts):
+                    yield Record(where, parts)
+                else:
+                    self.skipped["empty"] += 1
+            self._bytes_done += size
+
+    def share_read(self) -> float | None:
+        """How far reading has come, from 0 to 1; None when the input is a pipe."""
+        position = 0
+        if self._file is not None and not self._file.closed:
+            if not self._file.seekable():
+                return None
+            position = self._file.tell()
+        return min(1.0, (self._bytes_done + position) / max(1, sum(self._sizes)))
+
+    def _reject(self, where: str, cause: str) -> None:
+        if not self.config.skip_bad_records:
+            raise UserError(f"{where}: {cause} (--skip-bad-records leaves such records out)")
+        self.skipped["unreadable"] += 1
+        if self.skipped["unreadable"] <= BROKEN_RECORDS_SHOWN:
+            print(f"skipped {where}: {cause}", file=sys.stderr)
+
+    def _values(self, path: str) -> Iterator[tuple[str, Any]]:
+        records = None
+        try:
+            with open(path, "rb") as self._file:
+                if self._file.peek(4).startswith(b"PAR1"):
+                    yield from self._parquet_rows(path)
+                    return
+                head, stream = streams.look_ahead(streams.decompress(self._file), 1 << 14)
+                encoding = streams.detect_encoding(head, self.config.encoding)
+                records = TextRecords(path, streams.as_text(stream, encoding), self._limit)
+                for line, value in self._reader(path, head, encoding, records):
+                    yield f"{path}, line {line}", value
+        except (*streams.READ_ERRORS, UnicodeError) as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise UserError(f"cannot read {path}: {error.strerror}") from None
+            line = records.line + 1 if records else 1
+            raise UserError(f"{path}, line {line}: the file is damaged or cut short ({error})") from None
+
+    def _reader(
+        self, path: str, head: bytes, encoding: str, records: TextRecords
+    ) -> Iterator[tuple[int, Any]]:
+        if head.startswith((b"PK\3\4", b"PAR1")) or head[257:263] in (b"ustar\0", b"ustar "):
+            raise UserError(f"{path} is an archive; unpack it, and give the files that are in it")
+        start = codecs.decode(head, encoding, "replace").lstrip(BYTE_ORDER_MARK).lstrip()
+        kind = self.config.input_format
+        if kind == "auto":
+            kind = _guess_format(path, start)
+        if kind == "json":
+            spread_over_lines = re.match(r"\[|\{\s*[\r\n]", start)
+            return records.json_values() if spread_over_lines else records.json_lines()
+        if len(self.config.json_keys) > 1:
+            raise UserError(
+                f"{path} is plain text, which has no keys; give one of --json-keys, or JSON files"
+            )
+        self.has_plain_text = True
+        return records.plain_text(self.config.text_unit)
+
+    def _parquet_rows(self, path: str) -> Iterator[tuple[str, Any]]:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise UserError(f"{path} is Parquet; to read it, pip install 'megatron-fp8[parquet]'") from None
+        row = 0
+        try:
+            table = pyarrow.parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False)
+            columns = table.schema_arrow.names
+            if missing := [key for key in self.config.json_keys if key not in columns]:
+                raise UserError(f"{path} has no column {missing[0]!r}; {_choose_from(columns)}")
+            for batch in table.iter_batches(256, columns=list(self.config.json_keys), use_threads=False):
+                for value in batch.to_pylist():
+                    row += 1
+                    yield f"{path}, row {row}", value
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(f"{path}, row {row + 1}: the file is damaged or cut short ({error})") from None
+
+    def _parts(self, record: Any) -> list[list[str]] | Broken:
+        keys = self.config.json_keys
+        if isinstance(record, str) and len(keys) == 1:
+            record = {keys[0]: record}
+        if not isinstance(record, dict):
+            return Broken(f'the record is {_shown(record)}, not an object such as {{"{keys[0]}": "..."}}')
+        documents = []
+        for key in keys:
+            if key not in record:
+                return Broken(f"the record has no key {key!r}; {_choose_from(list(record))}")
+            parts = record[key] if isinstance(record[key], list) else [record[key]]
+            if not all(part is None or isinstance(part, str) for part in parts):
+                return Broken(f"{key!r} is {_shown(record[key])}, not a string or a list of strings")
+            parts = [part for part in parts if part and not part.isspace()]
+            if sum(map(len, parts)) > self._limit:
+                return Broken(f"{key!r} is over {self._limit >> 20} MB; split it, or raise --max-record-mb")
+            try:
+                for part in parts:
+                    part.encode()
+            except UnicodeEncodeError as error:
+                half = ascii(error.object[error.start])
+                return Broken(f"{key!r} holds {half}, which is half of a character; mend or remove it")
+            documents.append(parts)
+        return documents
+
+
+def _guess_format(path: str, start: str) -> str:
+    name = Path(path.lower())
+    suffix = Path(name.stem).suffix if name.suffix in streams.COMPRESSION_SUFFIXES else name.suffix
+    looks_like_json = re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
+    if start.startswith("version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data; fetch that with git lfs pull")
+    if suffix == ".parquet":
+        raise UserError(
+            f"{path} does not start as a Parquet file does; copy it again, or give --input-format"
+        )
+    if suffix in TABLE_SUFFIXES:
+        raise UserError(f"{path} is a table; save it as JSON Lines or Parquet, or give --input-format text")
+    if suffix == ".txt" and looks_like_json:
+        raise UserError(
+            f"{path}, line 1: it is named as text but starts as JSON; give --input-format json or text"
+        )
+    return "json" if suffix in JSON_SUFFIXES or looks_like_json else "text"
+
+
+def _choose_from(keys: list[str]) -> str:
+    return f"--json-keys could be {', '.join(map(repr, keys[:12]))}" if keys else "it has no keys at all"
+
+
+def _shown(value: Any) -> str:
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

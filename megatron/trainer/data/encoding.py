@@ -1,0 +1,132 @@
+"""Tokenizes a stream of records in worker processes, keeping their order."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron.trainer.data.corpus import Record
+from megatron.trainer.data.sentences import split_sentences
+from megatron.trainer.data.token_writer import Encoded, storage_dtype
+from megatron.trainer.data.tokenizers import Tokenizer
+from megatron.trainer.errors import UserError
+
+BATCH_CHARACTERS = 1 << 18
+BATCH_RECORDS = 4096
+
+
+@dataclass
+class Batch:
+    """The outcome of some records, with one `Encoded` for each key."""
+
+    encoded: list[Encoded]
+    without_tokens: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    eod: int | None
+    split_sentences: bool
+    keep_newlines: bool
+
+    def __call__(self, records: list[Record]) -> Batch:
+        by_key = [self._documents(records, key) for key in range(len(records[0].parts))]
+        # A record that is empty under only some keys stays, so that document i is one record in every file.
+        kept = [any(documents) for documents in zip(*by_key, strict=True)]
+        encoded = [self._pack(list(itertools.compress(documents, kept))) for documents in by_key]
+        return Batch(encoded, kept.count(False))
+
+    def _documents(self, records: list[Record], key: int) -> list[list[list[int]]]:
+        texts = [record.parts[key] for record in records]
+        if self.split_sentences:
+            texts = [
+                [s for part in parts for s in split_sentences(part, keep_newlines=self.keep_newlines)]
+                for parts in texts
+            ]
+        try:
+            ids = iter(self.tokenizer.encode_batch(list(itertools.chain.from_iterable(texts))))
+        except UserError as error:
+            if len(records) == 1:
+                raise UserError(f"{records[0].where}: {error}") from None
+            # One at a time, to learn which record is at fault.
+            return [document for record in records for document in self._documents([record], key)]
+        return [list(filter(None, itertools.islice(ids, len(parts)))) for parts in texts]
+
+    def _pack(self, documents: list[list[list[int]]]) -> Encoded:
+        if self.eod is not None:
+            for document in filter(None, documents):
+                document[-1].append(self.eod)
+        sequences = list(itertools.chain.from_iterable(documents))
+        lengths = np.fromiter(map(len, sequences), np.int32)
+        dtype = storage_dtype(self.tokenizer.vocab_size)
+        ids = np.fromiter(itertools.chain.from_iterable(sequences), dtype, int(lengths.sum()))
+        return Encoded(ids, lengths, np.fromiter(map(len, documents), np.int32))
+
+
+def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[Batch, None, None]:
+    # Each worker is one core; the tokenizers library would start a thread for every core in each of them.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    batches = _batches(records)
+    first = list(itertools.islice(batches, 2))
+    if workers == 1 or len(first) < 2:
+        yield from map(encoder, itertools.chain(first, batches))
+        return
+    # Spawned, because a fork would copy the locks of pyarrow's and the tokenizer's threads.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
+    pending: collections.deque[Future[Batch]] = collections.deque()
+    try:
+        for batch in itertools.chain(first, batches):
+            pending.append(pool.submit(_encode_in_worker, batch))
+            if len(pending) > 4 * workers:  # this bound is what keeps memory flat
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError(
+            "a worker was killed, perhaps for memory; lower --workers or --max-record-mb"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        for parts in record.parts:
+            size += sum(map(len, parts))
+        if size >= BATCH_CHARACTERS or len(batch) == BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _encode_in_worker(records: list[Record]) -> Batch:
+    return _worker_encoder(records)

@@ -1,0 +1,169 @@
+"""`megatron-fp8 preprocess`: tokenizes a corpus into the .bin and .idx files that training reads."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.config.flags import Parser, add_flags, build, flag, flag_name
+from megatron.trainer.data.corpus import Corpus, CorpusConfig
+from megatron.trainer.data.encoding import Encoder, encode
+from megatron.trainer.data.token_writer import TokenWriter, storage_dtype, writing
+from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
+from megatron.trainer.errors import UserError
+
+BERT_LONGEST_SENTENCE = 512
+PROGRESS_SECONDS = 5
+
+
+@dataclass
+class PreprocessConfig:
+    """Output."""
+
+    output_prefix: str = flag(
+        "", "writes PREFIX_KEY_document.bin and .idx, or _sentence with --split-sentences"
+    )
+    append_eod: bool = flag(False, "end each document with the end-of-document token, as GPT needs")
+    split_sentences: bool = flag(False, "store each sentence on its own, as BERT needs")
+    keep_newlines: bool = flag(False, "keep the newlines between sentences")
+    workers: int | None = flag(
+        None, "processes that tokenize; one for each core, up to 32, if left out", at_least=1
+    )
+    log_interval: int | None = flag(
+        None, f"documents between progress lines; every {PROGRESS_SECONDS} seconds if left out", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        if not os.path.basename(self.output_prefix):
+            example = os.path.join(self.output_prefix or "data", "corpus")
+            raise UserError(f"--output-prefix needs the start of a file name, such as {example}")
+        if self.keep_newlines and not self.split_sentences:
+            raise UserError("--keep-newlines needs --split-sentences; without it newlines are always kept")
+
+
+@dataclass
+class _InertFlags:
+    """Flags of Megatron-LM that change nothing here."""
+
+    partitions: int | None = flag(None, "--workers share the work, and the output is one file", at_least=1)
+    keep_sequential_samples: bool = flag(False, "documents always keep their order")
+    chunk_size: int | None = flag(None, "work is handed out by size", at_least=1)
+    dataset_impl: str | None = flag(None, "the output is always mmap", choices=["mmap", "lazy", "cached"])
+    lang: str | None = flag(None, "sentences are split by punctuation in every language")
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(prog="megatron-fp8 preprocess", description="Tokenize a corpus into .bin and .idx files.")
+    for config_type in (CorpusConfig, TokenizerConfig, PreprocessConfig, _InertFlags):
+        add_flags(parser, config_type)
+    values = vars(parser.parse_args(argv))
+    corpus = Corpus(build(CorpusConfig, values))
+    config = build(PreprocessConfig, values)
+    tokenizer = build_tokenizer(build(TokenizerConfig, values))
+    for field in dataclasses.fields(_InertFlags):
+        if field.name in values:
+            _notice(f"{flag_name(field.name)} has no effect: {field.metadata['flag'].help}")
+    if values["tokenizer_type"].startswith("Bert") and not config.split_sentences:
+        _notice("BERT's sentence-order head needs data made with --split-sentences")
+    with _exit_cleanly_on_sigterm():
+        print(preprocess(corpus, tokenizer, config))
+
+
+def preprocess(corpus: Corpus, tokenizer: Tokenizer, config: PreprocessConfig) -> str:
+    """Writes one pair of files for each key, or none at all, and returns a summary."""
+    keys = corpus.config.json_keys
+    if slashed := [key for key in keys if os.sep in key]:
+        raise UserError(f"--json-keys {slashed[0]} cannot be part of a file name; rename that key")
+    level = "sentence" if config.split_sentences else "document"
+    prefixes = [f"{config.output_prefix}_{key}_{level}" for key in keys]
+    eod = tokenizer.eod if config.append_eod else None
+    encoder = Encoder(tokenizer, eod, config.split_sentences, config.keep_newlines)
+    batches = encode(corpus, encoder, config.workers or min(32, len(os.sched_getaffinity(0))))
+    progress = _Progress(corpus, config.log_interval)
+    too_long = 0
+    try:
+        Path(config.output_prefix).parent.mkdir(parents=True, exist_ok=True)
+        with writing(prefixes, storage_dtype(tokenizer.vocab_size)) as writers, contextlib.closing(batches):
+            for batch in batches:
+                corpus.skipped["empty"] += batch.without_tokens
+                for writer, encoded in zip(writers, batch.encoded, strict=True):
+                    writer.add(encoded)
+                    too_long += int((encoded.sequence_lengths > BERT_LONGEST_SENTENCE).sum())
+                progress.update(writers)
+            for key, writer in zip(keys, writers, strict=True):
+                if not writer.tokens:
+                    raise UserError(
+                        f"--input {' '.join(corpus.config.input[:3])} holds no text for {key!r} "
+                        f"({_skipped(corpus)}); check the files and --json-keys"
+                    )
+    except OSError as error:
+        raise UserError(f"cannot write --output-prefix {config.output_prefix}: {error.strerror}") from None
+    if too_long and config.split_sentences:
+        _notice(
+            f"{too_long:,} sentences have over {BERT_LONGEST_SENTENCE} tokens; BERT skips their documents"
+        )
+    return _summary(corpus, writers, config, progress.seconds())
+
+
+def _summary(corpus: Corpus, writers: list[TokenWriter], config: PreprocessConfig, seconds: float) -> str:
+    lines = [f"read {_count(len(corpus.files), 'file')} in {seconds:.1f} s; {_skipped(corpus)}"]
+    if corpus.has_plain_text:
+        lines.append(f"each {corpus.config.text_unit} of plain text is one document (--text-unit)")
+    for writer in writers:
+        sentences = [_count(writer.sequences, "sentence")] * config.split_sentences
+        counts = ", ".join([_count(writer.documents, "document"), *sentences, _count(writer.tokens, "token")])
+        lines.append(f"wrote {counts} as {writer.dtype.name}; train with --data-path {writer.prefix}")
+    return "\n".join(lines)
+
+
+def _skipped(corpus: Corpus) -> str:
+    counts = [_count(count, f"{reason} record") for reason, count in sorted(corpus.skipped.items()) if count]
+    return f"skipped {' and '.join(counts) or '0 records'}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _notice(text: str) -> None:
+    print(f"notice: {text}", file=sys.stderr)
+
+
+class _Progress:
+    def __init__(self, corpus: Corpus, interval: int | None) -> None:
+        self._corpus = corpus
+        self._interval = interval
+        self._start = time.monotonic()
+        self._shown = 0
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def update(self, writers: list[TokenWriter]) -> None:
+        seconds, documents = self.seconds(), writers[0].documents
+        due = documents // self._interval if self._interval else int(seconds // PROGRESS_SECONDS)
+        if due == self._shown:
+            return
+        self._shown = due
+        tokens = sum(writer.tokens for writer in writers)
+        line = f"{documents:,} documents, {tokens:,} tokens, {tokens / seconds:,.0f} tokens/s"
+        if share := self._corpus.share_read():
+            line += f", {share:.0%} read, {datetime.timedelta(seconds=round(seconds / share - seconds))} left"
+        print(line, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _exit_cleanly_on_sigterm() -> Iterator[None]:
+    """A scheduler's time limit then removes the partial files, which may be very large."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

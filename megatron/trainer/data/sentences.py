@@ -1,0 +1,55 @@
+"""Splits text into sentences by punctuation, for BERT.
+
+The trained splitters need a download, which cluster nodes often cannot make, and BERT needs only plausible
+places to cut.
+"""
+
+import re
+
+# Megatron Core's BERT dataset drops a whole document if one sentence has over 512 tokens.
+LONGEST = 1000
+
+_BOUNDARY = re.compile(
+    r"""(?P<stop>[.!?\u2026\u0964\u061f])["')\]\u2019\u201d\u00bb]*\s+"""
+    r"|[\u3002\uff01\uff1f]+[\u300d\u300f\u201d\uff09]*\s*"
+    r"|\n[ \t\r]*\n\s*"
+)
+_ABBREVIATION = re.compile(
+    r"\b(?:[A-HJ-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Col|Capt|Rev|Fig|Eq|Vol|pp|vs|cf|e\.g|i\.e)\Z"
+)
+
+
+def split_sentences(text: str, *, keep_newlines: bool = False) -> list[str]:
+    """The sentences, without the white space between them; `keep_newlines` keeps it up to its last newline."""
+    sentences = []
+    start = 0
+    for match in _BOUNDARY.finditer(text):
+        if match["stop"] and match[0].count("\n") < 2:
+            goes_on = text[match.end() : match.end() + 1].islower()
+            abbreviated = match["stop"] == "." and _ABBREVIATION.search(
+                text, max(0, match.start() - 5), match.start()
+            )
+            if goes_on or abbreviated:
+                continue
+        sentences.append(text[start : match.end()])
+        start = match.end()
+    sentences.append(text[start:])
+    pieces = [piece for sentence in sentences for piece in _shorten(sentence) if piece.strip()]
+    if keep_newlines:
+        return [piece.strip() + "\n" * piece[len(piece.rstrip()) :].count("\n") for piece in pieces]
+    return [piece.strip() for piece in pieces]
+
+
+def _shorten(sentence: str) -> list[str]:
+    """Cuts what has no punctuation, such as code or a table, at line ends and then at spaces."""
+    if len(sentence) <= LONGEST:
+        return [sentence]
+    pieces = []
+    for line in sentence.splitlines(keepends=True):
+        start = 0
+        while len(line) - start > LONGEST:
+            end = line.rfind(" ", start, start + LONGEST) + 1 or start + LONGEST
+            pieces.append(line[start:end])
+            start = end
+        pieces.append(line[start:])
+    return pieces
