@@ -63,7 +63,7 @@ class DistributedAdamW:
         self._tied = bool(chunks[0].share_embeddings_and_output_weights)
         self.states: list[ParameterState] = []
         shards = self._allocate(chunks, precision)
-        buckets = plan_buckets(list(shards), list(shards.values()), sharding.bucket_size)
+        buckets = plan_buckets(shards, links.dp.size, sharding.bucket_size)
         self.reducer = GradientReducer(
             self.states,
             buckets,
@@ -150,25 +150,26 @@ class DistributedAdamW:
         self, chunks: Sequence[nn.Module], precision: StatePrecision
     ) -> dict[ParameterState, list[range]]:
         """Returns, for each matrix, the rows that are reduced to each rank."""
-        shards, dp = {}, self.links.dp
-        load = [0] * dp.size
-        for prefix, module in named_modules(chunks):
-            for attribute, param in list(module.named_parameters(recurse=False)):
-                name, rows = f"{prefix}.{attribute}", range(len(param))
-                storage = precision.storage(name, module, param)
-                cut = (
-                    split_rows(len(rows), storage.rows_per_scale, load, param.shape[1])
-                    if param.dim() == 2
-                    else []
-                )
-                owns = cut[dp.rank] if cut and self._sharded else rows
-                state = ParameterState(
-                    param, place(name, param, self.links.vocab, self._tied), storage, owns, self.device
-                )
-                setattr(module, attribute, state.param)
-                self.states.append(state)
-                if cut:
-                    shards[state] = cut
+        found = [
+            (module, attribute, f"{prefix}.{attribute}", param)
+            for prefix, module in named_modules(chunks)
+            for attribute, param in module.named_parameters(recurse=False)
+        ]
+        storages = [precision.storage(name, module, param) for module, _, name, param in found]
+        matrices = [
+            (len(param), param.shape[1], storage.rows_per_scale)
+            for (*_, param), storage in zip(found, storages, strict=True)
+            if param.dim() == 2
+        ]
+        cuts, shards = iter(split_rows(matrices, self.links.dp.size)), {}
+        for (module, attribute, name, param), storage in zip(found, storages, strict=True):
+            cut = next(cuts) if param.dim() == 2 else None
+            owns = cut[self.links.dp.rank] if cut and self._sharded else range(len(param))
+            placement = place(name, param, self.links.vocab, self._tied)
+            self.states.append(state := ParameterState(param, placement, storage, owns, self.device))
+            setattr(module, attribute, state.param)
+            if cut:
+                shards[state] = cut
         return shards
 
     def _grad_norm(self) -> float:

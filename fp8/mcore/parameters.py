@@ -23,8 +23,9 @@ EMBEDDING = "embedding.word_embeddings.weight"
 class StatePrecision:
     """How training state is held. Level O2 is `compact` with BF16 gradients; O3 adds `fp8_weights`.
 
-    `compact` gives matrices FP16 masters and three-byte moments. `fp8_weights` holds the layers' weights in FP8,
-    in that recipe's blocks, except in `plain_layers`. Vectors keep FP32 state, and only the layers' weights take FP8 gradients.
+    `compact` gives matrices FP16 masters and three-byte moments. `fp8_weights` holds the layers' weights in
+    FP8, in that recipe's blocks, except in `plain_layers`. Vectors keep FP32 state, and only the layers'
+    weights take FP8 gradients.
     """
 
     grad: torch.dtype = torch.float32

@@ -147,12 +147,12 @@ class ParameterState:
 
     def weight_bytes(self, rows: range) -> list[Tensor]:
         """Flat byte views of what a rank must be sent to have these rows of the weight."""
-        weight = _rows(self.weight, rows.start, rows.stop)
-        if isinstance(weight, Tensor):
-            parts = [weight]
-        else:
-            parts = [weight.data] if weight.block is None else [weight.data, weight.scale]
-        return [part.view(-1).view(torch.uint8) for part in parts]
+        weight = self.weight
+        parts = [(weight if isinstance(weight, Tensor) else weight.data)[rows.start : rows.stop]]
+        if isinstance(weight, ScaledTensor) and weight.block is not None:
+            height = weight.block[0]  # a tile's scale travels with its first row
+            parts.append(weight.scale[-(-rows.start // height) : -(-rows.stop // height)])
+        return [part.view(-1).view(torch.uint8) for part in parts if len(part)]
 
     def tensors(self) -> Iterator[Tensor]:
         """Everything held; some share storage."""
