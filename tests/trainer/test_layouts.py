@@ -75,7 +75,8 @@ def stock_then_ours(trainer):
     ],
 )
 def test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer(family, world, flags):
-    flags += " --train-iters 20"
+    # At the 345M model's rate. At 1e-3 stock Megatron Core ends 6e-5 from itself after a one-ulp change of weights.
+    flags += " --train-iters 20 --lr 1.5e-4"
     losses, norms, weights, ours = with_trainer(stock_then_ours, flags, world, family)[0]
     run = train(flags, world, family)
     assert run.losses == pytest.approx(losses, rel=1e-5)
