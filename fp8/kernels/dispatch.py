@@ -1,18 +1,83 @@
-"""Choose the kernels for a device."""
+"""Choose the kernels for a device: the best native variant, or else the reference with a warning."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+
 import torch
 
+from fp8.kernels.library import find_backend
+from fp8.kernels.native import Native
 from fp8.kernels.reference import Reference
 
-_REFERENCE = Reference("the native library is not built")
+_VARIANTS = {"cpu": ("avx512", "avx2", "portable"), "cuda": ("cuda",)}  # best first
+_chosen: dict[str, Reference] = {}
 
 
 def kernels_for(device: torch.device) -> Reference:
-    return _REFERENCE
+    kind = device.type
+    if kind not in _chosen:
+        _chosen[kind] = _choose(device)
+    return _chosen[kind]
 
 
 def describe(device: torch.device | str) -> str:
-    """Which kernels run on `device`."""
+    """Which kernels run on `device`: "native (avx2)", "native (cuda)" or "PyTorch reference (why)"."""
     return kernels_for(torch.device(device)).description
+
+
+def native_variants(device: torch.device | str) -> list[str]:
+    """The variants that can run on `device`, best first. Raises OSError if there is no library."""
+    return [name for name in _VARIANTS.get(torch.device(device).type, ()) if find_backend(name) is not None]
+
+
+@contextlib.contextmanager
+def using(device: torch.device | str, variant: str) -> Iterator[None]:
+    """Run a native variant or "reference" on this kind of device, in all threads. For checks and benchmarks."""
+    kind = torch.device(device).type
+    previous = _chosen.get(kind)
+    _chosen[kind] = Reference("requested") if variant == "reference" else _native(variant)
+    try:
+        yield
+    finally:
+        if previous is None:
+            del _chosen[kind]
+        else:
+            _chosen[kind] = previous
+
+
+def _native(variant: str) -> Native:
+    backend = find_backend(variant)
+    if backend is None:
+        raise ValueError(f"the {variant} kernels were not built, or this machine cannot run them")
+    return Native(variant, backend)
+
+
+def _choose(device: torch.device) -> Reference:
+    wanted = os.environ.get("FP8_KERNELS", "")
+    if wanted == "reference":
+        return Reference("FP8_KERNELS=reference")
+    try:
+        variants = native_variants(device)
+    except OSError as error:
+        return _fall_back(device, str(error))
+    if wanted and device.type == "cpu":
+        if wanted not in variants:
+            raise ValueError(
+                f"FP8_KERNELS={wanted} cannot run here; choose from {', '.join(variants)}, reference"
+            )
+        return _native(wanted)
+    if not variants:
+        hint = "; install the package again with nvcc on PATH" if device.type == "cuda" else ""
+        return _fall_back(device, f"the library has no {device.type} kernels{hint}")
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        return _fall_back(device, "the CUDA kernels need an NVIDIA GPU of compute capability 8.0 or more")
+    return _native(variants[0])
+
+
+def _fall_back(device: torch.device, reason: str) -> Reference:
+    warnings.warn(f"fp8: using the slow PyTorch reference kernels on {device.type}: {reason}", stacklevel=2)
+    return Reference(reason)

@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.20)
+project(megatron_fp8_kernels LANGUAGES CXX)
+
+option(FP8_CUDA "Build the CUDA kernels if nvcc is found" ON)
+set(FP8_CUDA_ARCHITECTURES "80-real;89-real;90" CACHE STRING "GPUs to build for; the last also gets PTX")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+# Fused multiply-adds would round differently from the reference, and from one variant to the next.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-exceptions>")
+
+add_library(fp8_kernels SHARED binding.cpp)
+
+function(add_variant name)
+  add_library(${name} OBJECT common/backend.cpp ${ARGN})
+  target_compile_definitions(${name} PRIVATE FP8_VARIANT=${name})
+  target_compile_definitions(fp8_kernels PRIVATE FP8_WITH_${name})
+  target_link_libraries(fp8_kernels PRIVATE ${name})
+endfunction()
+
+function(add_cpu_variant name vector_bytes)
+  add_variant(${name} cpu/cast.cpp cpu/decode.cpp cpu/gradients.cpp cpu/adamw.cpp)
+  target_compile_definitions(${name} PRIVATE FP8_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  # The intrinsics' header takes longer to parse than the kernels, so it is read once.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
+endfunction()
+
+add_cpu_variant(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_variant(avx2 32 -mavx2 -mf16c)
+  # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
+  add_cpu_variant(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                  "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+endif()
+
+install(TARGETS fp8_kernels LIBRARY DESTINATION fp8/kernels)

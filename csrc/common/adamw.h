@@ -1,0 +1,31 @@
+// The arithmetic of AdamW, written over lanes. Builds forbid fused multiply-adds, so that every variant
+// rounds as fp8/kernels/reference.py does.
+#pragma once
+
+#include "common/random.h"
+
+namespace fp8::FP8_VARIANT {
+
+FP8_LANES void adam_update(const AdamConstants& c, float decay, F grad, F& master, F& m, F& v) {
+  grad = grad * c.grad_scale;
+  m = m + (grad - m) * c.one_minus_beta1;
+  v = v * c.beta2 + grad * c.one_minus_beta2 * grad;
+  master = master * decay - m * c.step_size / (square_root(v) * c.root_correction + c.eps);
+}
+
+// The compact moments: v in BF16, and m / sqrt(v) in E4M3.
+FP8_LANES F first_moment(F ratio, F v) { return ratio * square_root(v); }
+
+FP8_LANES I ratio_code(F m, I v_code, U noise) {
+  // Dividing by the stored v, not the exact one, lets first_moment give m back without v's rounding error.
+  const F root = square_root(as_float((I)((U)v_code << 16)));
+  return encode_stochastic<E4M3>(root == 0.0f ? as_float(splat(0)) : m / root, noise);
+}
+
+FP8_SHARED AdamSlot prepared(AdamSlot slot) {
+  slot.key = mixed_key(slot.key);
+  if (slot.full_cols == slot.grad.cols) flatten_if_possible(slot.grad);
+  return slot;
+}
+
+}  // namespace fp8::FP8_VARIANT

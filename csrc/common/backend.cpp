@@ -1,0 +1,8 @@
+// Compiled once for each variant: its table of kernels.
+#include "common/backend.h"
+
+namespace fp8::FP8_VARIANT {
+
+extern const Backend backend = {cast, raise_amax, decode, decode_sum, accumulate, adamw, add_squares};
+
+}  // namespace fp8::FP8_VARIANT

@@ -1,0 +1,130 @@
+// Casts to FP8, and the choice between streaming through segments and working on tiles.
+#include "cpu/tile.h"
+
+namespace fp8::FP8_VARIANT {
+namespace {
+
+constexpr int64_t kTilesPerTask = kSegmentsPerTask / kSegment;
+
+template <class T>
+int32_t range_amax(const Matrix& x, int64_t first, int64_t last) {
+  alignas(64) T scratch[kSegment];
+  I peak = {};
+  for_segments(x, first, last, [&](int64_t row, int64_t col, int length) {
+    prefetch_ahead(address(x, row, col), element_size(x.dtype));
+    peak = greater(peak, segment_peak(read_segment(x, row, col, length, scratch)));
+  });
+  return max_lane(peak);
+}
+
+int32_t tensor_amax(Matrix x, const Context& context) {
+  flatten_if_possible(x);
+  float amax = 0.0f;
+  parallel_for(context, segment_count(x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+    atomic_raise(&amax, x.dtype == kBF16 ? range_amax<uint16_t>(x, first, last) : range_amax<float>(x, first, last));
+  });
+  return bits_of(amax);
+}
+
+// Raises the scale of each band of q that meets segments [first, last).
+template <class Fmt, class T>
+void measure_bands(const CastArgs& a, int64_t first, int64_t last) {
+  const int64_t per_band = a.q.block_rows * segments_per_row(a.x);
+  for (int64_t band = first / per_band; first < last; ++band) {
+    const int64_t end = smaller(last, (band + 1) * per_band);
+    atomic_raise(a.q.scale + band, scale_bits<Fmt>(range_amax<T>(a.x, first, end)));
+    first = end;
+  }
+}
+
+// Makes the scales if they are per segment; otherwise they are already in q.
+template <class Fmt, class T>
+void cast_range(const CastArgs& args, int64_t first, int64_t last) {
+  const CastArgs a = args;  // a local copy, which stores of bytes cannot alias
+  alignas(64) T scratch[kSegment];
+  alignas(64) uint8_t spare[kSegment];
+  I peak = {};
+  int64_t clipped = 0;
+  for_segments(a.x, first, last, [&](int64_t row, int64_t col, int length) {
+    prefetch_ahead(address(a.x, row, col), sizeof(T) == 2 ? 2 : element_size(a.x.dtype));
+    const T* values = read_segment(a.x, row, col, length, scratch);
+    float* scale = scale_at(a.q, row, col);
+    if (a.scaling == kPerSegment || a.amax) {
+      const I here = segment_peak(values);
+      peak = greater(peak, here);
+      if (a.scaling == kPerSegment) *scale = float_of(scale_bits<Fmt>(max_lane(here)));
+    }
+    uint8_t* target = static_cast<uint8_t*>(a.q.data) + row * a.q.cols + col;
+    prefetch_ahead(target, 1);
+    clipped += encode_segment<Fmt>(values, UniformScale<Fmt>{*scale}, length == kSegment ? target : spare);
+    if (length != kSegment) memcpy(target, spare, length);
+  });
+  if (a.amax) atomic_raise(a.amax, max_lane(peak));
+  if (a.saturated && clipped) __atomic_fetch_add(a.saturated, clipped, __ATOMIC_RELAXED);
+}
+
+template <class Fmt, class T>
+void cast_streaming(CastArgs a, const Context& context) {
+  if (a.scaling != kPerBand) flatten_if_possible(a.x, a.q);
+  const int64_t segments = segment_count(a.x), per_band = a.q.block_rows * segments_per_row(a.x);
+  if (a.scaling == kPerBand && per_band <= 4 * kSegmentsPerTask) {
+    // Tasks of whole bands read their input the second time from cache.
+    parallel_for(context, segments, ceil_div(kSegmentsPerTask, per_band) * per_band, [&](int64_t first, int64_t last) {
+      measure_bands<Fmt, T>(a, first, last);
+      cast_range<Fmt, T>(a, first, last);
+    });
+    return;
+  }
+  if (a.scaling == kPerBand)
+    parallel_for(context, segments, kSegmentsPerTask, [&](int64_t i, int64_t end) { measure_bands<Fmt, T>(a, i, end); });
+  parallel_for(context, segments, kSegmentsPerTask, [&](int64_t i, int64_t end) { cast_range<Fmt, T>(a, i, end); });
+}
+
+template <class Fmt, class T>
+void cast_as(CastArgs a, const Context& context) {
+  float scale;
+  if (a.scaling == kPerTensor) {
+    if (a.given) {
+      scale = *a.given;
+    } else {
+      const int32_t amax = tensor_amax(a.x, context);
+      scale = float_of(scale_bits<Fmt>(amax));
+      if (a.amax) atomic_raise(a.amax, amax);
+      a.amax = nullptr;
+    }
+    a.given = &scale;
+    if (a.q.data) *a.q.scale = scale;
+    if (a.qt.data) *a.qt.scale = scale;
+  } else if (a.scaling == kPerBand) {
+    if (a.q.data) memset(a.q.scale, 0, scale_count(a.q) * sizeof(float));
+    if (a.qt.data) memset(a.qt.scale, 0, scale_count(a.qt) * sizeof(float));
+  }
+  if (!a.qt.data && a.scaling != kPerTile) return cast_streaming<Fmt, T>(a, context);
+
+  const auto for_tiles = [&](void (*kernel)(const CastArgs&, int64_t)) {
+    parallel_for(context, tile_count(a.x), kTilesPerTask, [&](int64_t first, int64_t last) {
+      for (int64_t index = first; index < last; ++index) kernel(a, index);
+    });
+  };
+  if (a.scaling == kPerBand) for_tiles(measure_tile<Fmt, T>);
+  for_tiles(cast_tile<Fmt, T>);
+}
+
+}  // namespace
+
+const char* cast(const CastArgs& a, const Context& context) {
+  const bool e4m3 = (a.q.data ? a.q : a.qt).dtype == kE4M3;
+  if (a.x.dtype == kBF16) {
+    e4m3 ? cast_as<E4M3, uint16_t>(a, context) : cast_as<E5M2, uint16_t>(a, context);
+  } else {
+    e4m3 ? cast_as<E4M3, float>(a, context) : cast_as<E5M2, float>(a, context);
+  }
+  return nullptr;
+}
+
+const char* raise_amax(const AmaxArgs& a, const Context& context) {
+  atomic_raise(a.amax, tensor_amax(a.x, context));
+  return nullptr;
+}
+
+}  // namespace fp8::FP8_VARIANT

@@ -1,0 +1,58 @@
+// Decoding FP8, alone or summed over messages.
+#include "cpu/segment.h"
+
+namespace fp8::FP8_VARIANT {
+namespace {
+
+template <DType Type>
+void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
+  const DecodeSumArgs a = args;  // a local copy, which the stores cannot alias
+  const float multiplier = float(a.multiplier);
+  alignas(64) float total[kSegment] = {};
+  alignas(64) char spare[kSegment];
+  for_segments(a.first, first, last, [&](int64_t, int64_t col, int length) {
+    for (int64_t k = 0; k < a.count; ++k) {
+      char* const start = static_cast<char*>(a.first.data) + k * a.data_stride + col;
+      prefetch_ahead(start, 1);
+      const void* codes = padded(start, length, 1, spare);
+      const float scale = a.first.scale[k * a.scale_stride + col / kSegment];
+      // Starting from the first message, not from +0, keeps the sign of a sum of -0.
+      if (k == 0) {
+        for (int i = 0; i < kSegment; i += kLanes) store(total + i, load_values<Type>(codes, i) * scale);
+      } else {
+        for (int i = 0; i < kSegment; i += kLanes)
+          store(total + i, load<F>(total + i) + load_values<Type>(codes, i) * scale);
+      }
+    }
+    for (int i = 0; i < kSegment; i += kLanes) store(total + i, load<F>(total + i) * multiplier);
+    write_segment(a.out, 0, col, length, total);
+  });
+}
+
+}  // namespace
+
+const char* decode(const DecodeArgs& args, const Context& context) {
+  DecodeArgs a = args;
+  flatten_if_possible(a.x, a.out);
+  parallel_for(context, segment_count(a.x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+    alignas(64) float scratch[kSegment];
+    for_segments(a.x, first, last, [&](int64_t row, int64_t col, int length) {
+      prefetch_ahead(address(a.x, row, col), 1);
+      if (a.out.dtype == kF32 && length == kSegment) {
+        read_segment(a.x, row, col, length, reinterpret_cast<float*>(address(a.out, row, col)));
+      } else {
+        write_segment(a.out, row, col, length, read_segment(a.x, row, col, length, scratch));
+      }
+    });
+  });
+  return nullptr;
+}
+
+const char* decode_sum(const DecodeSumArgs& a, const Context& context) {
+  parallel_for(context, segment_count(a.first), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+    a.first.dtype == kE4M3 ? sum_range<kE4M3>(a, first, last) : sum_range<kE5M2>(a, first, last);
+  });
+  return nullptr;
+}
+
+}  // namespace fp8::FP8_VARIANT

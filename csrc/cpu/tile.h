@@ -1,0 +1,137 @@
+// Casts that work on 128x128 tiles: those with one scale per tile, and all that write a transpose.
+#pragma once
+
+#include "cpu/encode.h"
+
+namespace fp8::FP8_VARIANT {
+
+// out[c][r] = in[r][c] for 16x16 bytes, in buffers whose rows are a segment long.
+FP8_LANES void transpose_16x16(const uint8_t* in, uint8_t* out) {
+  typedef FP8_VECTOR(uint8_t, 16) Row;
+  Row rows[16], next[16];
+  for (int i = 0; i < 16; ++i) rows[i] = load<Row>(in + i * kSegment);
+  // A perfect shuffle rotates each byte's 8-bit position by one; four of them swap row and column.
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    for (int i = 0; i < 8; ++i) {
+      const Row a = rows[i], b = rows[i + 8];
+      next[2 * i] = FP8_SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      next[2 * i + 1] = FP8_SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+    for (int i = 0; i < 16; ++i) rows[i] = next[i];
+  }
+  for (int i = 0; i < 16; ++i) store(out + i * kSegment, rows[i]);
+}
+
+FP8_LANES void copy_codes(void* to, const uint8_t* codes, int length) {
+  // A constant length becomes a few vector moves.
+  length == kSegment ? memcpy(to, codes, kSegment) : memcpy(to, codes, length);
+}
+
+// A tile, copied so that rows a power of two apart do not evict each other, with its finite maxima.
+template <class T>
+struct Tile {
+  alignas(64) T values[kSegment][kSegment];
+  alignas(64) T column_peaks[kSegment] = {};
+  int32_t row_amax[kSegment];
+  int32_t amax = 0;
+  int64_t row, col;
+  int height, width;
+
+  Tile(const Matrix& x, int64_t index, bool measure_columns)
+      : row(index / segments_per_row(x) * kSegment),
+        col(index % segments_per_row(x) * kSegment),
+        height(int(smaller(kSegment, x.rows - row))),
+        width(int(smaller(kSegment, x.cols - col))) {
+    const int bytes = element_size(x.dtype);
+    for (int r = 0; r < height; ++r) {
+      prefetch(address(x, row + r, col), 8 * x.cols * bytes, kSegment * bytes);
+      const T* source = read_segment(x, row + r, col, width, values[r]);
+      if (source != values[r])
+        for (int i = 0; i < kSegment; i += sizeof(I) / sizeof(T)) store(values[r] + i, load<I>(source + i));
+      row_amax[r] = max_lane(segment_peak(values[r]));
+      amax = greater(amax, row_amax[r]);
+      if (measure_columns) raise_columns(values[r]);
+    }
+  }
+
+  int32_t column_amax(int c) const {
+    if constexpr (sizeof(T) == 2) return int32_t(column_peaks[c]) << 16;
+    else return bits_of(column_peaks[c]);
+  }
+
+ private:
+  void raise_columns(const T* source) {
+    for (int i = 0; i < kSegment; i += sizeof(I) / sizeof(T)) {
+      if constexpr (sizeof(T) == 2) {
+        const S m = load<S>(source + i) & 0x7FFF;
+        store(column_peaks + i, greater(load<S>(column_peaks + i), m & (m < 0x7F80)));
+      } else {
+        store(column_peaks + i, greater(load<I>(column_peaks + i), finite_magnitude(load<F>(source + i))));
+      }
+    }
+  }
+};
+
+static inline void write_transposed(const uint8_t (*codes)[kSegment], int height, int width, const Matrix& qt,
+                                    int64_t qt_row, int64_t qt_col) {
+  alignas(64) uint8_t strip[16][kSegment];
+  for (int c = 0; c < width; c += 16) {
+    for (int i = 0; i < 16; ++i) prefetch(qt.data, (qt_row + c + 16 + i) * qt.cols + qt_col, kSegment);
+    for (int r = 0; r < height; r += 16) transpose_16x16(&codes[r][c], &strip[0][r]);
+    for (int i = 0; i < 16 && c + i < width; ++i) copy_codes(address(qt, qt_row + c + i, qt_col), strip[i], height);
+  }
+}
+
+// The first pass of a kPerBand cast with a transpose: raises the scales of both results.
+template <class Fmt, class T>
+static void measure_tile(const CastArgs& a, int64_t index) {
+  const Tile<T> tile(a.x, index, true);
+  if (a.q.data)
+    for (int r = 0; r < tile.height; ++r) atomic_raise(scale_at(a.q, tile.row + r, 0), scale_bits<Fmt>(tile.row_amax[r]));
+  for (int c = 0; c < tile.width; ++c) atomic_raise(scale_at(a.qt, tile.col + c, 0), scale_bits<Fmt>(tile.column_amax(c)));
+}
+
+// kPerTensor needs `given`, and kPerBand finished scales. The caller copies a per-tensor scale to the results.
+template <class Fmt, class T>
+static void cast_tile(const CastArgs& a, int64_t index) {
+  const Tile<T> tile(a.x, index, a.qt.data && a.scaling == kPerSegment);
+  const int64_t row = tile.row, col = tile.col;
+  if (a.amax) atomic_raise(a.amax, tile.amax);
+
+  const bool symmetric = a.scaling == kPerTensor || a.scaling == kPerTile;
+  float common = a.scaling == kPerTensor ? *a.given : 0.0f;
+  if (a.scaling == kPerTile) {
+    common = a.given ? a.given[index] : float_of(scale_bits<Fmt>(tile.amax));
+    if (a.q.data) *scale_at(a.q, row, col) = common;
+    if (a.qt.data) *scale_at(a.qt, col, row) = common;
+  }
+
+  alignas(64) uint8_t codes[kSegment][kSegment];
+  memset(codes + tile.height, 0, (-tile.height & 15) * kSegment);
+  int64_t clipped = 0;
+  for (int r = 0; r < tile.height && (symmetric || a.q.data); ++r) {
+    if (a.scaling == kPerSegment) *scale_at(a.q, row + r, col) = float_of(scale_bits<Fmt>(tile.row_amax[r]));
+    const UniformScale<Fmt> scale{symmetric ? common : *scale_at(a.q, row + r, col)};
+    clipped += encode_segment<Fmt>(tile.values[r], scale, codes[r]);
+    if (!a.q.data) continue;
+    prefetch(address(a.q, row + r, col), 8 * a.q.cols, kSegment);
+    copy_codes(address(a.q, row + r, col), codes[r], tile.width);
+  }
+  if (a.saturated && clipped) __atomic_fetch_add(a.saturated, clipped, __ATOMIC_RELAXED);
+  if (!a.qt.data) return;
+
+  if (!symmetric) {
+    ColumnScales<Fmt> scales;
+    for (int c = 0; c < tile.width; ++c) {
+      float* scale = scale_at(a.qt, col + c, row);
+      if (a.scaling == kPerSegment) *scale = float_of(scale_bits<Fmt>(tile.column_amax(c)));
+      scales.set(c, *scale);
+    }
+    for (int c = tile.width; c < kSegment; ++c) scales.set(c, 1.0f);
+    for (int r = 0; r < tile.height; ++r) encode_segment<Fmt>(tile.values[r], scales, codes[r]);
+  }
+  write_transposed(codes, tile.height, tile.width, a.qt, col, row);
+}
+
+}  // namespace fp8::FP8_VARIANT
