@@ -34,7 +34,7 @@ class TokenizerConfig:
     vocab_size: int | None = flag(
         None, "NullTokenizer's ids, not counting the end-of-document id that follows them", at_least=1
     )
-    tokenizer_sentencepiece_legacy: bool = flag(
+    append_special_tokens: bool = flag(
         False, "append <CLS>, <SEP>, <EOD>, <MASK> and <PAD> to a SentencePiece model, as older Megatron did"
     )
     tokenizer_hf_include_special_tokens: bool = flag(

@@ -22,6 +22,7 @@ from megatron.core.datasets.utils import Split
 
 from megatron.trainer.config.data import DataConfig
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.computed_index import Permutation, SampleStarts
 from megatron.trainer.data.index_cache import Arrays, IndexCache
 from megatron.trainer.data.token_file import Tokens
 from megatron.trainer.data.tokenizers import Tokenizer
@@ -32,6 +33,8 @@ Fetch = Callable[[Sequence[str], Callable[[], Arrays]], Arrays]
 # A small corpus may be repeated thousands of times. Below this many index entries, an epoch after the first
 # takes milliseconds to build and is not worth a file.
 WORTH_STORING = 1_000_000
+# A GPT epoch with more samples than this gets no table of them.
+LARGEST_TABLE = 2**25
 
 # Megatron Core warns that it saves no indices; IndexCache saves them.
 logging.getLogger(GPTDataset.__module__).addFilter(lambda record: "Unable to save" not in record.getMessage())
@@ -223,9 +226,18 @@ class _GptEpoch(GPTDataset):
         self.masks_and_position_ids_are_cacheable = False
 
     def _build_document_sample_shuffle_indices(self) -> Any:
-        return self._fetch(
-            ("documents", "samples", "shuffle"), super()._build_document_sample_shuffle_indices
-        )
+        length, seed = self.config.sequence_length, self.config.random_seed
+        if self._get_num_tokens_per_epoch() <= LARGEST_TABLE * length:
+            names = ("documents", "samples", "shuffle")
+            return self._fetch(names, super()._build_document_sample_shuffle_indices)
+
+        def compute() -> Arrays:
+            order = np.random.RandomState(seed).permutation(self.indices)
+            return order, np.cumsum(self.dataset.sequence_lengths[order], dtype=np.int64)
+
+        documents, ends = self._fetch(("documents", "ends"), compute)
+        starts = SampleStarts(ends, length)
+        return documents, starts, Permutation(starts.shape[0] - 1, seed)
 
 
 class _BertEpoch(BERTMaskedWordPieceDataset):

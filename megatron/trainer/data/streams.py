@@ -21,7 +21,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdErro
 # Decoders work a buffer ahead of the line being read. Marking bad bytes with a character that valid text
 # never holds lets the reader name the line they are on.
 UNDECODABLE = "\udcff"
-codecs.register_error("megatron-fp8-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("megatron-fp8-mark", lambda error: (UNDECODABLE, error.end))
 
 
 def find_files(patterns: Sequence[str]) -> list[str]:
@@ -77,9 +77,9 @@ def detect_encoding(head: bytes, otherwise: str) -> str:
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8"
     zeros = [head[start:4096:4].count(0) / max(1, len(head[start:4096:4])) for start in range(4)]
-    if min(zeros[2:]) == 1 > zeros[0]:
+    if zeros[3] == 1 and zeros[2] > 0.5 > zeros[0]:
         return "utf-32-le"
-    if min(zeros[:2]) == 1 > zeros[3]:
+    if zeros[0] == 1 and zeros[1] > 0.5 > zeros[3]:
         return "utf-32-be"
     even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
     if max(even, odd) > max(0.1, 10 * min(even, odd)):

@@ -25,10 +25,8 @@ def load(config: TokenizerConfig) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and how it spells each special token that it has."""
     if config.tokenizer_type == "HuggingFaceTokenizer":
         return _pretrained(config.tokenizer_model or "")
-    if config.tokenizer_type == "GPT2BPETokenizer":
-        tokenizer = _byte_level_bpe(config)
-    else:
-        tokenizer = _word_piece(config)
+    build = _byte_level_bpe if config.tokenizer_type == "GPT2BPETokenizer" else _word_piece
+    tokenizer = build(config)
     spellings = _usual_spellings(tokenizer)
     # Only these are read as one token inside a text; "</s>" in a GPT-2 vocabulary is ordinary markup.
     tokenizer.add_special_tokens([s for s in spellings.values() if s.startswith(("[", "<|"))])

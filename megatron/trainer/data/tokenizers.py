@@ -62,7 +62,7 @@ class Tokenizer(ABC):
         if role in self.special_ids:
             return self.special_ids[role]
         if self.config.tokenizer_type in SENTENCEPIECE_TYPES:
-            advice = "--tokenizer-sentencepiece-legacy adds it, and train-tokenizer's models have it"
+            advice = "--append-special-tokens adds it, and train-tokenizer's models have it"
         elif role == "eod":
             advice = (
                 "use a tokenizer that has one, such as a folder whose tokenizer_config.json gives eos_token"
@@ -126,7 +126,7 @@ class _SentencePiece(Tokenizer):
         ids = {"eod": model.eos_id(), "pad": model.pad_id()}
         for role in ("cls", "sep", "mask"):
             ids[role] = max(self._find(piece) for piece in tokenizer_files.USUAL_SPELLINGS[role])
-        if config.tokenizer_sentencepiece_legacy:
+        if config.append_special_tokens:
             ids.update({role: self._find(f"<{role.upper()}>") for role in ("cls", "sep", "eod", "mask")})
             ids.update(bos=model.bos_id(), eos=model.eos_id())
             for role in ("cls", "sep", "eod", "mask", "pad", "bos", "eos"):
