@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say_once
 
 # name: (module under megatron.trainer, its function of the remaining arguments, summary)
 COMMANDS = {
@@ -14,6 +15,10 @@ COMMANDS = {
     "pretrain-bert": ("entry", "pretrain_bert", "train a BERT model, alone or under torchrun"),
     "train-tokenizer": ("data.train_tokenizer", "main", "train a SentencePiece tokenizer on text"),
     "preprocess": ("data.preprocess", "main", "tokenize a corpus into .bin and .idx files"),
+    "plan": ("plan.command", "main", "work out a run's memory, traffic and step time, and the best layouts"),
+    "doctor": ("doctor.command", "main", "describe this machine; under torchrun, check and time the links"),
+    "inspect": ("checkpoint.inspection", "main", "describe a checkpoint and check its integrity"),
+    "reshape": ("checkpoint.reshape", "main", "rewrite a checkpoint for another layout or format"),
 }
 
 
@@ -26,7 +31,7 @@ def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None)
     try:
         command(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        say_once(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,0 +1,33 @@
+"""What the commands that read a checkpoint share. Torch is imported only once their flags are good."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from megatron.trainer.checkpoint.folder import Folder
+from megatron.trainer.config.flags import Parser, add_flags
+from megatron.trainer.config.model import ModelConfig
+
+if TYPE_CHECKING:
+    from megatron.trainer.checkpoint.reader import Checkpoint
+
+
+def add_source_flags(parser: Parser) -> None:
+    parser.add_argument("--load-dir", required=True, metavar="DIR", help="a --save folder, or one checkpoint")
+    parser.add_argument("--ckpt-step", type=int, metavar="N", help="iteration to read instead of the newest")
+    add_flags(parser, ModelConfig)
+    parser.usage = "%(prog)s --load-dir DIR --save-dir DIR [FLAGS]"
+    parser.epilog = "The model's flags are only for a Megatron Core checkpoint that does not hold its own."
+
+
+def open_source(args: Mapping[str, Any]) -> "Checkpoint":
+    directory = Folder(args["load_dir"], "--load-dir").latest(args["ckpt_step"], warn)
+    from megatron.trainer.checkpoint.reader import Checkpoint
+
+    names = (field.name for field in dataclasses.fields(ModelConfig))
+    return Checkpoint(directory, {name: args[name] for name in names if name in args})
+
+
+def warn(message: str) -> None:
+    print(message, file=sys.stderr)

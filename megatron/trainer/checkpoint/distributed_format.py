@@ -1,0 +1,184 @@
+"""Megatron's `torch_dist` format: data files of chunks, and a pickled index that places each chunk.
+
+A key in the index holds one tensor of all layers, stacked: `[layers, rows, columns]`.
+"""
+
+import dataclasses
+import functools
+import json
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.trainer.checkpoint import schema
+from megatron.trainer.checkpoint.archive import DTYPES, Extent, Streamed, write_archive
+from megatron.trainer.checkpoint.files import Damaged, FileRecord, Sink, path_inside, reading, write_file
+from megatron.trainer.checkpoint.manifest import Description
+from megatron.trainer.checkpoint.megatron_args import MARKER, common_state
+from megatron.trainer.checkpoint.pickles import as_dict, as_sizes, read_pickle
+from megatron.trainer.checkpoint.schema import Box, Shape
+from megatron.trainer.checkpoint.stored import Contents, Piece, Place, StoredTensor
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.errors import UserError
+
+INDEX = ".metadata"
+COMMON = "common.pt"
+BACKENDS = "metadata.json"
+_EXTRA_STATE = "extra_state.distcp"
+_COMMON_KEY = "common_state/shard_0_1"  # where Megatron Core 0.21 keeps what `common.pt` held
+_NOT_WEIGHTS = ("optimizer.", "chained_", "rng_state", "rerun_state")
+
+
+@dataclass(frozen=True)
+class Block:
+    """Data to save: a rectangle of the logical tensor `name`, on any device."""
+
+    name: str
+    shape: Shape
+    offset: Shape
+    data: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Chunk:
+    name: str
+    shape: Shape
+    dtype: str
+    box: Box
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    record: FileRecord
+    chunks: list[Chunk]
+
+
+def write_data_file(directory: Path, rank: int, blocks: Iterable[Block]) -> DataFile:
+    chunks = []
+    with Sink(directory / f"__{rank}_0.distcp") as sink:
+        for block in blocks:
+            box, start = Box(block.offset, tuple(block.data.shape)), sink.size
+            stacked = () if schema.layer_of(block.name) is None else (1,)
+            bands = functools.partial(_bands, block.data)
+            write_archive(sink, Streamed(block.data.dtype, stacked + box.size, bands))
+            chunks.append(
+                Chunk(block.name, block.shape, str(block.data.dtype), box, start, sink.size - start)
+            )
+    return DataFile(sink.path.name, sink.record, chunks)
+
+
+def _bands(data: torch.Tensor) -> Iterator[torch.Tensor]:
+    whole = Box.whole(tuple(data.shape))
+    return (data[band.within(whole)] for band in whole.bands())
+
+
+def write_index(
+    directory: Path, description: Description, files: Sequence[DataFile]
+) -> dict[str, FileRecord]:
+    """Completes a checkpoint around its data files, and returns the records of all files."""
+    # Imported here because it takes a second, and reading needs none of it.
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    places = {}
+    for file in files:
+        for chunk in file.chunks:
+            key, layer = schema.with_fused_norms(chunk.name), schema.layer_of(chunk.name)
+            shape, offset, size, dtype = chunk.shape, chunk.box.offset, chunk.box.size, DTYPES[chunk.dtype]
+            if layer is not None:
+                key = schema.with_layer(key, None)
+                shape, offset, size = (description.model.num_layers, *shape), (layer, *offset), (1, *size)
+            if key not in entries:
+                entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), [])
+            elif entries[key].properties.dtype != dtype:
+                entries[key].properties.dtype = torch.float32  # layers differ; this holds them all exactly
+            index = dcp.MetadataIndex(key, offset, len(entries[key].chunks))
+            entries[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(offset), torch.Size(size)))
+            places[index] = _StorageInfo(file.name, chunk.start, chunk.length)
+
+    records = {file.name: file.record for file in files}
+    for name, value in {_EXTRA_STATE: [None], COMMON: common_state(description)}.items():
+        with Sink(directory / name) as sink:
+            write_archive(sink, value)
+        records[name] = sink.record
+    for key in _extra_state_keys(description.model):
+        entries[key] = dcp.BytesStorageMetadata()
+        places[dcp.MetadataIndex(key)] = _StorageInfo(_EXTRA_STATE, 0, records[_EXTRA_STATE].size)
+    records[INDEX] = write_file(
+        directory / INDEX, pickle.dumps(dcp.Metadata(entries, {}, places), protocol=4)
+    )
+    backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    records[BACKENDS] = write_file(directory / BACKENDS, json.dumps(backends).encode())
+    return records
+
+
+def _extra_state_keys(model: ModelConfig) -> Iterator[str]:
+    """Stock modules, local or Transformer Engine's, insist on finding these. Ours are all empty."""
+    stack, layers = schema.stack_name(model), model.num_layers
+    for module in (*schema.LINEARS, "self_attention.core_attention"):
+        for layer in range(layers):
+            yield f"{stack}.layers.{module}._extra_state/shard_{layer}_{layers}"
+    yield f"{stack}.final_layernorm._extra_state/shard_0_1"
+    if model.family == "bert":
+        yield "output_layer._extra_state/shard_0_1"
+
+
+def read_contents(directory: Path) -> Contents:
+    path = path_inside(directory, INDEX)
+    with reading(path):
+        index = as_dict(read_pickle(path.read_bytes()))
+        places = {}
+        for key, info in as_dict(index["storage_data"]).items():
+            key, info = as_dict(key), as_dict(info)
+            if info.get("transform_descriptors"):
+                raise UserError(
+                    f"{directory} is compressed with {info['transform_descriptors']}; save it plain"
+                )
+            offset = None if key.get("offset") is None else as_sizes(key["offset"])
+            start, length = as_sizes((info["offset"], info["length"]))
+            places[key["fqn"], offset] = Place(directory, str(info["relative_path"]), start, length)
+        if (_COMMON_KEY, None) in places:
+            common = as_dict(places[_COMMON_KEY, None].open().value[0])
+        else:
+            common = as_dict(Place(directory, COMMON).open().value)
+        contents = Contents({}, common, [])
+        for key, entry in as_dict(index["state_dict_metadata"]).items():
+            # Megatron-LM's own optimizer state is flat buffers, which mean nothing under another layout.
+            is_foreign = MARKER not in common and key.startswith(_NOT_WEIGHTS)
+            if entry.name.endswith("TensorStorageMetadata") and not is_foreign and "_extra_state" not in key:
+                _add_tensors(contents, key, as_dict(entry), places)
+    return contents
+
+
+def _add_tensors(contents: Contents, key: str, entry: dict[str, Any], places: dict[Any, Place]) -> None:
+    shape, dtype = as_sizes(entry["size"]), DTYPES[entry["properties"].state[0].name]
+    name = schema.with_separate_norms(key)
+    stacked = int(".layers." in key and schema.layer_of(key) is None)
+    for chunk in map(as_dict, entry["chunks"]):
+        offset, size = as_sizes(chunk["offsets"]), as_sizes(chunk["sizes"])
+        if not len(shape) == len(offset) == len(size) or (stacked and size[0] != 1):
+            raise ValueError(f"{key} of shape {list(shape)} has a chunk of shape {list(size)}")
+        if 0 in size:
+            continue
+        place = places[key, offset]
+        logical = schema.with_layer(name, offset[0]) if stacked else name
+        tensor = contents.tensors.setdefault(logical, StoredTensor(shape[stacked:], dtype))
+        box = Box(offset[stacked:], size[stacked:])
+        tensor.pieces.append(Piece(box, functools.partial(_locate, place, logical, box.size)))
+        contents.places.append(place)
+
+
+def _locate(place: Place, name: str, size: Shape) -> Extent:
+    archive = place.open()
+    extent = archive.extent(archive.value)
+    if extent.shape not in (size, (1, *size)):
+        raise Damaged(f"{archive.path} has a chunk of {name} of shape {list(extent.shape)}, not {list(size)}")
+    return dataclasses.replace(extent, shape=size, stride=extent.stride[-len(size) :])

@@ -1,0 +1,84 @@
+"""Moves one rank's training state out of and into the optimizer's own memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from fp8.optim import StateBlock
+from megatron.trainer.checkpoint import schema
+from megatron.trainer.checkpoint.distributed_format import Block
+from megatron.trainer.checkpoint.reader import Checkpoint
+from megatron.trainer.checkpoint.schema import Box
+from megatron.trainer.errors import UserError
+
+_RATIO = torch.float8_e4m3fn
+
+
+def blocks_to_save(
+    states: Iterable[StateBlock], histories: Mapping[str, Tensor], with_moments: bool
+) -> Iterator[Block]:
+    for state in states:
+        if not state.primary:
+            continue
+        tensors = {"": state.master}
+        if with_moments:
+            first = schema.EXP_AVG_RATIO if state.exp_avg.dtype == _RATIO else schema.EXP_AVG
+            tensors |= {first: state.exp_avg, schema.EXP_AVG_SQ: state.exp_avg_sq}
+        for prefix, data in tensors.items():
+            yield Block(prefix + state.name, tuple(state.shape), tuple(state.offset), data.detach())
+    for module, history in histories.items():
+        yield Block(schema.AMAX_HISTORY + module, tuple(history.shape), (0, 0), history)
+
+
+@torch.no_grad()
+def load_blocks(
+    checkpoint: Checkpoint, states: Iterable[StateBlock], vocab_size: int, with_moments: bool
+) -> None:
+    for state in states:
+        box = Box(tuple(state.offset), tuple(state.master.shape))
+        for band in box.bands():
+            rows = band.within(box)
+            weights = checkpoint.tensors[state.name].read(band)
+            if schema.has_vocab_rows(state.name):
+                # Other trainers leave noise in the padding, and ours is always zero.
+                weights[max(0, vocab_size - band.offset[0]) :] = 0
+            state.master[rows] = _as_master(weights, state, checkpoint)
+            if with_moments:
+                first, second = (tensor.read(band) for tensor in checkpoint.moments(state.name))
+                state.exp_avg[rows], state.exp_avg_sq[rows] = convert_moments(
+                    first, second, state.exp_avg.dtype, state.exp_avg_sq.dtype
+                )
+
+
+def convert_moments(
+    first: Tensor, second: Tensor, first_dtype: torch.dtype, second_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Between (m, v) and (m / sqrt(v), v), where the ratio is against v as it is stored."""
+    new_second = second.to(second_dtype)
+    if first.dtype == first_dtype:
+        return first, new_second
+    if first.dtype == _RATIO:
+        return (first.float() * second.float().sqrt()).to(first_dtype), new_second
+    root, largest = new_second.float().sqrt(), torch.finfo(_RATIO).max
+    ratio = torch.where(root > 0, first / root, 0.0)
+    return ratio.clamp(-largest, largest).to(first_dtype), new_second
+
+
+@torch.no_grad()
+def load_histories(checkpoint: Checkpoint, histories: Mapping[str, Tensor]) -> None:
+    """Newest first, so a history of another length is cut or ends in zeros, which mean no entry."""
+    for module, history in histories.items():
+        history.zero_()
+        if stored := checkpoint.tensors.get(schema.AMAX_HISTORY + module):
+            history.copy_(stored.read(Box.whole(tuple(history.shape))))
+
+
+def _as_master(weights: Tensor, state: StateBlock, checkpoint: Checkpoint) -> Tensor:
+    master = weights.to(state.master.dtype)
+    if master.dtype == torch.float16 != weights.dtype and master.isinf().any():
+        raise UserError(
+            f"{state.name} in {checkpoint.directory} reaches {weights.abs().max().item():g}, beyond the FP16 "
+            "masters of --fp8-opt-level O2 and O3; O1 would hold it"
+        )
+    return master

@@ -1,0 +1,181 @@
+"""What the training loop calls: `restore` once, `save` now and then, and `wait` before it ends."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from megatron.trainer.checkpoint import live_state, schema
+from megatron.trainer.checkpoint.compatibility import check_model
+from megatron.trainer.checkpoint.distributed_format import Block
+from megatron.trainer.checkpoint.files import Damaged, reading
+from megatron.trainer.checkpoint.folder import Folder
+from megatron.trainer.checkpoint.manifest import MANIFEST, Description, precision_name, typed
+from megatron.trainer.checkpoint.reader import Checkpoint
+from megatron.trainer.checkpoint.saver import Saver
+from megatron.trainer.checkpoint.source import check_destination, find_source
+from megatron.trainer.checkpoint.team import Team
+from megatron.trainer.checkpoint.writer import capture_tokenizer
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.data.tokenizers import Tokenizer
+from megatron.trainer.engine import Engine
+from megatron.trainer.errors import UserError
+from megatron.trainer.progress import Progress
+
+
+class Checkpoints:
+    """Every rank makes every call, and a `UserError` is raised on all of them alike."""
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer, notify: Callable[[str], None]) -> None:
+        self._config, self._flags, self._notify = config, config.checkpoint, notify
+        self._saver: Saver | None = None
+        self._saved_iteration: int | None = None
+        self._pending: Future[None] | None = None
+        self._own_histories: list[str] = []
+        self._team: Team | None = None
+        if not (self._flags.save or self._flags.load or self._flags.pretrained_checkpoint):
+            return
+        self._team = Team(config.parallel.distributed_timeout_minutes)
+        # Held in memory: its files may lie in a checkpoint that this run will delete.
+        tokenizer_flags, self._tokenizer_files = self._team.first(lambda: capture_tokenizer(tokenizer))
+        arguments = config.flat()
+        self._description = Description(
+            model=config.model,
+            vocab_size=tokenizer.vocab_size,
+            format=self._flags.ckpt_format,
+            layout=schema.Layout.of(config.parallel, config.model, config.data_parallel_size),
+            tokenizer=tokenizer_flags,
+            precision={field.name: arguments[field.name] for field in dataclasses.fields(config.precision)},
+            arguments=arguments,
+        )
+
+    def restore(self, engine: Engine) -> Progress | None:
+        """Fills the state of a new engine. None means iteration 0: from scratch, or with weights alone."""
+        if (team := self._team) is None:
+            return None
+        source = team.first(lambda: find_source(self._flags, self._notify))
+        checkpoint = self._first_whole(team, source.candidates)
+        progress = None
+        if checkpoint and not source.weights_only and checkpoint.description:
+            with reading(checkpoint.directory / MANIFEST):
+                stored = checkpoint.description.progress
+                progress = None if stored is None else typed(Progress, stored)
+        if checkpoint:
+            model, vocab_size = self._config.model, self._description.vocab_size
+            team.first(lambda: check_model(checkpoint, model, vocab_size, source.weights_only, self._notify))
+        if self._flags.save and not self._config.training.skip_train:
+            resumed = checkpoint.directory if checkpoint and progress else None
+            self._prepare_to_save(team, engine, resumed, progress.iteration if progress else 0)
+        if checkpoint is None:
+            return None
+        with_moments = progress is not None and checkpoint.has_moments and not self._flags.no_load_optim
+
+        def load() -> None:
+            blocks = engine.state_blocks()
+            live_state.load_blocks(checkpoint, blocks, self._description.vocab_size, with_moments)
+            if progress:
+                live_state.load_histories(checkpoint, engine.amax_histories())
+
+        team.each(load)
+        self._report(checkpoint, progress)
+        return (
+            progress if progress is None or with_moments else dataclasses.replace(progress, optimizer_steps=0)
+        )
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        """With `--async-save` it returns once the state is copied, and a failure is raised by the next call."""
+        self.wait()
+        if self._saver is None or progress.iteration == self._saved_iteration:
+            return
+        self._saved_iteration = progress.iteration
+        description = dataclasses.replace(
+            self._description, iteration=progress.iteration, progress=dataclasses.asdict(progress)
+        )
+        histories = {name: h for name, h in engine.amax_histories().items() if name in self._own_histories}
+        blocks = list(
+            live_state.blocks_to_save(engine.state_blocks(), histories, not self._flags.no_save_optim)
+        )
+        if not self._flags.async_save:
+            self._saver.save(description, blocks)
+            return
+        copies = [dataclasses.replace(block, data=block.data.to("cpu", copy=True)) for block in blocks]
+        pool = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending = pool.submit(self._save_in_background, self._saver, description, copies)
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Finishes a background save, and raises its error."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _save_in_background(self, saver: Saver, description: Description, blocks: list[Block]) -> None:
+        try:
+            saver.save(description, blocks)
+        except UserError as error:
+            self._notify(f"WARNING: iteration {description.iteration} was not saved: {error}")
+            raise
+
+    def _first_whole(self, team: Team, candidates: list[Path]) -> Checkpoint | None:
+        faults: list[str] = []
+        for directory in candidates:
+            if faults:
+                self._notify(f"WARNING: DAMAGED CHECKPOINT: {faults[-1]}. Going back to {directory}")
+            try:
+                return _open_and_verify(team, directory)
+            except Damaged as fault:
+                faults.append(str(fault))
+        if faults:
+            raise UserError("no checkpoint is whole: " + "; ".join(faults))
+        return None
+
+    def _prepare_to_save(self, team: Team, engine: Engine, resumed: Path | None, start: int) -> None:
+        path = self._flags.save or ""
+        folder = team.first(lambda: Folder(path, "--save"))
+        team.first(lambda: check_destination(folder, resumed))
+        self._saver = Saver(self._flags, folder, team, start, self._tokenizer_files, self._notify)
+        self._saver.rehearse()
+        if team.first(lambda: start in folder.iterations()):
+            self._saved_iteration = start
+        # All ranks of a stage hold the same histories; the lowest saves them.
+        held = team.each(lambda: list(engine.amax_histories()))
+        owners = team.first(
+            lambda: {name: rank for rank in reversed(range(team.size)) for name in held[rank]}
+        )
+        self._own_histories = [name for name, rank in owners.items() if rank == team.rank]
+
+    def _report(self, checkpoint: Checkpoint, progress: Progress | None) -> None:
+        notify, saved, now = self._notify, checkpoint.description, self._description
+        files = checkpoint.tokenizer_files
+        if files and self._team and self._team.rank == 0:
+            theirs = checkpoint.read_tokenizer_files()
+            if any(
+                theirs.get(name) != data
+                for name, data in self._tokenizer_files.items()
+                if "config" not in name
+            ):
+                notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
+        if progress is None or saved is None:
+            notify(f"loaded the weights of {checkpoint.directory}; the optimizer and the data start afresh")
+            return
+        notify(f"resumed from {checkpoint.directory}")
+        if saved.layout != now.layout:
+            notify(f"the checkpoint was saved at {saved.layout}, and is loaded at {now.layout}")
+        before, after = precision_name(saved.precision), precision_name(now.precision)
+        if before != after:
+            notify(f"the checkpoint was saved in {before}; its state is converted for {after}")
+        if not checkpoint.has_moments or self._flags.no_load_optim:
+            reason = "--no-load-optim" if checkpoint.has_moments else "WARNING: the checkpoint has no moments"
+            notify(f"{reason}: Adam starts afresh")
+
+
+def _open_and_verify(team: Team, directory: Path) -> Checkpoint:
+    """The ranks share the checksums among them, so that checking reads each byte once in all."""
+    opened = []
+
+    def work() -> None:
+        opened.append(Checkpoint(directory))
+        opened[0].verify(team.rank, team.size)
+
+    team.each(work)
+    return opened[0]

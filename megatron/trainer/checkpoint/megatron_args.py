@@ -1,0 +1,82 @@
+"""The `args` that Megatron-LM keeps in a checkpoint: ours for it to read, and its own for us."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron.trainer.checkpoint.manifest import FORMAT_VERSION, Description, typed
+from megatron.trainer.checkpoint.schema import Layout
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.errors import UserError
+
+# Without it, a checkpoint of ours that lost its manifest would pass for Megatron's and restart the run.
+MARKER = "megatron_fp8_format_version"
+
+# Arguments that change what the same tensors compute, in ways that this trainer does not follow.
+_UNSUPPORTED = (
+    "apply_layernorm_1p",
+    "layernorm_zero_centered_gamma",
+    "apply_residual_connection_post_layernorm",
+    "attention_output_gate",
+    "multi_latent_attention",
+    "no_rope_freq",
+    "num_experts",
+    "qk_l2_norm",
+    "qk_layernorm",
+    "quick_geglu",
+    "rotary_interleaved",
+    "rotary_seq_len_interpolation_factor",
+    "squared_relu",
+    "window_attn_skip_freq",
+)
+
+
+def common_state(description: Description) -> dict[str, Any]:
+    """What Megatron-LM expects beside the tensors."""
+    model, layout = description.model, description.layout
+    args = {
+        **description.arguments,
+        **dataclasses.asdict(model),
+        "window_size": model.window,
+        "add_position_embedding": True,
+        "padded_vocab_size": description.vocab_rows,
+        "ckpt_format": description.format,
+        "tensor_model_parallel_size": layout.tensor,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.virtual if layout.virtual > 1 else None,
+        "consumed_train_samples": (description.progress or {}).get("consumed_samples", 0),
+    }
+    return {
+        MARKER: FORMAT_VERSION,
+        "args": argparse.Namespace(**args),
+        "checkpoint_version": 3.0,
+        "iteration": description.iteration or 0,
+    }
+
+
+def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> ModelConfig:
+    if used := [flag_name(name) for name in _UNSUPPORTED if args.get(name)]:
+        raise UserError(f"{directory} was trained with {', '.join(used)}, which megatron-fp8 does not have")
+    values = {name: value for name, value in args.items() if value is not None} | {"family": family}
+    if not values.get("group_query_attention"):
+        values.pop("num_query_groups", None)  # Megatron-LM leaves its default of 1 there
+    if isinstance(window := values.get("window_size"), tuple | list):
+        values["window_size"] = ",".join(map(str, window))
+    if "layernorm_epsilon" in values:
+        values.setdefault("norm_epsilon", values["layernorm_epsilon"])
+    if values.get("use_rotary_position_embeddings"):
+        values["position_embedding_type"] = "rope"
+    return typed(ModelConfig, values)
+
+
+def layout_from_args(args: Mapping[str, Any]) -> Layout:
+    names = {
+        "tensor": "tensor_model_parallel_size",
+        "pipeline": "pipeline_model_parallel_size",
+        "virtual": "virtual_pipeline_model_parallel_size",
+        "data": "data_parallel_size",
+    }
+    return typed(Layout, {ours: args[theirs] for ours, theirs in names.items() if args.get(theirs)})

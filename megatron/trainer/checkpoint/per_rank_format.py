@@ -1,0 +1,169 @@
+"""Megatron's `torch` format: `mp_rank_XX_YYY/model_optim_rng.pt` for tensor rank XX of stage YYY.
+
+A file holds a state dict for each model chunk, whose layers are numbered from 0. The moments and amax
+histories lie beside them under the same names and cut the same way, so any DP size can load them.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.trainer.checkpoint import schema
+from megatron.trainer.checkpoint.archive import Extent, Streamed, write_archive
+from megatron.trainer.checkpoint.files import Damaged, FileRecord, Sink, reading
+from megatron.trainer.checkpoint.manifest import Description
+from megatron.trainer.checkpoint.megatron_args import common_state
+from megatron.trainer.checkpoint.pickles import as_dict
+from megatron.trainer.checkpoint.schema import Box, Layout, Shape
+from megatron.trainer.checkpoint.stored import Contents, Piece, Place, Readable, StoredTensor
+from megatron.trainer.errors import UserError
+
+_FILE = "model_optim_rng.pt"
+_TRAINING_STATE = "megatron_fp8_state"
+_RANK_FOLDER = re.compile(r"mp_rank_(\d{2,3})(?:_(\d{3}))?")
+
+
+def file_name(layout: Layout, rank: int, stage: int) -> str:
+    return f"mp_rank_{rank:02d}" + (f"_{stage:03d}" if layout.pipeline > 1 else "") + f"/{_FILE}"
+
+
+def rank_parts(
+    description: Description, tensors: Mapping[str, Readable], rank: int, layers: range
+) -> Iterator[tuple[str, Shape, list[Box]]]:
+    """For each tensor of a model chunk: its name, its shape as padded for this layout, and a rank's part."""
+    model, ranks = description.model, description.layout.tensor
+    for weight, shape in schema.weight_shapes(model, description.vocab_rows, layers):
+        boxes = schema.rank_boxes(weight, shape, rank, ranks, model.swiglu)
+        for name in (weight, *(prefix + weight for prefix in schema.MOMENTS)):
+            if name in tensors:
+                yield name, shape, boxes
+        if (history := schema.AMAX_HISTORY + weight.removesuffix(".weight")) in tensors:
+            yield history, tensors[history].shape, [Box.whole(tensors[history].shape)]
+
+
+def write_rank_file(
+    directory: Path, description: Description, tensors: Mapping[str, Readable], rank: int, stage: int
+) -> tuple[str, FileRecord]:
+    chunks = description.layout.chunks(description.model.num_layers, stage)
+    state = common_state(description) | {_TRAINING_STATE: {}}
+    for index, layers in enumerate(chunks):
+        key = "model" if len(chunks) == 1 else f"model{index}"
+        entries = _chunk_state(description, tensors, rank, layers)
+        state[key] = {name: value for name, value in entries.items() if schema.is_weight(name)}
+        state[_TRAINING_STATE][key] = {name: entries[name] for name in entries if name not in state[key]}
+    name = file_name(description.layout, rank, stage)
+    with Sink(directory / name) as sink:
+        write_archive(sink, state)
+    return name, sink.record
+
+
+def _chunk_state(
+    description: Description, tensors: Mapping[str, Readable], rank: int, layers: range
+) -> dict[str, Streamed | None]:
+    model, ranks = description.model, description.layout.tensor
+    # A state dict has no key map, so the names must be those of the layers that will load it.
+    fused = description.arguments.get("transformer_impl") == "transformer_engine"
+    state: dict[str, Streamed | None] = {}
+    for name, _, boxes in rank_parts(description, tensors, rank, layers):
+        layer = schema.layer_of(name)
+        local = name if layer is None else schema.with_layer(name, layer - layers.start)
+        state[schema.with_fused_norms(local) if fused else local] = _streamed(tensors[name], boxes)
+    for layer in range(len(layers)):
+        for module in schema.LINEARS:
+            state[f"{schema.stack_name(model)}.layers.{layer}.{module}._extra_state"] = None
+    if layers.stop == model.num_layers:
+        state["output_layer._extra_state"] = None
+        if layers.start > 0 and not model.untie_embeddings_and_output_weights:
+            shape = (description.vocab_rows, model.hidden_size)
+            boxes = schema.rank_boxes(schema.OUTPUT_WEIGHT, shape, rank, ranks, model.swiglu)
+            state[schema.OUTPUT_WEIGHT] = _streamed(tensors[schema.WORD_EMBEDDINGS], boxes)
+    return state
+
+
+def _streamed(tensor: Readable, boxes: list[Box]) -> Streamed:
+    def bands() -> Iterator[torch.Tensor]:
+        return (tensor.read(band) for box in boxes for band in box.bands())
+
+    return Streamed(tensor.dtype, (sum(box.size[0] for box in boxes), *boxes[0].size[1:]), bands)
+
+
+def read_contents(directory: Path) -> Contents:
+    """A tied head's copy on the last stage is listed as `output_layer.weight`, as the files have it."""
+    layout = _layout_of(directory)
+    places = {key: Place(directory, file_name(layout, *key)) for key in layout.ranks()}
+    files = {key: _read_file(place) for key, place in places.items()}
+    contents = Contents({}, files[0, 0][0], list(places.values()))
+    first_layer = 0
+    with reading(directory):
+        for index in range(len(files[0, 0][1])):
+            for stage in range(layout.pipeline):
+                shards = [files[rank, stage][1][index] for rank in range(layout.tensor)]
+                first_layer += _add_chunk(contents.tensors, shards, first_layer)
+    return contents
+
+
+def _layout_of(directory: Path) -> Layout:
+    with reading(directory):
+        found = [match for path in directory.iterdir() if (match := _RANK_FOLDER.fullmatch(path.name))]
+    if not found:
+        raise Damaged(f"{directory} holds neither .metadata nor mp_rank_XX folders")
+    ranks = 1 + max(int(match[1]) for match in found)
+    return Layout(ranks, max(max(2, 1 + int(match[2])) if match[2] else 1 for match in found))
+
+
+def _read_file(place: Place) -> tuple[dict[str, Any], list[dict[str, Extent]]]:
+    """The file's inert state, and the tensors of each model chunk."""
+    archive = place.open()
+    chunks = []
+    with reading(archive.path):
+        state = as_dict(archive.value)
+        count = sum(bool(re.fullmatch(r"model\d+", key)) for key in state)
+        for key in [f"model{index}" for index in range(count)] or ["model"]:
+            entries = as_dict(state[key]) | as_dict(state.get(_TRAINING_STATE, {}).get(key, {}))
+            if "language_model" in entries:
+                raise UserError(
+                    f"{archive.path} holds one of Megatron-LM's legacy models; convert it to Megatron Core "
+                    "with Megatron-LM's tools/checkpoint/convert.py first"
+                )
+            chunks.append(
+                {
+                    schema.with_separate_norms(name): archive.extent(value)
+                    for name, value in entries.items()
+                    if value is not None and not name.endswith("_extra_state")
+                }
+            )
+    return state, chunks
+
+
+def _add_chunk(tensors: dict[str, StoredTensor], shards: list[dict[str, Extent]], first_layer: int) -> int:
+    """Joins the tensor-parallel shards of one model chunk, and returns how many layers it has."""
+    layers = set()
+    for local, extent in shards[0].items():
+        name, layer, gated = local, schema.layer_of(local), False
+        if layer is not None:
+            layers.add(layer)
+            name, gated = schema.with_layer(local, first_layer + layer), _is_gated(shards[0], local)
+        axis = schema.split_axis(name)
+        shape = tuple(size * len(shards) if i == axis else size for i, size in enumerate(extent.shape))
+        tensor = tensors[name] = StoredTensor(shape, extent.dtype)
+        for rank, shard in enumerate(shards[:1] if axis is None else shards):
+            if local not in shard or shard[local].shape != extent.shape:
+                raise Damaged(f"tensor rank {rank} beside {extent.path} lacks its part of {name}")
+            part = shard[local]
+            for half, box in enumerate(schema.rank_boxes(name, shape, rank, len(shards), gated)):
+                position = part.position + half * box.size[0] * part.stride[0] * part.dtype.itemsize
+                locate = functools.partial(dataclasses.replace, part, position=position, shape=box.size)
+                tensor.pieces.append(Piece(box, locate))
+    return max(layers, default=-1) + 1
+
+
+def _is_gated(shard: dict[str, Extent], name: str) -> bool:
+    """Whether the layer of `name` has SwiGLU, which shows in its shapes even if the file has no `args`."""
+    layer = re.search(r"\w+\.layers\.\d+", name)
+    up, down = (shard.get(f"{layer and layer[0]}.mlp.linear_fc{index}.weight") for index in (1, 2))
+    return up is not None and down is not None and up.shape[0] == 2 * down.shape[1]

@@ -1,0 +1,161 @@
+"""One checkpoint on disk, ours or Megatron-LM's, in either format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.trainer.checkpoint import distributed_format, megatron_args, per_rank_format, schema
+from megatron.trainer.checkpoint.files import Damaged, Segment, path_inside, reading, segments_of
+from megatron.trainer.checkpoint.folder import iteration_of
+from megatron.trainer.checkpoint.manifest import MANIFEST, Description, read_manifest
+from megatron.trainer.checkpoint.pickles import as_dict
+from megatron.trainer.checkpoint.stored import Contents, Place, StoredTensor
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.errors import UserError
+
+
+class Checkpoint:
+    """Opening one checks its manifest, its index and the sizes of its files; `verify` checks the data.
+
+    `description` is None for a checkpoint of Megatron Core's that has no `args`, unless `flags` describe it.
+    """
+
+    def __init__(self, directory: Path, flags: Mapping[str, Any] | None = None) -> None:
+        self.directory = directory
+        self.description: Description | None = None
+        self.is_ours = os.path.lexists(directory / MANIFEST)
+        if not directory.is_dir():
+            raise Damaged(f"{directory} is missing")
+        self.files: dict[str, list[Segment]] = {}
+        if self.is_ours:
+            if flags:
+                raise UserError(f"{directory} describes its own model; drop the model's flags")
+            self.description, records = read_manifest(directory)
+            self.format = self.description.format
+            self.files = {name: segments_of(path_inside(directory, name), records[name]) for name in records}
+            for name in (distributed_format.INDEX, distributed_format.COMMON):
+                for segment in self.files.get(name, ()):
+                    segment.verify()
+        else:
+            signs = (distributed_format.INDEX, distributed_format.BACKENDS)
+            self.format = "torch_dist" if any((directory / name).exists() for name in signs) else "torch"
+        module = distributed_format if self.format == "torch_dist" else per_rank_format
+        contents = module.read_contents(directory)
+        self.tensors: dict[str, StoredTensor] = contents.tensors
+        self._checks: list[Segment | Place] = [part for parts in self.files.values() for part in parts]
+        if not self.is_ours:
+            if megatron_args.MARKER in contents.common:
+                raise Damaged(f"{directory / MANIFEST} is missing")
+            self._checks = list(contents.places)
+            self._describe_stock(contents, flags or {})
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Compares every `shares`-th part of the files with its checksum."""
+        for check in self._checks[share::shares]:
+            check.verify()
+
+    def described(self) -> Description:
+        """The description, once the tensors have been found to be those of its model."""
+        if self.description is None:
+            raise UserError(
+                f"{self.directory} does not say which model it holds; give reshape or export the model's "
+                "flags (--num-layers, --hidden-size, --num-attention-heads, --seq-length and the rest)"
+            )
+        self.check_tensors(self.description.model, self.description.vocab_size)
+        return self.description
+
+    @property
+    def has_moments(self) -> bool:
+        return any(name.startswith(schema.MOMENTS) for name in self.tensors)
+
+    def moments(self, weight: str) -> tuple[StoredTensor, StoredTensor]:
+        """m and v, or the ratio m / sqrt(v) and v."""
+        first = self.tensors.get(schema.EXP_AVG_RATIO + weight) or self.tensors[schema.EXP_AVG + weight]
+        return first, self.tensors[schema.EXP_AVG_SQ + weight]
+
+    def check_tensors(self, model: ModelConfig, vocab_size: int) -> None:
+        """Refuses, by name, a tensor that is missing, incomplete, misshapen or not the model's."""
+        expected, has_moments = set(), self.has_moments
+        for weight, shape in schema.weight_shapes(model, vocab_size):
+            first = schema.EXP_AVG_RATIO if schema.EXP_AVG_RATIO + weight in self.tensors else schema.EXP_AVG
+            for prefix in ("", first, schema.EXP_AVG_SQ) if has_moments else ("",):
+                self._check_tensor(prefix + weight, shape)
+            expected.add(weight)
+        extra = {name for name in self.tensors if schema.is_weight(name)} - expected
+        if self.format == "torch" and schema.OUTPUT_WEIGHT in extra and self._head_is_tied():
+            extra.remove(schema.OUTPUT_WEIGHT)
+        if extra:
+            raise UserError(
+                f"{self.directory} holds the tensor {min(extra)}, which the model's flags leave no place for"
+            )
+
+    def tokenizer_flags(self) -> dict[str, Any]:
+        """The flags that load the tokenizer's copy in the checkpoint, whose files are checked here."""
+        flags = dict(self.description.tokenizer) if self.description else {}
+        for name in ("tokenizer_model", "vocab_file", "merge_file"):
+            if (place := flags.get(name)) is None:
+                continue
+            # Anything but one of its own files could lead to another folder, or to a model hub.
+            if place not in self.tokenizer_files and f"{place}/tokenizer.json" not in self.tokenizer_files:
+                raise Damaged(
+                    f"{self.directory / MANIFEST} names the tokenizer {place!r}, not a file of its own"
+                )
+            flags[name] = str(self.directory / place)
+        self.read_tokenizer_files()
+        return flags
+
+    @property
+    def tokenizer_files(self) -> list[str]:
+        return [name for name in self.files if name.startswith("tokenizer/") and ".." not in Path(name).parts]
+
+    def read_tokenizer_files(self) -> dict[str, bytes]:
+        contents = {}
+        for name in self.tokenizer_files:
+            for segment in self.files[name]:
+                segment.verify()
+            with reading(self.directory / name):
+                contents[name] = (self.directory / name).read_bytes()
+        return contents
+
+    def _check_tensor(self, name: str, shape: schema.Shape) -> None:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise UserError(f"{self.directory} lacks the tensor {name}")
+        is_padded = schema.has_vocab_rows(name) and tensor.shape[1:] == shape[1:] and tensor.shape > shape
+        if tensor.shape != shape and not is_padded:
+            raise UserError(
+                f"{self.directory} has {name} of shape {list(tensor.shape)}, but the model's flags and "
+                f"tokenizer need {list(shape)}"
+            )
+        if not tensor.is_whole():
+            raise UserError(f"{self.directory} lacks part of the tensor {name}")
+
+    def _head_is_tied(self) -> bool:
+        """Per-rank files have a tied head's copy under the name that an untied head would have."""
+        if self.description:
+            return not self.description.model.untie_embeddings_and_output_weights
+        head, words = self.tensors[schema.OUTPUT_WEIGHT], self.tensors[schema.WORD_EMBEDDINGS]
+        return all(
+            torch.equal(head.read(band), words.read(band)) for band in schema.Box.whole(head.shape).bands()
+        )
+
+    def _describe_stock(self, contents: Contents, flags: Mapping[str, Any]) -> None:
+        if schema.WORD_EMBEDDINGS not in self.tensors:
+            raise UserError(
+                f"{self.directory} lacks the tensor {schema.WORD_EMBEDDINGS}; is it a GPT or a BERT?"
+            )
+        family = "bert" if any(name.startswith("encoder.") for name in self.tensors) else "gpt"
+        with reading(self.directory):
+            args = {**as_dict(contents.common.get("args") or {}), **flags}
+            if args:
+                self.description = Description(
+                    model=megatron_args.model_from_args(args, family, self.directory),
+                    # Megatron-LM records only the padded size.
+                    vocab_size=self.tensors[schema.WORD_EMBEDDINGS].shape[0],
+                    format=self.format,
+                    layout=megatron_args.layout_from_args(args),
+                    iteration=iteration_of(self.directory),
+                )

@@ -1,0 +1,99 @@
+"""`megatron-fp8 reshape`: rewrites a checkpoint for another layout or format, optimizer state included."""
+
+import dataclasses
+
+from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
+from megatron.trainer.checkpoint.folder import Folder
+from megatron.trainer.checkpoint.manifest import Description
+from megatron.trainer.checkpoint.schema import Layout
+from megatron.trainer.config.checkpoint import FORMATS
+from megatron.trainer.config.flags import Parser, build, flag_name
+from megatron.trainer.config.parallel import ParallelConfig
+from megatron.trainer.errors import UserError
+
+# Flag: the field of ParallelConfig that it sets, and its help.
+_TARGETS = {
+    "--target-tensor-parallel-size": ("tensor_model_parallel_size", "TP size; as saved if left out"),
+    "--target-pipeline-parallel-size": ("pipeline_model_parallel_size", "PP size; as saved if left out"),
+    "--target-num-layers-per-virtual-pipeline-stage": (
+        "num_layers_per_virtual_pipeline_stage",
+        "interleave the stages, in chunks of this many layers",
+    ),
+    "--target-decoder-first-pipeline-num-layers": (
+        "decoder_first_pipeline_num_layers",
+        "layers of the first stage, if uneven",
+    ),
+    "--target-decoder-last-pipeline-num-layers": (
+        "decoder_last_pipeline_num_layers",
+        "layers of the last stage, if uneven",
+    ),
+}
+
+
+def main(argv: list[str]) -> None:
+    args = vars(_parser().parse_args(argv))
+    for name, (field, _) in _TARGETS.items():
+        if args[field] is not None and args[field] < 1:
+            raise UserError(f"{name} is {args[field]}, but it must be at least 1")
+    target = Folder(args["save_dir"], "--save-dir")
+    target.require_empty()
+    checkpoint = open_source(args)
+    saved = checkpoint.described()
+    sizes = {field: args[field] for field, _ in _TARGETS.values() if args[field] is not None}
+    layout = _target_layout(saved, sizes)
+    description = dataclasses.replace(
+        saved,
+        layout=layout,
+        format=args["ckpt_format"],
+        arguments=saved.arguments | {"transformer_impl": args["target_transformer_impl"]},
+    )
+    # New checksums must not vouch for damaged data.
+    checkpoint.verify()
+    if not checkpoint.is_ours:
+        warn(f"{checkpoint.directory} was not saved by megatron-fp8, so only its weights are taken")
+    from megatron.trainer.checkpoint.writer import write_checkpoint  # imports torch
+
+    directory = write_checkpoint(target, description, checkpoint.tensors, checkpoint.read_tokenizer_files())
+    print(f"wrote {directory}: {layout}, format {description.format}")
+
+
+def _target_layout(saved: Description, sizes: dict[str, int]) -> Layout:
+    layout = saved.layout
+    values: dict[str, int] = {
+        "tensor_model_parallel_size": layout.tensor,
+        "pipeline_model_parallel_size": layout.pipeline,
+    }
+    # Without any flag about the pipeline, the stages stay exactly as they were.
+    if sizes.keys() <= {"tensor_model_parallel_size"}:
+        if layout.virtual > 1:
+            values["num_virtual_stages_per_pipeline_rank"] = layout.virtual
+        if layout.stage_layers:
+            values["decoder_first_pipeline_num_layers"] = layout.stage_layers[0]
+            values["decoder_last_pipeline_num_layers"] = layout.stage_layers[-1]
+    parallel = build(ParallelConfig, values | sizes)
+    try:
+        parallel.check(saved.model)
+    except UserError as error:
+        message = str(error)
+        for name, (field, _) in _TARGETS.items():
+            message = message.replace(flag_name(field), name)
+        raise UserError(f"the target layout cannot hold this model: {message}") from None
+    return Layout.of(parallel, saved.model)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="megatron-fp8 reshape", description=(__doc__ or "").partition(": ")[2])
+    parser.add_argument("--save-dir", required=True, metavar="DIR", help="a new or empty folder")
+    for name, (field, text) in _TARGETS.items():
+        parser.add_argument(name, dest=field, type=int, metavar="N", help=text)
+    parser.add_argument(
+        "--ckpt-format", choices=FORMATS, default="torch_dist", help="format to write (default: torch_dist)"
+    )
+    parser.add_argument(
+        "--target-transformer-impl",
+        choices=["local", "transformer_engine"],
+        default="local",
+        help="which of Megatron's layers will load per-rank files: they name the norms differently",
+    )
+    add_source_flags(parser)
+    return parser

@@ -1,0 +1,110 @@
+"""One save by all ranks: each writes its own blocks in a hidden folder, which rank 0 then publishes."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from megatron.trainer.checkpoint import distributed_format, per_rank_format
+from megatron.trainer.checkpoint.distributed_format import Block
+from megatron.trainer.checkpoint.files import FileRecord, write_file, writing
+from megatron.trainer.checkpoint.folder import Folder, remove
+from megatron.trainer.checkpoint.manifest import Description
+from megatron.trainer.checkpoint.team import Team
+from megatron.trainer.checkpoint.writer import finish
+from megatron.trainer.config.checkpoint import CheckpointConfig
+from megatron.trainer.errors import UserError
+
+Result = TypeVar("Result")
+
+
+class Saver:
+    """Saves the checkpoints of a run that starts at iteration `start`. `extras` go into each one."""
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        folder: Folder,
+        team: Team,
+        start: int,
+        extras: Mapping[str, bytes],
+        notify: Callable[[str], None],
+    ) -> None:
+        self._config, self._folder, self._team = config, folder, team
+        self._last, self._extras, self._notify = start, extras, notify
+
+    def rehearse(self) -> None:
+        """Finds out now, rather than hours into the run, if some rank cannot write where rank 0 reads."""
+        staging = self._first(self._folder.begin)
+        try:
+            self._each(lambda: write_file(staging / str(self._team.rank), b"."))
+            self._first(lambda: self._require_shared(staging))
+        finally:
+            remove(staging)
+
+    def save(self, description: Description, blocks: Sequence[Block]) -> None:
+        staging = self._first(self._folder.begin)
+        try:
+            if description.format == "torch":
+                records = self._write_per_rank(staging, description, blocks)
+            else:
+                records = self._write_distributed(staging, description, blocks)
+            self._first(functools.partial(self._publish, staging, description, records))
+        finally:
+            if self._team.rank == 0:
+                remove(staging)
+
+    def _write_distributed(
+        self, directory: Path, description: Description, blocks: Sequence[Block]
+    ) -> dict[str, FileRecord]:
+        rank = self._team.rank
+        records: dict[str, FileRecord] = {}  # filled on rank 0
+        written = self._each(
+            lambda: distributed_format.write_data_file(directory, rank, blocks) if blocks else None
+        )
+        files = [file for file in written if file]
+        self._first(lambda: records.update(distributed_format.write_index(directory, description, files)))
+        return records
+
+    def _write_per_rank(
+        self, directory: Path, description: Description, blocks: Sequence[Block]
+    ) -> dict[str, FileRecord]:
+        # A per-rank file holds what all of its data-parallel ranks share out among them. Passing that
+        # through the disk needs no memory and no collective, so it also works in the background.
+        scratch = directory / "blocks"
+        self._write_distributed(scratch, description, blocks)
+
+        def convert() -> list[tuple[str, FileRecord]]:
+            mine = description.layout.ranks()[self._team.rank :: self._team.size]
+            tensors = distributed_format.read_contents(scratch).tensors if mine else {}
+            return [per_rank_format.write_rank_file(directory, description, tensors, *at) for at in mine]
+
+        records = {name: record for files in self._each(convert) for name, record in files}
+        self._first(lambda: remove(scratch))
+        return records
+
+    def _publish(self, staging: Path, description: Description, records: Mapping[str, FileRecord]) -> None:
+        config, folder = self._config, self._folder
+        finish(staging, description, records, self._extras)
+        # Only now, so that a run which goes back and never saves leaves the folder as it found it.
+        if aside := folder.set_aside_after(self._last):
+            self._notify(f"moved the checkpoints after iteration {self._last} to {aside}")
+        directory = folder.commit(staging, description.iteration)
+        self._last = description.iteration or 0
+        self._notify(f"saved {directory}")
+        if config.keep_last_checkpoints or config.save_retain_interval:
+            folder.prune(config.keep_last_checkpoints or 1, config.save_retain_interval)
+
+    def _require_shared(self, staging: Path) -> None:
+        for rank in range(self._team.size):
+            if not (staging / str(rank)).exists():
+                raise UserError(
+                    f"rank 0 cannot see what rank {rank} writes to {self._folder}; "
+                    "give a folder on a file system that all hosts share"
+                )
+
+    def _first(self, work: Callable[[], Result]) -> Result:
+        return self._team.first(writing(self._folder.flag, self._folder.path)(work))
+
+    def _each(self, work: Callable[[], Result]) -> list[Result]:
+        return self._team.each(writing(self._folder.flag, self._folder.path)(work))

@@ -1,0 +1,53 @@
+"""Decides which checkpoints a run may start from, and whether it may save where it is told to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.trainer.checkpoint.folder import TRACKER, Folder, is_checkpoint
+from megatron.trainer.config.checkpoint import CheckpointConfig
+from megatron.trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Source:
+    candidates: list[Path]  # the one to load, then its stand-ins; none to start from scratch
+    weights_only: bool = False
+
+
+def find_source(config: CheckpointConfig, notify: Callable[[str], None]) -> Source:
+    load = Folder(config.load, "--load") if config.load else None
+    if load and (candidates := load.candidates(config.ckpt_step, notify)):
+        return Source(candidates, config.finetune)
+    if config.pretrained_checkpoint:
+        pretrained = Folder(config.pretrained_checkpoint, "--pretrained-checkpoint")
+        # Other weights than the ones named are no stand-in for them.
+        return Source([pretrained.latest(config.ckpt_step, notify)], weights_only=True)
+    if load is None:
+        return Source([])
+    # Anywhere else, an empty folder is more likely a typing slip or an unmounted disk than a new run.
+    is_new_run = config.save is not None and _same(load.path, Path(config.save))
+    if not is_new_run or config.finetune or config.ckpt_step is not None or load.holds_huggingface_model():
+        raise UserError(
+            f"{load} {load.why_empty()}; give a folder with {TRACKER}. "
+            "To start from scratch, drop --load, or give --save the same folder"
+        )
+    notify(f"{load} holds no checkpoint yet; starting from scratch")
+    return Source([])
+
+
+def check_destination(save: Folder, resumed: Path | None) -> None:
+    """Refuses a folder with checkpoints that this run does not descend from: saving would displace them."""
+    if is_checkpoint(save.path):
+        raise UserError(f"{save} is a single checkpoint; give the folder above it, or a new one")
+    saved = save.iterations()
+    if saved and not (resumed and _same(resumed.absolute().parent, save.path)):
+        raise UserError(
+            f"{save} already holds checkpoints, up to iteration {saved[-1]}, and this run does not resume from "
+            f"them; give --load {save.path} without --finetune to go on from there, or another --save. "
+            "For a fine-tuning job that can be restarted, name its first weights with --pretrained-checkpoint"
+        )
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()

@@ -1,0 +1,124 @@
+"""A logical tensor whose pieces lie in files, and reading any rectangle of it."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from megatron.trainer.checkpoint.archive import Archive, Extent, bytes_of
+from megatron.trainer.checkpoint.files import path_inside, reading
+from megatron.trainer.checkpoint.schema import Box, Shape
+
+# Below this, skipping the unwanted columns of each row costs more in system calls than it saves.
+_SHORTEST_READ = 1024
+
+
+class Readable(Protocol):
+    """What a checkpoint can be written from."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read(self, box: Box) -> torch.Tensor:
+        """A contiguous CPU tensor, with zeros where `box` reaches beyond the last row."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    box: Box
+    locate: Callable[[], Extent]  # deferred, so that a rank opens only the pieces that it needs
+
+
+@dataclass
+class StoredTensor:
+    shape: Shape
+    dtype: torch.dtype
+    pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, box: Box | None = None) -> torch.Tensor:
+        """A contiguous CPU tensor, with zeros where `box` reaches beyond the last row."""
+        box = box or Box.whole(self.shape)
+        result = torch.zeros(box.size, dtype=self.dtype)
+        for piece in self.pieces:
+            if wanted := piece.box.overlap(box):
+                extent = piece.locate()
+                with reading(extent.path), open(extent.path, "rb", buffering=0) as file:
+                    for band in wanted.bands():
+                        result[band.within(box)] = _read(file.fileno(), extent, band.within(piece.box))
+        return result
+
+    def is_whole(self) -> bool:
+        """Whether the pieces cover every element exactly once."""
+        # Rectangles tile another when their areas add up to its area and all other corners pair off.
+        unpaired = _corners(Box.whole(self.shape))
+        for piece in self.pieces:
+            unpaired ^= _corners(piece.box)
+        area = sum(math.prod(piece.box.size) for piece in self.pieces)
+        return not unpaired and area == math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an archive lies: a whole file, or a chunk in a data file."""
+
+    directory: Path
+    file: str
+    start: int = 0
+    length: int | None = None
+
+    def open(self) -> Archive:
+        return Archive(path_inside(self.directory, self.file), self.start, self.length)
+
+    def verify(self) -> None:
+        self.open().verify()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What either format's files say about themselves."""
+
+    tensors: dict[str, StoredTensor]
+    common: dict[str, Any]  # inert
+    places: list[Place]  # of the tensors
+
+
+def _corners(box: Box) -> set[Shape]:
+    return set(itertools.product(*zip(box.offset, box.end, strict=True)))
+
+
+def _read(descriptor: int, extent: Extent, index: tuple[slice, ...]) -> torch.Tensor:
+    width = extent.dtype.itemsize
+    size = [part.stop - part.start for part in index]
+    start = extent.position + width * sum(p.start * s for p, s in zip(index, extent.stride, strict=True))
+    row_bytes = size[-1] * width
+    if len(size) == 2 and extent.stride[1] == 1 and _SHORTEST_READ <= row_bytes < extent.stride[0] * width:
+        rows = torch.empty(size, dtype=extent.dtype)
+        memory = bytes_of(rows)
+        for row in range(size[0]):
+            target = memory[row * row_bytes : (row + 1) * row_bytes]
+            _fill(descriptor, target, start + row * extent.stride[0] * width)
+        return rows
+    length = 1 + sum((count - 1) * step for count, step in zip(size, extent.stride, strict=True))
+    span = torch.empty(length, dtype=extent.dtype)
+    _fill(descriptor, bytes_of(span), start)
+    return span.as_strided(size, extent.stride)
+
+
+def _fill(descriptor: int, memory: memoryview, position: int) -> None:
+    while memory:
+        count = os.preadv(descriptor, [memory], position)
+        if not count:
+            raise EOFError(f"it ends at byte {position}, in the middle of a tensor")
+        memory, position = memory[count:], position + count

@@ -1,0 +1,80 @@
+"""Runs a step on one rank or on all of them, so that all go on or all raise the same error."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from megatron.trainer.checkpoint.files import Damaged
+from megatron.trainer.errors import UserError
+
+Result = TypeVar("Result")
+
+
+class Team:
+    """All ranks, over a gloo group of their own: a background save must not share one with training."""
+
+    def __init__(self, timeout_minutes: float) -> None:
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        timeout = datetime.timedelta(minutes=timeout_minutes)
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 does the work, and every rank gets the result."""
+        result, error = _attempt(work) if self.rank == 0 else (None, None)
+        result, failure = self._broadcast((result, _portable(error, 0)))
+        _raise(error, failure)
+        return result
+
+    def each(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank does the work. Rank 0 gets all the results, and the others an empty list."""
+        result, error = _attempt(work)
+        outcomes = self._gather((result, _portable(error, self.rank)))
+        _raise(error, self._broadcast(next((failure for _, failure in outcomes if failure), None)))
+        return [result for result, _ in outcomes]
+
+    def _gather(self, value: Any) -> list[Any]:
+        if self._group is None:
+            return [value]
+        values = [None] * self.size if self.rank == 0 else None
+        _exchange(lambda: dist.gather_object(value, values, dst=0, group=self._group))
+        return values or []
+
+    def _broadcast(self, value: Any) -> Any:
+        box = [value]
+        if self._group is not None:
+            _exchange(lambda: dist.broadcast_object_list(box, src=0, group=self._group))
+        return box[0]
+
+
+def _exchange(collective: Callable[[], Any]) -> None:
+    try:
+        collective()
+    except RuntimeError as error:
+        raise UserError(
+            "a rank died or froze while a checkpoint was being written or read; if storage is just slow, "
+            f"raise --distributed-timeout-minutes ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return work(), None
+    except Exception as error:  # whatever it is, the other ranks must not be left waiting
+        return None, error
+
+
+def _portable(error: Exception | None, rank: int) -> UserError | None:
+    if error is None:
+        return None
+    if isinstance(error, UserError):
+        return (Damaged if isinstance(error, Damaged) else UserError)(str(error))
+    return UserError(f"rank {rank} failed while handling a checkpoint: {type(error).__name__}: {error}")
+
+
+def _raise(own: Exception | None, shared: UserError | None) -> None:
+    if own is not None and not isinstance(own, UserError):
+        raise own
+    if shared is not None:
+        raise shared

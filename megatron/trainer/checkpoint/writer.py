@@ -1,0 +1,63 @@
+"""Writes a whole checkpoint from one process, a band of rows at a time."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron.trainer.checkpoint import distributed_format, per_rank_format, schema
+from megatron.trainer.checkpoint.distributed_format import Block
+from megatron.trainer.checkpoint.files import FileRecord, write_file
+from megatron.trainer.checkpoint.folder import Folder
+from megatron.trainer.checkpoint.manifest import Description, write_manifest
+from megatron.trainer.checkpoint.stored import Readable
+from megatron.trainer.data.tokenizers import Tokenizer
+
+
+def write_checkpoint(
+    folder: Folder, description: Description, tensors: Mapping[str, Readable], extras: Mapping[str, bytes]
+) -> Path:
+    """Fills an empty folder. `tensors` may be padded for any TP size; `extras` are the tokenizer's files."""
+    ranks = description.layout.ranks()
+    with folder.staging() as staging:
+        if description.format == "torch":
+            records = dict(
+                per_rank_format.write_rank_file(staging, description, tensors, *at) for at in ranks
+            )
+        else:
+            files = [
+                distributed_format.write_data_file(staging, number, _rank_blocks(description, tensors, *at))
+                for number, at in enumerate(ranks)
+            ]
+            records = distributed_format.write_index(staging, description, files)
+        finish(staging, description, records, extras)
+        return folder.commit(staging, description.iteration)
+
+
+def finish(
+    directory: Path, description: Description, records: Mapping[str, FileRecord], extras: Mapping[str, bytes]
+) -> None:
+    written = {name: write_file(directory / name, data) for name, data in extras.items()}
+    write_manifest(directory, description, {**records, **written})
+
+
+def capture_tokenizer(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """A tokenizer's flags and files, with paths relative to a checkpoint."""
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        flags = dataclasses.asdict(tokenizer.save(root / "tokenizer"))
+        for field in ("tokenizer_model", "vocab_file", "merge_file"):
+            flags[field] = flags[field] and str(Path(flags[field]).relative_to(root))
+        paths = sorted(path for path in root.rglob("*") if path.is_file())
+        return flags, {str(path.relative_to(root)): path.read_bytes() for path in paths}
+
+
+def _rank_blocks(
+    description: Description, tensors: Mapping[str, Readable], rank: int, stage: int
+) -> Iterator[Block]:
+    for layers in description.layout.chunks(description.model.num_layers, stage):
+        for name, shape, boxes in per_rank_format.rank_parts(description, tensors, rank, layers):
+            if rank == 0 or schema.split_axis(name) is not None:
+                for band in (band for box in boxes for band in box.bands()):
+                    yield Block(name, shape, band.offset, tensors[name].read(band))
