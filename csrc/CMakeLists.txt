@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.20)
 project(megatron_fp8_kernels LANGUAGES CXX)
 
+option(FP8_CPU "Build the CPU kernels" ON)
 option(FP8_CUDA "Build the CUDA kernels if nvcc is found" ON)
-set(FP8_CUDA_ARCHITECTURES "80-real;89-real;90" CACHE STRING "GPUs to build for; the last also gets PTX")
+set(FP8_CUDA_ARCHITECTURES "80-real;89-real;90" CACHE STRING "GPUs to build for; those without -real also get PTX")
+set(FP8_CUDA_FLAGS "" CACHE STRING "More nvcc flags, for the kernels alone")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -32,12 +34,33 @@ function(add_cpu_variant name vector_bytes)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
 endfunction()
 
-add_cpu_variant(portable 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(FP8_CPU)
+  add_cpu_variant(portable 16)
+endif()
+if(FP8_CPU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_variant(avx2 32 -mavx2 -mf16c)
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
   add_cpu_variant(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl
                   "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+endif()
+
+if(FP8_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(FP8_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES ${FP8_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  add_variant(cuda cuda/cast.cu cuda/decode.cu cuda/gradients.cu cuda/adamw.cu)
+  string(APPEND CMAKE_CUDA_FLAGS " --fmad=false ${FP8_CUDA_FLAGS}")
+  # A private copy of the runtime cannot clash with torch's, and lets the library load without a GPU.
+  set_target_properties(fp8_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static
+                                               CUDA_ARCHITECTURES "${FP8_CUDA_ARCHITECTURES}")
+  target_link_options(fp8_kernels PRIVATE "LINKER:--exclude-libs,ALL")
+else()
+  message(STATUS "Building without the CUDA kernels")
 endif()
 
 install(TARGETS fp8_kernels LIBRARY DESTINATION fp8/kernels)

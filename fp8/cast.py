@@ -210,6 +210,9 @@ def _cast(
         for result in results:
             result.scale.fill_(MIN_SCALE if given is None or given.dim() else given)
         return
+    if q is not None and isinstance(x, ScaledTensor) and q.scale is x.scale:
+        # Kernels write the new scales before they have read all of the old ones.
+        source = source._replace(scale=x.scale.clone(memory_format=torch.contiguous_format))
     data, scale = (None, None) if q is None else (as_matrix(q.data), q.scale.contiguous())
     transposed = (None, None) if qt is None else (qt.data, qt.scale)
     block_rows, block_cols = results[0].block or (WHOLE, WHOLE)

@@ -4,7 +4,7 @@
 namespace fp8::FP8_VARIANT {
 namespace {
 
-constexpr int64_t kTilesPerTask = kSegmentsPerTask / kSegment;
+constexpr int64_t kTilesPerTask = 8;
 
 template <class T>
 int32_t range_amax(const Matrix& x, int64_t first, int64_t last) {
@@ -102,8 +102,11 @@ void cast_as(CastArgs a, const Context& context) {
   if (!a.qt.data && a.scaling != kPerTile) return cast_streaming<Fmt, T>(a, context);
 
   const auto for_tiles = [&](void (*kernel)(const CastArgs&, int64_t)) {
-    parallel_for(context, tile_count(a.x), kTilesPerTask, [&](int64_t first, int64_t last) {
-      for (int64_t index = first; index < last; ++index) kernel(a, index);
+    // A task goes down a column of tiles, so that the pages and cache lines of the transpose are used again.
+    const int64_t across = segments_per_row(a.x), tiles = tile_count(a.x);
+    parallel_for(context, ceil_div(tiles / across, kTilesPerTask) * across, 1, [&](int64_t task, int64_t) {
+      int64_t index = task / across * kTilesPerTask * across + task % across;
+      for (int i = 0; i < kTilesPerTask && index < tiles; ++i, index += across) kernel(a, index);
     });
   };
   if (a.scaling == kPerBand) for_tiles(measure_tile<Fmt, T>);

@@ -45,7 +45,7 @@ struct Tile {
         width(int(smaller(kSegment, x.cols - col))) {
     const int bytes = element_size(x.dtype);
     for (int r = 0; r < height; ++r) {
-      prefetch(address(x, row + r, col), 8 * x.cols * bytes, kSegment * bytes);
+      prefetch(address(x, row + r, col), 4 * x.cols * bytes, kSegment * bytes);
       const T* source = read_segment(x, row + r, col, width, values[r]);
       if (source != values[r])
         for (int i = 0; i < kSegment; i += sizeof(I) / sizeof(T)) store(values[r] + i, load<I>(source + i));
@@ -77,9 +77,12 @@ static inline void write_transposed(const uint8_t (*codes)[kSegment], int height
                                     int64_t qt_row, int64_t qt_col) {
   alignas(64) uint8_t strip[16][kSegment];
   for (int c = 0; c < width; c += 16) {
-    for (int i = 0; i < 16; ++i) prefetch(qt.data, (qt_row + c + 16 + i) * qt.cols + qt_col, kSegment);
     for (int r = 0; r < height; r += 16) transpose_16x16(&codes[r][c], &strip[0][r]);
-    for (int i = 0; i < 16 && c + i < width; ++i) copy_codes(address(qt, qt_row + c + i, qt_col), strip[i], height);
+    for (int i = 0; i < 16 && c + i < width; ++i) {
+      char* const target = address(qt, qt_row + c + i, qt_col);
+      prefetch(target, kSegment, kSegment);  // for the tile below
+      copy_codes(target, strip[i], height);
+    }
   }
 }
 
@@ -115,7 +118,7 @@ static void cast_tile(const CastArgs& a, int64_t index) {
     const UniformScale<Fmt> scale{symmetric ? common : *scale_at(a.q, row + r, col)};
     clipped += encode_segment<Fmt>(tile.values[r], scale, codes[r]);
     if (!a.q.data) continue;
-    prefetch(address(a.q, row + r, col), 8 * a.q.cols, kSegment);
+    prefetch(address(a.q, row + r, col), 4 * a.q.cols, kSegment);
     copy_codes(address(a.q, row + r, col), codes[r], tile.width);
   }
   if (a.saturated && clipped) __atomic_fetch_add(a.saturated, clipped, __ATOMIC_RELAXED);
@@ -125,8 +128,9 @@ static void cast_tile(const CastArgs& a, int64_t index) {
     ColumnScales<Fmt> scales;
     for (int c = 0; c < tile.width; ++c) {
       float* scale = scale_at(a.qt, col + c, row);
-      if (a.scaling == kPerSegment) *scale = float_of(scale_bits<Fmt>(tile.column_amax(c)));
-      scales.set(c, *scale);
+      const float own = a.scaling == kPerSegment ? float_of(scale_bits<Fmt>(tile.column_amax(c))) : *scale;
+      if (a.scaling == kPerSegment) *scale = own;
+      scales.set(c, own);
     }
     for (int c = tile.width; c < kSegment; ++c) scales.set(c, 1.0f);
     for (int r = 0; r < tile.height; ++r) encode_segment<Fmt>(tile.values[r], scales, codes[r]);

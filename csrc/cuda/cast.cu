@@ -1,0 +1,54 @@
+// Which kernels a cast launches.
+#include "cuda/cast_stream.cuh"
+#include "cuda/cast_tile.cuh"
+
+namespace fp8::cuda {
+namespace {
+
+int64_t stream_blocks(const Matrix& x) { return ceil_div(group_count(x), kInFlight); }
+
+template <class Fmt>
+void measure_tensor(Queue& queue, Matrix x, float* scale, float* amax) {
+  flatten_if_possible(x);
+  CastArgs a = {};
+  a.x = x, a.q.scale = scale, a.scaling = kPerTensor, a.amax = amax;
+  // Enough blocks to fill any GPU, and few enough that their final atomics cost nothing.
+  queue.launch(measure_stream<Fmt>, smaller(stream_blocks(x), 2048), kThreads, a);
+}
+
+template <class Fmt>
+void cast_as(Queue& queue, CastArgs a) {
+  if (a.scaling == kPerTensor && !a.given) {
+    const Matrix& result = a.q.data ? a.q : a.qt;
+    queue.zero_scales(result);
+    measure_tensor<Fmt>(queue, a.x, result.scale, a.amax);
+    a.given = result.scale, a.amax = nullptr;
+  } else if (a.scaling == kPerBand) {
+    queue.zero_scales(a.q);
+    queue.zero_scales(a.qt);
+    if (a.qt.data) {
+      queue.launch(measure_tile<Fmt>, tile_count(a.x), kTileThreads, a);
+    } else {
+      queue.launch(measure_stream<Fmt>, stream_blocks(a.x), kThreads, a);
+    }
+  }
+  if (a.qt.data || a.scaling == kPerTile) return queue.launch(cast_tile<Fmt>, tile_count(a.x), kTileThreads, a);
+  if (a.scaling != kPerBand) flatten_if_possible(a.x, a.q);
+  queue.launch(cast_stream<Fmt>, stream_blocks(a.x), kThreads, a);
+}
+
+}  // namespace
+
+const char* cast(const CastArgs& a, const Context& context) {
+  Queue queue(context);
+  (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
+  return queue.error();
+}
+
+const char* raise_amax(const AmaxArgs& a, const Context& context) {
+  Queue queue(context);
+  measure_tensor<E4M3>(queue, a.x, nullptr, a.amax);
+  return queue.error();
+}
+
+}  // namespace fp8::cuda

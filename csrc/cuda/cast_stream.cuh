@@ -1,0 +1,56 @@
+// Casts without a transpose, and the passes that find their scales.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace fp8::cuda {
+
+constexpr int kInFlight = 4;  // chunks that a thread loads before it uses the first
+
+// Raises a.amax, and the scales of a per-tensor or per-band q, which start at zero. Either may be absent.
+template <class Fmt>
+static __global__ void __launch_bounds__(kThreads) measure_stream(const CastArgs a) {
+  I amax = 0;
+  const int64_t groups = group_count(a.x);
+  for (int64_t first = int64_t(blockIdx.x) * kInFlight; first < groups; first += int64_t(gridDim.x) * kInFlight) {
+    Place at[kInFlight];
+    RawChunk raw[kInFlight];
+    FP8_EACH(i, kInFlight) at[i] = place_in_group(a.x, first + i), raw[i] = load_raw(a.x, at[i]);
+    FP8_EACH(i, kInFlight) {
+      const I here = chunk_amax(values_of(raw[i], a.x.dtype));
+      amax = greater(amax, here);
+      if (a.scaling != kPerBand) continue;
+      const I segment = group_max<kSegmentThreads>(here);
+      if (leads_segment(at[i])) atomic_raise(scale_at(a.q, at[i].row, 0), scale_bits<Fmt>(segment));
+    }
+  }
+  if (a.amax) warp_raise(a.amax, amax);
+  if (a.scaling == kPerTensor && a.q.scale) warp_raise(a.q.scale, scale_bits<Fmt>(amax));
+}
+
+// kPerTensor needs `given`, and kPerBand finished scales.
+template <class Fmt>
+static __global__ void __launch_bounds__(kThreads) cast_stream(const CastArgs a) {
+  Place at[kInFlight];
+  RawChunk raw[kInFlight];
+  FP8_EACH(i, kInFlight) at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kInFlight + i), raw[i] = load_raw(a.x, at[i]);
+  F scale = a.scaling == kPerTensor ? *a.given : 1.0f;
+  if (a.scaling == kPerTensor && blockIdx.x == 0 && threadIdx.x == 0) *a.q.scale = scale;
+  I amax = 0, clipped = 0;
+  FP8_EACH(i, kInFlight) {
+    const Chunk x = values_of(raw[i], a.x.dtype);
+    const I here = chunk_amax(x);
+    amax = greater(amax, here);
+    if (a.scaling == kPerSegment) {
+      scale = as_float(scale_bits<Fmt>(group_max<kSegmentThreads>(here)));
+      if (leads_segment(at[i])) *scale_at(a.q, at[i].row, at[i].col) = scale;
+    } else if (a.scaling == kPerBand && at[i].count) {
+      scale = *scale_at(a.q, at[i].row, 0);
+    }
+    store_encoded<Fmt>(a.q, at[i], x, scale, clipped);
+  }
+  if (a.amax) warp_raise(a.amax, amax);
+  count_clipped(a.saturated, clipped);
+}
+
+}  // namespace fp8::cuda

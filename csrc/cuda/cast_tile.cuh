@@ -1,0 +1,131 @@
+// Casts that work on 128x128 tiles: those with one scale per tile, and all that write a transpose.
+// A block holds one tile in registers, 4 rows by 8 columns in each thread.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace fp8::cuda {
+
+constexpr int kTileRows = 4;
+constexpr int kRowGroups = kSegment / kTileRows;
+constexpr int kTileThreads = kRowGroups * kSegmentThreads;
+
+struct Tile {
+  int64_t row, col;  // of the tile's corner
+  int top, left;     // of this thread's part, within the tile
+  Chunk x[kTileRows];
+};
+
+// Worked out where it is needed: holding it would cost the registers that let two blocks share an SM.
+FP8_LANES I row_amax(const Tile& t, int r) { return group_max<kSegmentThreads>(chunk_amax(t.x[r])); }
+
+FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) { return place_at(m, t.row + t.top + r, t.col + t.left); }
+
+// Loads the tile, and leaves the maxima of its columns (if asked for) in amax[0..127] and its own in amax[128].
+FP8_LANES void load_tile(const Matrix& x, bool measure_columns, Tile& t, int (&amax)[kSegment + 1]) {
+  const U per_row = U(segments_per_row(x));
+  t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
+  t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
+  RawChunk raw[kTileRows];
+  FP8_EACH(r, kTileRows) raw[r] = load_raw(x, place_in_tile(x, t, r));
+  if (threadIdx.x <= kSegment) amax[threadIdx.x] = 0;
+  __syncthreads();
+  I all = 0;
+  FP8_EACH(r, kTileRows) {
+    t.x[r] = values_of(raw[r], x.dtype);
+    all = greater(all, chunk_amax(t.x[r]));
+  }
+  all = group_max<32>(all);
+  if (threadIdx.x % 32 == 0) atomicMax(&amax[kSegment], all);
+  if (measure_columns) {
+    FP8_EACH(c, kChunk) {
+      I column = 0;
+      FP8_EACH(r, kTileRows) column = greater(column, finite_magnitude(t.x[r].v[c]));
+      atomicMax(&amax[t.left + c], column);
+    }
+  }
+  __syncthreads();
+}
+
+// The first pass of a kPerBand cast with a transpose: raises the scales of both results, which start at zero.
+template <class Fmt>
+static __global__ void __launch_bounds__(kTileThreads, 2) measure_tile(const CastArgs a) {
+  __shared__ int amax[kSegment + 1];
+  Tile t;
+  load_tile(a.x, true, t, amax);
+  FP8_EACH(r, kTileRows) {
+    const Place at = place_in_tile(a.x, t, r);
+    const I scale = scale_bits<Fmt>(row_amax(t, r));
+    if (a.q.data && leads_segment(at)) atomic_raise(scale_at(a.q, at.row, 0), scale);
+  }
+  if (threadIdx.x < kSegment && t.col + threadIdx.x < a.x.cols)
+    atomic_raise(scale_at(a.qt, t.col + threadIdx.x, 0), scale_bits<Fmt>(amax[threadIdx.x]));
+}
+
+// Where a column's `word`-th group of four codes is kept. The rotation spreads a warp's writes (16 columns 8
+// apart, 2 words) and its reads (4 adjacent columns, every fourth word) over all 32 banks.
+FP8_LANES int staged_index(int column, int word) {
+  return column * kRowGroups + (word + column / kChunk * 2 + column % 4) % kRowGroups;
+}
+
+// kPerTensor needs `given`, and kPerBand finished scales.
+template <class Fmt>
+static __global__ void __launch_bounds__(kTileThreads, 2) cast_tile(const CastArgs a) {
+  __shared__ int amax[kSegment + 1];
+  __shared__ F column_inverse[kSegment];
+  __shared__ U staged[kSegment * kRowGroups];
+  Tile t;
+  load_tile(a.x, a.qt.data && a.scaling == kPerSegment, t, amax);
+  if (a.amax && threadIdx.x == 0) atomic_raise(a.amax, amax[kSegment]);
+
+  F scale = as_float(scale_bits<Fmt>(amax[kSegment]));
+  if (a.given) scale = a.given[a.scaling == kPerTile ? blockIdx.x : 0];
+  if (threadIdx.x == 0 && (a.scaling == kPerTile || (a.scaling == kPerTensor && blockIdx.x == 0))) {
+    if (a.q.data) *scale_at(a.q, t.row, t.col) = scale;
+    if (a.qt.data) *scale_at(a.qt, t.col, t.row) = scale;
+  }
+  if (a.qt.data && threadIdx.x < kSegment) {
+    F own = scale;
+    if (t.col + threadIdx.x < a.x.cols && (a.scaling == kPerSegment || a.scaling == kPerBand)) {
+      float* stored = scale_at(a.qt, t.col + threadIdx.x, t.row);
+      if (a.scaling == kPerSegment) *stored = as_float(scale_bits<Fmt>(amax[threadIdx.x]));
+      own = *stored;
+    }
+    column_inverse[threadIdx.x] = 1.0f / own;
+  }
+
+  if (a.q.data) {
+    I clipped = 0;
+    FP8_EACH(r, kTileRows) {
+      const Place at = place_in_tile(a.x, t, r);
+      if (a.scaling == kPerSegment) {
+        scale = as_float(scale_bits<Fmt>(row_amax(t, r)));
+        if (leads_segment(at)) *scale_at(a.q, at.row, at.col) = scale;
+      } else if (a.scaling == kPerBand && at.count) {
+        scale = *scale_at(a.q, at.row, 0);
+      }
+      store_encoded<Fmt>(a.q, at, t.x[r], scale, clipped);
+    }
+    count_clipped(a.saturated, clipped);
+  }
+  if (!a.qt.data) return;
+
+  __syncthreads();
+  I clipped = 0;
+  FP8_EACH(c, kChunk) {
+    staged[staged_index(t.left + c, t.top / kTileRows)] =
+        encode_word<Fmt>(t.x[0].v[c], t.x[1].v[c], t.x[2].v[c], t.x[3].v[c], column_inverse[t.left + c], clipped);
+  }
+  if (!a.q.data) count_clipped(a.saturated, clipped);
+  __syncthreads();
+  for (int piece = threadIdx.x; piece < kSegment * kSegment / 16; piece += kTileThreads) {
+    const int column = piece / 8, word = piece % 8 * 4;
+    const int64_t row = t.col + column, col = t.row + word * kTileRows;
+    if (row >= a.qt.rows) break;
+    store16(static_cast<char*>(a.qt.data) + row * a.qt.cols + col, int(smaller(16, a.qt.cols - col)),
+            {staged[staged_index(column, word)], staged[staged_index(column, word + 1)],
+             staged[staged_index(column, word + 2)], staged[staged_index(column, word + 3)]});
+  }
+}
+
+}  // namespace fp8::cuda

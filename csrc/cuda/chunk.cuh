@@ -1,0 +1,121 @@
+// A thread's unit of work: 8 consecutive values, which is one 16-byte access in BF16. Half a warp covers a
+// segment. Dtypes are run-time switches that a whole launch takes alike, which keeps the kernels few.
+#pragma once
+
+#include "cuda/convert.cuh"
+#include "cuda/memory.cuh"
+
+#define FP8_EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
+
+namespace fp8::cuda {
+
+constexpr int kChunk = 8;
+constexpr int kSegmentThreads = kSegment / kChunk;
+constexpr int kThreads = 256;
+constexpr int kBlockSegments = kThreads / kSegmentThreads;
+
+// `count` of the 8 values exist. A thread beyond the edge has none, but still takes part in shuffles.
+struct Place {
+  int64_t row, col;
+  int count;
+};
+
+FP8_LANES Place place_at(const Matrix& m, int64_t row, int64_t col) {
+  return {row, col, row < m.rows && col < m.cols ? int(smaller(kChunk, m.cols - col)) : 0};
+}
+
+// This thread's chunk in the `group`-th run of kBlockSegments segments.
+FP8_LANES Place place_in_group(const Matrix& m, int64_t group) {
+  const int64_t segment = group * kBlockSegments + threadIdx.x / kSegmentThreads;
+  const int64_t row = m.rows == 1 ? 0 : segment / segments_per_row(m);
+  return place_at(m, row, (segment - row * segments_per_row(m)) * kSegment + threadIdx.x % kSegmentThreads * kChunk);
+}
+
+FP8_SHARED int64_t group_count(const Matrix& m) { return ceil_div(segment_count(m), kBlockSegments); }
+FP8_LANES bool leads_segment(const Place& at) { return at.count > 0 && threadIdx.x % kSegmentThreads == 0; }
+
+// Loading is apart from converting, so that a thread can have several loads in flight.
+struct RawChunk {
+  uint4 low, high;
+  F scale;
+};
+
+struct Chunk {
+  F v[kChunk];
+};
+
+FP8_LANES RawChunk load_raw(const Matrix& m, const Place& at) {
+  RawChunk raw = {{0, 0, 0, 0}, {0, 0, 0, 0}, 1.0f};
+  const char* p = address(m, at.row, at.col);
+  if (m.dtype >= kE4M3) {
+    const uint2 codes = load8(p, at.count);
+    raw.low.x = codes.x, raw.low.y = codes.y;
+    if (m.scale && at.count) raw.scale = *scale_at(m, at.row, at.col);
+  } else {
+    raw.low = load16(p, at.count * element_size(m.dtype));
+    if (m.dtype == kF32) raw.high = load16(p + 16, at.count * 4 - 16);
+  }
+  return raw;
+}
+
+FP8_LANES Chunk values_of(const RawChunk& raw, DType dtype) {
+  const U w[] = {raw.low.x, raw.low.y, raw.low.z, raw.low.w, raw.high.x, raw.high.y, raw.high.z, raw.high.w};
+  Chunk x;
+  if (dtype == kBF16) {
+    FP8_EACH(i, kChunk) x.v[i] = as_float(I(i % 2 ? w[i / 2] & 0xFFFF0000u : w[i / 2] << 16));
+  } else if (dtype == kF32) {
+    FP8_EACH(i, kChunk) x.v[i] = as_float(I(w[i]));
+  } else if (dtype == kF16) {
+    FP8_EACH(i, kChunk) x.v[i] = from_half(w[i / 2] >> 16 * (i % 2));
+  } else if (dtype == kE4M3) {
+    FP8_EACH(i, kChunk) x.v[i] = from_e4m3(w[i / 4], i % 4) * raw.scale;
+  } else {
+    FP8_EACH(i, kChunk) x.v[i] = from_e5m2(w[i / 4], i % 4) * raw.scale;
+  }
+  return x;
+}
+
+FP8_LANES Chunk load_chunk(const Matrix& m, const Place& at) { return values_of(load_raw(m, at), m.dtype); }
+
+// Stores codes that are as wide as the matrix's elements.
+FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk]) {
+  char* p = address(m, at.row, at.col);
+  if (m.dtype >= kE4M3) {
+    store8(p, at.count, {c[0] | c[1] << 8 | c[2] << 16 | c[3] << 24, c[4] | c[5] << 8 | c[6] << 16 | c[7] << 24});
+  } else if (m.dtype == kF32) {
+    store16(p, at.count * 4, {c[0], c[1], c[2], c[3]});
+    store16(p + 16, at.count * 4 - 16, {c[4], c[5], c[6], c[7]});
+  } else {
+    store16(p, at.count * 2, {c[0] | c[1] << 16, c[2] | c[3] << 16, c[4] | c[5] << 16, c[6] | c[7] << 16});
+  }
+}
+
+// Rounds to nearest into a matrix of FP32, BF16 or FP16.
+FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
+  U codes[kChunk];
+  if (m.dtype == kBF16) {
+    FP8_EACH(i, kChunk) codes[i] = U(nearest_bfloat(x.v[i]));
+  } else if (m.dtype == kF16) {
+    FP8_EACH(i, kChunk) codes[i] = U(nearest_half(x.v[i]));
+  } else {
+    FP8_EACH(i, kChunk) codes[i] = U(as_int(x.v[i]));
+  }
+  store_codes(m, at, codes);
+}
+
+FP8_LANES I chunk_amax(const Chunk& x) {
+  I amax = 0;
+  FP8_EACH(i, kChunk) amax = greater(amax, finite_magnitude(x.v[i]));
+  return amax;
+}
+
+// Encodes a chunk to nearest, and stores it in q.
+template <class Fmt>
+FP8_LANES void store_encoded(const Matrix& q, const Place& at, const Chunk& x, F scale, I& clipped) {
+  const F inverse = 1.0f / scale;
+  const U low = encode_word<Fmt>(x.v[0], x.v[1], x.v[2], x.v[3], inverse, clipped);
+  const U high = encode_word<Fmt>(x.v[4], x.v[5], x.v[6], x.v[7], inverse, clipped);
+  store8(static_cast<char*>(q.data) + at.row * q.cols + at.col, at.count, {low, high});
+}
+
+}  // namespace fp8::cuda

@@ -1,0 +1,50 @@
+// Decoding FP8, alone or summed over messages.
+#include "cuda/chunk.cuh"
+
+namespace fp8::cuda {
+namespace {
+
+constexpr int kDecodeChunks = 2;
+
+__global__ void __launch_bounds__(kThreads) decode_kernel(const DecodeArgs a) {
+  Place at[kDecodeChunks];
+  RawChunk raw[kDecodeChunks];
+  FP8_EACH(i, kDecodeChunks) {
+    at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kDecodeChunks + i);
+    raw[i] = load_raw(a.x, at[i]);
+  }
+  FP8_EACH(i, kDecodeChunks) store_chunk(a.out, at[i], values_of(raw[i], a.x.dtype));
+}
+
+__global__ void __launch_bounds__(kThreads) decode_sum_kernel(const DecodeSumArgs a) {
+  Matrix message = a.first;
+  const Place at = place_in_group(message, blockIdx.x);
+  // Starting from the first message, not from +0, keeps the sign of a sum of -0.
+  Chunk total = load_chunk(message, at);
+  for (int64_t k = 1; k < a.count; ++k) {
+    message.data = static_cast<char*>(message.data) + a.data_stride;
+    message.scale += a.scale_stride;
+    const Chunk x = load_chunk(message, at);
+    FP8_EACH(i, kChunk) total.v[i] += x.v[i];
+  }
+  FP8_EACH(i, kChunk) total.v[i] *= float(a.multiplier);
+  store_chunk(a.out, at, total);
+}
+
+}  // namespace
+
+const char* decode(const DecodeArgs& args, const Context& context) {
+  DecodeArgs a = args;
+  flatten_if_possible(a.x, a.out);
+  Queue queue(context);
+  queue.launch(decode_kernel, ceil_div(group_count(a.x), kDecodeChunks), kThreads, a);
+  return queue.error();
+}
+
+const char* decode_sum(const DecodeSumArgs& a, const Context& context) {
+  Queue queue(context);
+  queue.launch(decode_sum_kernel, group_count(a.first), kThreads, a);
+  return queue.error();
+}
+
+}  // namespace fp8::cuda

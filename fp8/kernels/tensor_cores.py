@@ -1,0 +1,104 @@
+"""Fit an FP8 product to what `torch._scaled_mm` and cuBLAS accept, in every supported torch version."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count
+
+_ALIGNMENT = 16  # of n and k, and of pointers in bytes
+# cuBLAS reads 128x128 scales in rows of a multiple of four, while torch insists on rows without gaps.
+# Only a k of whole groups of four blocks satisfies both.
+_BLOCKWISE_K = 4 * SEGMENT
+
+
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(int(part) for part in (version or "0.0").split(".")[:2])
+
+
+TORCH_RELEASE = _release(torch.__version__)
+CUDA_RELEASE = _release(torch.version.cuda)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return block_count(size, multiple) * multiple
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """`x`, copied if it starts inside a buffer at an address that cuBLAS refuses."""
+    # The compiler cannot see storage offsets, and aligns a graph's inputs itself.
+    if torch.compiler.is_compiling() or x.storage_offset() * x.element_size() % _ALIGNMENT == 0:
+        return x
+    return x.clone()
+
+
+def _padded(x: Tensor, rows: int, cols: int, value: float) -> Tensor:
+    if x.shape == (rows, cols):
+        return _aligned(x)
+    return F.pad(x, (0, cols - x.shape[1], 0, rows - x.shape[0]), value=value)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.t().clone(memory_format=torch.contiguous_format)
+
+
+def _padded_operand(x: Operand, rows: int, cols: int) -> tuple[Tensor, Tensor]:
+    assert x.scale is not None
+    data = _padded(x.data.view(torch.uint8), rows, cols, 0).view(x.data.dtype)
+    if x.block_rows == WHOLE:
+        return data, _aligned(x.scale)
+    return data, _padded(x.scale, block_count(rows, x.block_rows), block_count(cols, x.block_cols), 1.0)
+
+
+def scaled_mm(
+    a: Operand,
+    b: Operand,
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accumulate: bool,
+    capability: tuple[int, int],
+) -> Tensor:
+    """`a @ b.T + bias` for [m, k] and [n, k] operands, none of them empty."""
+    (m, k), n = a.data.shape, b.data.shape[0]
+    blockwise = a.block_cols == SEGMENT
+    rowwise = a.block_rows == 1 and not blockwise
+    padded_k = _round_up(k, _BLOCKWISE_K if blockwise else _ALIGNMENT)
+    padded_n = _round_up(n, SEGMENT if b.block_rows == SEGMENT else _ALIGNMENT)
+    left, left_scale = _padded_operand(a, _round_up(m, _ALIGNMENT), padded_k)
+    right, right_scale = _padded_operand(b, padded_n, padded_k)
+
+    # Before 2.8 torch has a rowwise kernel for Hopper alone, and older ones write BF16 alone.
+    if rowwise and not (out_dtype == torch.bfloat16 and (capability[0] == 9 or TORCH_RELEASE >= (2, 8))):
+        one = torch.ones((), dtype=torch.float32, device=left.device)
+        raw = torch._scaled_mm(
+            left, right.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accumulate
+        )
+        return _finish(raw.mul_(left_scale).mul_(right_scale.view(1, -1)), m, n, bias, out_dtype)
+
+    if rowwise:
+        right_scale = right_scale.view(1, -1)
+    elif blockwise:
+        # 1x128 scales go with the outer dimension fastest, 128x128 scales with k fastest.
+        left_scale = _transposed(left_scale).t()
+        right_scale = right_scale.t() if b.block_rows == SEGMENT else _transposed(right_scale)
+    fused_bias = None
+    if bias is not None and bias.dtype == out_dtype and out_dtype != torch.float32 and not blockwise:
+        fused_bias, bias = _padded(bias.contiguous().view(1, n), 1, padded_n, 0.0).view(-1), None
+    product = torch._scaled_mm(
+        left,
+        right.t(),
+        left_scale,
+        right_scale,
+        bias=fused_bias,
+        out_dtype=out_dtype,
+        use_fast_accum=fast_accumulate and not blockwise,
+    )
+    return _finish(product, m, n, bias, out_dtype)
+
+
+def _finish(product: Tensor, m: int, n: int, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if product.shape != (m, n):
+        product = product.narrow(0, 0, m).narrow(1, 0, n).clone(memory_format=torch.contiguous_format)
+    return (product if bias is None else product.add_(bias)).to(out_dtype)

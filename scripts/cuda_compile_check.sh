@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Compile and link the CUDA kernels for sm_80, sm_89 and sm_90 plus PTX. Needs nvcc, but no GPU.
+# Fails on a warning, a register spill or an array in local memory, and unless the PTX has 16-byte accesses
+# and the hardware FP8 conversions. CUDACXX chooses another nvcc.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PATH=$PATH:$root/.venv/bin
+if ! command -v "${CUDACXX:-nvcc}" >/dev/null; then
+    echo "nvcc was not found. Install the CUDA toolkit (12.1 or later), or set CUDACXX." >&2
+    exit 1
+fi
+
+build=$(mktemp -d)
+trap 'rm -rf "$build"' EXIT
+mkdir "$build/kept"
+flags="--keep --keep-dir $build/kept --Werror all-warnings -Xptxas -v,--warn-on-spills,--warn-on-local-memory-usage"
+if ! {
+    cmake -S "$root/csrc" -B "$build" -DFP8_CPU=OFF -DFP8_CUDA_FLAGS="$flags" &&
+        cmake --build "$build" --parallel "$(nproc)"
+} >"$build/log" 2>&1; then
+    cat "$build/log" >&2
+    exit 1
+fi
+
+for arch in sm_80 sm_89 sm_90; do
+    if ! count=$(grep -c "Compiling entry function .* for '$arch'" "$build/log"); then
+        cat "$build/log" >&2
+        echo "No kernel was compiled for $arch." >&2
+        exit 1
+    fi
+    echo "$arch: $count kernels, no spills"
+done
+
+for instruction in 'ld\.global.*\.v4\.[ubf]32' 'st\.global.*\.v4\.[ubf]32' \
+    'cvt\.rn\.satfinite\.e4m3x2' 'cvt\.rn\.satfinite\.e5m2x2' 'cvt\.rn\.f16x2\.e4m3x2'; do
+    for arch in 89 90; do
+        if ! grep -Eq "$instruction" "$build/kept/cast.compute_$arch.ptx"; then
+            echo "The casts for sm_$arch lack $instruction." >&2
+            exit 1
+        fi
+    done
+done
+echo "most registers in a kernel: $(grep -Eo 'Used [0-9]+' "$build/log" | cut -d' ' -f2 | sort -n | tail -1)"
