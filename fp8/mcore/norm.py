@@ -1,5 +1,8 @@
 """LayerNorm and RMSNorm that work under sequence parallelism, which Megatron Core's torch norm refuses."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,6 +27,30 @@ class Norm(nn.Module):
             param.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
+        if (apex := apex_norms(x.device.type)) is not None:
+            shape = self.weight.shape
+            if self.bias is None:
+                return apex.FusedRMSNormAffineFunction.apply(x, self.weight, shape, self.eps, False)
+            return apex.FusedLayerNormAffineFunction.apply(x, self.weight, self.bias, shape, self.eps, False)
         if self.bias is None:
             return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+@functools.cache
+def apex_norms(device_type: str) -> ModuleType | None:
+    """NVIDIA Apex's fused norms, if it is installed with its CUDA extension and they can run."""
+    if device_type != "cuda":
+        return None
+    try:
+        # The extension comes first: Apex can be installed without it, and PyPI's `apex` is something else.
+        importlib.import_module("fused_layer_norm_cuda")
+        return importlib.import_module("apex.normalization.fused_layer_norm")
+    except ImportError:
+        return None
+
+
+def describe_norms(device: torch.device) -> str:
+    if apex_norms(device.type) is not None:
+        return "NVIDIA Apex's fused kernels"
+    return "PyTorch's" + "; NVIDIA Apex's extension was not found or did not load" * (device.type == "cuda")
