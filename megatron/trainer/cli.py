@@ -19,6 +19,8 @@ COMMANDS = {
     "doctor": ("doctor.command", "main", "describe this machine; under torchrun, check and time the links"),
     "inspect": ("checkpoint.inspection", "main", "describe a checkpoint and check its integrity"),
     "reshape": ("checkpoint.reshape", "main", "rewrite a checkpoint for another layout or format"),
+    "import": ("checkpoint.huggingface.commands", "import_main", "read a Hugging Face model"),
+    "export": ("checkpoint.huggingface.commands", "export_main", "write a Hugging Face model"),
 }
 
 

@@ -1,0 +1,102 @@
+"""Runs each operation of a link on the real backend, and compares the result with a local computation."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from megatron.core.model_parallel_config import ModelParallelConfig
+from torch import Tensor
+
+from fp8.comm import Link
+from fp8.mcore import P2PCommunicator
+from megatron.trainer.doctor.patterns import Pattern
+from megatron.trainer.doctor.sites import Site
+
+# An operation's name, what it gave, and what it should have.
+Outcome = tuple[str, Tensor, Tensor]
+NewPattern = Callable[[int], Pattern]
+
+_RAGGED = 333  # values for each member, which fill neither a scale's block nor a 16-byte word
+
+
+def check_site(site: Site) -> dict[str, str | None]:
+    """Each check by name, with what was wrong on this rank. A wrong result stops nothing, so ranks stay in step."""
+    results: dict[str, str | None] = {}
+    run = _sends if site.name == "pp" else _collectives
+    # Two groups that swapped messages must not pass.
+    group = dist.get_global_rank(site.fp8.transport.group, 0)
+    for link in (site.fp8, site.plain):
+        for count in (site.values, _RAGGED * link.size):
+            pattern = functools.partial(_pattern, site, count, 8 * group + 4 * link.fp8)
+            for operation, got, expected in run(link, pattern):
+                name = f"{'FP8' if link.fp8 else type_name(site.dtype)} {operation}"
+                results[name] = results.get(name) or _difference(got, expected)
+    return results
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "FP32" if dtype == torch.float32 else "BF16"
+
+
+def pipeline_ends(link: Link, like: Tensor, overlap: bool) -> P2PCommunicator:
+    config = ModelParallelConfig(
+        pipeline_dtype=like.dtype, batch_p2p_comm=not overlap, overlap_p2p_comm=overlap
+    )
+    return P2PCommunicator(link, config, like.device)
+
+
+def _pattern(site: Site, count: int, first_seed: int, number: int) -> Pattern:
+    return Pattern(count, site.fp8.size, first_seed + number, site.dtype, site.device)
+
+
+def _collectives(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
+    first, second = new_pattern(0), new_pattern(1)
+
+    def own_part(whole: Tensor) -> Tensor:
+        return whole.chunk(link.size)[link.rank]
+
+    yield "all-gather", link.all_gather(own_part(first.total())).wait(), first.total()
+    yield "reduce-scatter", link.reduce_scatter(first.of(link.rank)).wait(), own_part(first.total())
+    yield "all-reduce", link.all_reduce(second.of(link.rank)).wait(), second.total()
+    # As in a backward pass: two are under way while the device works, and allocates, in between.
+    gathering = link.all_gather(own_part(second.total()))
+    reducing = link.all_reduce(first.of(link.rank))
+    gathered = second.total()
+    reducing.advance()
+    summed = first.total()
+    yield "overlapped all-gather", gathering.wait(), gathered
+    yield "overlapped all-reduce", reducing.wait(), summed
+
+
+def _sends(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
+    """Around the ring of stages, through the communicator that Megatron's schedules use."""
+    forward, backward = new_pattern(0), new_pattern(1)
+    before, after = (link.rank - 1) % link.size, (link.rank + 1) % link.size
+    activation, gradient = forward.of(link.rank), backward.of(link.rank)
+    shape = activation.shape
+
+    ends = pipeline_ends(link, activation, overlap=False)
+    yield "send forward", ends.send_forward_recv_forward(gradient, True, shape), backward.of(before)
+    yield "send backward", ends.send_backward_recv_backward(activation, True, shape), forward.of(after)
+
+    ends = pipeline_ends(link, activation, overlap=True)
+    from_before, ahead = ends.send_forward_recv_forward(activation, True, shape, overlap_p2p_comm=True)
+    from_after, behind = ends.send_backward_recv_backward(gradient, True, shape, overlap_p2p_comm=True)
+    expected = forward.of(before), backward.of(after)
+    for handle in (*ahead.values(), *behind.values()):
+        handle.wait()
+    yield "overlapped send forward", from_before, expected[0]
+    yield "overlapped send backward", from_after, expected[1]
+    yield "sender's tensor", activation, forward.of(link.rank)
+
+
+def _difference(got: Tensor, expected: Tensor) -> str | None:
+    wrong = got.detach() != expected
+    if not (count := int(wrong.sum())):
+        return None
+    first = int(wrong.to(torch.uint8).argmax())
+    return (
+        f"{count} of {wrong.numel()} values differ; number {first} is {got[first].item():g}, "
+        f"not {expected[first].item():g}"
+    )

@@ -1,0 +1,57 @@
+"""The command line of `megatron-fp8 doctor`."""
+
+import dataclasses
+import json
+import os
+import sys
+from typing import Any
+
+from megatron.trainer.config.doctor import DoctorOptions
+from megatron.trainer.config.extra import split_flags, without_a_length
+from megatron.trainer.config.flags import build
+from megatron.trainer.config.parallel import ParallelConfig
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.errors import UserError
+from megatron.trainer.quiet import quiet_megatron
+
+
+def main(argv: list[str]) -> None:
+    """Exits with status 1 on every rank if a check failed on any."""
+    values, trainer_argv = split_flags(argv, "megatron-fp8 doctor", DoctorOptions)
+    options = build(DoctorOptions, values)
+    has_model = "hidden_size" in values or "use_checkpoint_args" in values
+    config = _config(values, trainer_argv, has_model)
+    with quiet_megatron():
+        from fp8.comm import LinkError
+        from megatron.trainer import ranks
+        from megatron.trainer.doctor.examination import examine
+        from megatron.trainer.doctor.report import render
+    try:
+        with ranks.join(config) as rank:
+            findings = examine(config, rank, options, has_model)
+            # Before the ranks part: torchrun ends the others as soon as one exits with a failure.
+            if rank.is_first:
+                document = {"ok": not findings.failures, **dataclasses.asdict(findings)}
+                text = (
+                    json.dumps(document, indent=2)
+                    if options.json
+                    else render(findings, options.check_kernels)
+                )
+                print(text, flush=True)
+    except LinkError as error:
+        raise UserError(f"a rank died or froze: {error}") from error
+    if findings.failures:
+        sys.exit(1)
+
+
+def _config(values: dict[str, Any], argv: list[str], has_model: bool) -> RunConfig:
+    parallel = build(ParallelConfig, values)
+    tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
+    if not has_model:  # the least that the layout can hold; none of its sizes is used
+        sizes = f"--num-layers {pp} --hidden-size {2 * tp} --num-attention-heads {tp} --seq-length {tp}"
+        argv = [*sizes.split(), *argv]
+    if "WORLD_SIZE" in os.environ:
+        return without_a_length(argv, "gpt", int(os.environ["WORLD_SIZE"]))
+    # Alone, a cluster's command line still says which GEMMs this machine has to run.
+    alone = ParallelConfig(distributed_backend=parallel.distributed_backend)
+    return dataclasses.replace(without_a_length(argv, "gpt", tp * pp), parallel=alone, world_size=1)

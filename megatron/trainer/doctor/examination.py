@@ -1,0 +1,113 @@
+"""Runs every check and probe, and puts all ranks' findings together."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from fp8.comm.hosts import host_name
+from megatron.trainer.config.doctor import DoctorOptions
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.doctor import stragglers
+from megatron.trainer.doctor.checks import check_site
+from megatron.trainer.doctor.machine import describe_machine
+from megatron.trainer.doctor.sites import find_sites
+from megatron.trainer.doctor.timings import Timing, links_that_pay, time_site
+from megatron.trainer.errors import UserError
+from megatron.trainer.models import gemm_mode
+from megatron.trainer.ranks import Rank
+
+
+@dataclass
+class Findings:
+    """The same on every rank. `machine` is the first rank's, and `checks` counts those of each link."""
+
+    machine: dict[str, str]
+    hosts: list[str]  # of each rank
+    backend: str
+    checks: dict[str, int]
+    timings: dict[str, dict[str, Timing]]
+    fp8_comm: list[str]
+    failures: list[str]
+    warnings: list[str]
+
+
+@dataclass
+class _Own:
+    host: str
+    machine: dict[str, str]
+    compute_seconds: float | None = None
+    network_seconds: float | None = None
+    failures: dict[str, str] = field(default_factory=dict)  # by check
+
+
+def examine(config: RunConfig, rank: Rank, options: DoctorOptions, has_model: bool) -> Findings:
+    """Every rank must call it."""
+    device, world = rank.device, rank.links.world
+    own = _Own(host_name(), describe_machine(device), failures=_check_device(config, device, options))
+    checks, timings = {}, {}
+    for site in find_sites(config, rank, has_model, options.message_size):
+        results = check_site(site)
+        checks[site.name] = len(results)
+        own.failures |= {f"{name} on the {site.name} link": text for name, text in results.items() if text}
+        timings[site.name] = time_site(site, world, options.repeats)
+    everyone = [own] * world.size
+    if world.size > 1:
+        own.compute_seconds = stragglers.time_compute(device, options.repeats)
+        own.network_seconds = stragglers.time_network(world, device, options.repeats)
+        dist.all_gather_object(everyone, own)
+    hosts, factor = [other.host for other in everyone], options.slow_factor
+    slow = stragglers.slow_hosts(
+        hosts, [other.compute_seconds for other in everyone], factor, "a matrix product"
+    )
+    slow += stragglers.slow_hosts(
+        hosts, [other.network_seconds for other in everyone], factor, "a message to another host"
+    )
+    return Findings(
+        machine=everyone[0].machine,
+        hosts=hosts,
+        backend=rank.backend,
+        checks=checks,
+        timings=timings,
+        fp8_comm=links_that_pay(timings),
+        failures=_failures(everyone) + slow * options.fail_on_slow_host,
+        warnings=_differences(everyone) + slow * (not options.fail_on_slow_host),
+    )
+
+
+def _check_device(config: RunConfig, device: torch.device, options: DoctorOptions) -> dict[str, str]:
+    failures = {}
+    try:
+        gemm_mode(config.precision, device)
+    except UserError as error:
+        failures["the FP8 GEMM"] = str(error)
+    if options.check_kernels:
+        from fp8.kernels.selfcheck import check_kernels
+
+        checks = check_kernels(device)["checks"]
+        failures |= {f"the {name} kernel": c["failures"][0] for name, c in checks.items() if not c["ok"]}
+    return failures
+
+
+def _failures(everyone: list[_Own]) -> list[str]:
+    ranks_of = defaultdict(list)
+    for rank, own in enumerate(everyone):
+        for check in own.failures:
+            ranks_of[check].append(rank)
+    return [
+        f"{check} failed on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} of "
+        f"{', '.join(dict.fromkeys(everyone[rank].host for rank in ranks))}: {everyone[ranks[0]].failures[check]}"
+        for check, ranks in ranks_of.items()
+    ]
+
+
+def _differences(everyone: list[_Own]) -> list[str]:
+    first = everyone[0]
+    sentences = (
+        f"{own.host} differs from {first.host} in its {label}: {text}"
+        for own in everyone
+        for label, text in own.machine.items()
+        if text != first.machine[label] and label != "CPU"  # a scheduler may give ranks unequal shares of it
+    )
+    return list(dict.fromkeys(sentences))

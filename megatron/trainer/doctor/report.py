@@ -1,0 +1,34 @@
+"""The findings as text."""
+
+from megatron.trainer.doctor.examination import Findings
+from megatron.trainer.units import format_count
+
+
+def render(findings: Findings, kernels_checked: bool) -> str:
+    lines = [f"{label:<10} {text}" for label, text in {"host": findings.hosts[0], **findings.machine}.items()]
+    lines += ["", *_links(findings)]
+    lines += [f"warning: {text}" for text in findings.warnings]
+    lines += [f"FAILED: {text}" for text in findings.failures]
+    if not findings.failures and (findings.checks or kernels_checked):
+        passed = [f"{count} on {name}" for name, count in findings.checks.items()]
+        lines.append(f"All checks passed: {', '.join(passed + ['the kernels'] * kernels_checked)}.")
+    return "\n".join(lines)
+
+
+def _links(findings: Findings) -> list[str]:
+    ranks, hosts = len(findings.hosts), len(set(findings.hosts))
+    if ranks == 1:
+        return ["To check and time the links: torchrun --nproc-per-node N --no-python megatron-fp8 doctor"]
+    lines = [
+        f"{ranks} ranks on {hosts} host{'s' * (hosts > 1)}, over {findings.backend}",
+        f"{'link':<6}{'operation':<16}{'values':>8}{'without FP8':>18}{'GB/s a rank':>13}{'FP8':>13}{'speed-up':>10}",
+    ]
+    for name, operations in findings.timings.items():
+        for operation, timing in operations.items():
+            plain, fp8 = timing.plain_seconds, timing.fp8_seconds
+            rate = timing.plain_bytes / plain / 1e9
+            lines.append(
+                f"{name:<6}{operation:<16}{format_count(timing.values):>8}{1000 * plain:>10.3f} ms "
+                f"{timing.plain_type}{rate:>13.3g}{1000 * fp8:>10.3f} ms{plain / fp8:>9.2f}x"
+            )
+    return [*lines, f"Fastest here, by these times: --fp8-comm {' '.join(findings.fp8_comm)}"]

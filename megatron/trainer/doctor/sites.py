@@ -1,0 +1,77 @@
+"""The process groups to examine, each with the messages that training would send on it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from fp8.comm import Link
+from fp8.comm.codec import round_up
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.plan.stages import linear_shapes
+from megatron.trainer.ranks import Rank
+
+
+@dataclass(frozen=True)
+class Site:
+    """One of `tp`, `pp` and `dp`, as a link in FP8 and as one in `dtype`.
+
+    `values` counts a whole tensor, before it is scattered. Training `scatters` it there, or else all-reduces it.
+    """
+
+    name: str
+    fp8: Link
+    plain: Link
+    values: int
+    dtype: torch.dtype
+    scatters: bool
+    device: torch.device
+
+
+def find_sites(config: RunConfig, rank: Rank, has_model: bool, values: int | None) -> list[Site]:
+    """Those with more than one member. Every rank must call it, and gets sites of the same names.
+
+    With neither a model nor a layout, `tp` is the ranks of each host, and `pp` and `dp` are all ranks.
+    """
+    links, parallel, precision = rank.links, config.parallel, config.precision
+    groups = {"tp": links.tp_reduce, "pp": links.pp, "dp": links.dp}
+    if not has_model and parallel.model_ranks == 1:
+        groups = {"tp": _within_host(links.world) or links.tp_reduce, "pp": links.world, "dp": links.world}
+    sizes = dict.fromkeys(groups, 1 << (23 if rank.device.type == "cuda" else 18))
+    dtypes = dict.fromkeys(groups, torch.bfloat16)
+    scatters = dict.fromkeys(groups, True)
+    if has_model:
+        sizes = _message_sizes(config)
+        activations = torch.bfloat16 if precision.bf16 else torch.float32
+        gradients = torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16
+        dtypes = {"tp": activations, "pp": activations, "dp": gradients}
+        scatters |= {"tp": parallel.sequence_parallel, "dp": parallel.use_distributed_optimizer}
+    sites = []
+    for name, link in groups.items():
+        if link.size > 1:
+            group, hosts = link.transport.group, link.transport.hosts
+            fp8, plain = (Link(group, fp8=is_fp8, name=name, hosts=hosts) for is_fp8 in (True, False))
+            count = round_up(values or sizes[name], link.size)
+            sites.append(Site(name, fp8, plain, count, dtypes[name], scatters[name], rank.device))
+    return sites
+
+
+def _message_sizes(config: RunConfig) -> dict[str, int]:
+    model, parallel = config.model, config.parallel
+    tp = parallel.tensor_model_parallel_size
+    activation = model.seq_length * config.training.micro_batch_size * model.hidden_size
+    layer = sum(rows * cols for rows, cols in linear_shapes(model, tp))
+    return {
+        "tp": activation,
+        "pp": activation // tp if parallel.sequence_parallel else activation,
+        "dp": min(parallel.ddp_bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
+    }
+
+
+def _within_host(world: Link) -> Link | None:
+    """None unless every host has as many ranks."""
+    hosts = world.transport.hosts
+    members = [[rank for rank, other in enumerate(hosts) if other == host] for host in dict.fromkeys(hosts)]
+    if len(set(map(len, members))) > 1:
+        return None
+    return Link(dist.new_subgroups_by_enumeration(members)[0])

@@ -1,0 +1,99 @@
+"""Times each link in FP8 and without it, casts included, and says where FP8 pays."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from fp8.comm import Link
+from megatron.trainer.doctor.checks import pipeline_ends, type_name
+from megatron.trainer.doctor.sites import Site
+
+_WORTHWHILE = 0.95  # FP8 also rounds, so it has to be faster by more than the noise
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of the slowest rank. `plain_bytes` is what one rank sends without FP8."""
+
+    values: int
+    plain_type: str
+    plain_bytes: int
+    plain_seconds: float
+    fp8_seconds: float
+
+
+def best_seconds(
+    work: Callable[[], object],
+    device: torch.device,
+    repeats: int,
+    before: Callable[[], object] = lambda: None,
+) -> float:
+    """The best of several runs, after one that warms up: other work on a machine only ever adds time."""
+    best = math.inf
+    for run in range(repeats + 1):
+        before()
+        _drain(device)
+        began = time.perf_counter()
+        work()
+        _drain(device)
+        best = min(best, time.perf_counter() - began) if run else best
+    return best
+
+
+def time_site(site: Site, world: Link, repeats: int) -> dict[str, Timing]:
+    """By operation. All groups of the site run at once, as they do in training."""
+    whole = torch.randn(site.values, device=site.device).to(site.dtype)
+    part, token = whole[: site.values // site.fp8.size], torch.zeros(1, device=site.device)
+    ring = whole.nbytes - part.nbytes
+    # name: (the operation on a link, the bytes that a rank sends without FP8)
+    operations: dict[str, tuple[Callable[[Link], object], int]] = {}
+    if site.name == "pp":
+        ends = {link: pipeline_ends(link, whole, overlap=False) for link in (site.fp8, site.plain)}
+        operations["send"] = (
+            lambda link: ends[link].send_forward_recv_forward(whole, True, whole.shape),
+            whole.nbytes,
+        )
+    elif not site.scatters:
+        whole.zero_()  # it is summed in place again and again
+        operations["all-reduce"] = lambda link: link.all_reduce(whole).wait(), 2 * ring
+    else:
+        if site.name == "tp":
+            operations["all-gather"] = lambda link: link.all_gather(part).wait(), ring
+        operations["reduce-scatter"] = lambda link: link.reduce_scatter(whole).wait(), ring
+
+    def slowest(operation: Callable[[Link], object], link: Link) -> float:
+        own = best_seconds(
+            lambda: operation(link), site.device, repeats, lambda: world.all_reduce_exact(token)
+        )
+        return world.all_reduce_exact(torch.tensor([own], device=site.device), dist.ReduceOp.MAX).item()
+
+    return {
+        name: Timing(
+            site.values, type_name(site.dtype), sent, slowest(run, site.plain), slowest(run, site.fp8)
+        )
+        for name, (run, sent) in operations.items()
+    }
+
+
+def links_that_pay(timings: Mapping[str, Mapping[str, Timing]]) -> list[str]:
+    """The values for --fp8-comm."""
+    chosen = []
+    for name, operations in timings.items():
+        gains = {op: _WORTHWHILE * t.plain_seconds - t.fp8_seconds for op, t in operations.items()}
+        gather = gains.pop("all-gather", 0.0)
+        (other,) = gains.values()
+        # A layer makes three gathers for every two reductions, and FP8 reductions come only with FP8 gathers.
+        if other > 0 and 3 * gather + 2 * other > 0:
+            chosen.append(name)
+        elif gather > 0:
+            chosen.append("tp-gather")
+    return chosen or ["none"]
+
+
+def _drain(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,1 @@
+"""`megatron-fp8 plan`: what a run will hold, send and take, worked out from its flags alone."""

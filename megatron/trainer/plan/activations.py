@@ -1,0 +1,63 @@
+"""Estimates of the memory that a rank needs besides its training state."""
+
+from fp8.mcore.reducer import BUCKETS_IN_FLIGHT
+from megatron.trainer.plan.stages import Stage, linear_shapes
+
+# An allowance for the CUDA context, NCCL's buffers and the allocator's slack.
+RUNTIME_BYTES = 3_000_000_000
+
+
+def layer_bytes(stage: Stage, in_fp8: bool) -> int:
+    """What one layer keeps of one micro-batch for its backward pass."""
+    config, wide = stage.config, stage.dtype.itemsize
+    model, operand = config.model, 1 if in_fp8 else wide
+    (_, queries), (qkv, _), (expanded, _), (_, ffn) = linear_shapes(model, stage.tp)
+    # Twice: a norm's input, a linear's input, and a dropout mask.
+    stream = 2 * _stream_values(stage) * (wide + operand + (model.hidden_dropout > 0))
+    attention = qkv * wide + queries * operand
+    if config.training.recompute_granularity != "selective":
+        attention += queries * wide
+    if model.position_embedding_type == "rope":  # the rotated queries and keys are copies
+        attention += (qkv + queries) // 2 * wide
+    mlp = (expanded + 2 * ffn * model.swiglu) * wide + ffn * operand
+    return stream + _tokens(stage) * (attention + mlp)
+
+
+def activation_bytes(stage: Stage, micro_batches: int) -> int:
+    """At the schedule's fullest moment."""
+    config, wide = stage.config, stage.dtype.itemsize
+    stages, chunks = config.parallel.pipeline_model_parallel_size, len(stage.chunks)
+    sizes = {in_fp8: layer_bytes(stage, in_fp8) for in_fp8 in (False, True)}
+    group = config.training.recompute_num_layers if config.training.recompute_method == "uniform" else 1
+    kept = sum(
+        _stream_values(stage) * wide // group if n in stage.recomputed else sizes[n in stage.fp8_layers]
+        for n in stage.layers
+    )
+    later = stages - stage.index - 1
+    warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
+    total = kept * min(warm_up + 1, micro_batches * chunks) // chunks
+    if stage.recomputed:
+        total += group * sizes[bool(stage.fp8_layers)]
+    if stage.is_last:  # the inputs of the last norm and of the head, and the gradient of the logits
+        total += (2 * _stream_values(stage) + _tokens(stage) * stage.vocab_rows) * wide
+    return total
+
+
+def scratch_bytes(stage: Stage) -> int:
+    """The largest of the short-lived buffers, which do not live at the same time."""
+    wide = stage.dtype.itemsize
+    loss = _tokens(stage) * stage.vocab_rows * (wide + 4) if stage.is_last else 0
+    gradient = max(p.size * p.grad_bytes for p in stage.parameters)
+    backward = gradient + layer_bytes(stage, in_fp8=False)
+    bucket = min(stage.config.parallel.ddp_bucket_size, stage.num_parameters) * (stage.dp > 1)
+    return max(loss, backward + BUCKETS_IN_FLIGHT * bucket * 8)
+
+
+def _tokens(stage: Stage) -> int:
+    return stage.config.model.seq_length * stage.config.training.micro_batch_size
+
+
+def _stream_values(stage: Stage) -> int:
+    """Of the residual stream, on one rank."""
+    config = stage.config
+    return _tokens(stage) * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel

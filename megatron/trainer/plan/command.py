@@ -1,0 +1,95 @@
+"""The command line of `megatron-fp8 plan`."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.config.extra import split_flags, without_a_length
+from megatron.trainer.config.flags import build, flag
+from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.errors import UserError
+from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.quiet import quiet_megatron
+
+DEFAULT_VOCAB_SIZE = 50257  # GPT-2's
+
+
+@dataclass
+class PlanOptions:
+    """Plan."""
+
+    model_family: str = flag("gpt", "which entry point the flags are for", choices=["gpt", "bert"])
+    layouts: int = flag(3, "how many of the best layouts to suggest", at_least=0)
+    json: bool = flag(False, "print one JSON object instead of the table")
+
+
+def main(argv: list[str]) -> None:
+    values, trainer_argv = split_flags(argv, "megatron-fp8 plan", Cluster, PlanOptions)
+    options, cluster = build(PlanOptions, values), build(Cluster, values)
+    _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
+    config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
+    vocab_size, notes = _vocabulary(config.tokenizer)
+    with quiet_megatron():
+        from megatron.trainer.plan import report
+        from megatron.trainer.plan.alternatives import best_layouts, in_precision, uses_fp8
+        from megatron.trainer.plan.run import make_plan
+    in_fp8 = uses_fp8(config.precision)
+    configs = {
+        "given": config,
+        "bf16": config if config.precision.bf16 and not in_fp8 else in_precision(config, bf16=True),
+        "fp8": config if in_fp8 else in_precision(config, fp8_opt_level="O3"),
+    }
+    given = make_plan(config, vocab_size, cluster)
+    plans = {k: given if c is config else make_plan(c, vocab_size, cluster) for k, c in configs.items()}
+    layouts = best_layouts(config, vocab_size, cluster, options.layouts)
+    notes += _remarks(config, cluster)
+    if options.json:
+        document = {"cluster": cluster, "vocab_size": vocab_size, **plans, "layouts": layouts, "notes": notes}
+        print(json.dumps(document, indent=2, default=dataclasses.asdict))
+        return
+    columns = {} if config.precision.bf16 or in_fp8 else {"FP32 (given)": given}
+    columns["BF16 (given)" if plans["bf16"] is given else "BF16"] = plans["bf16"]
+    columns["FP8 (given)" if in_fp8 else "FP8 (O3)"] = plans["fp8"]
+    sections = [report.heading(config, vocab_size, cluster, given), report.table(columns, cluster)]
+    sections += [report.suggestions(layouts)] * bool(options.layouts)
+    sections += ["\n".join(f"note: {note}" for note in notes)] * bool(notes)
+    print("\n\n".join(sections))
+
+
+def _count_nodes(cluster: Cluster, model_ranks: int) -> None:
+    enough = next(n for n in range(1, model_ranks + 1) if n * cluster.gpus_per_node % model_ranks == 0)
+    cluster.nodes = cluster.nodes or enough
+    if cluster.world_size % model_ranks:
+        raise UserError(
+            f"--nodes {cluster.nodes} x --gpus-per-node {cluster.gpus_per_node} is not a multiple of the "
+            f"{model_ranks} ranks of {TP_FLAG} x {PP_FLAG}; --nodes {enough} or a multiple of it would work"
+        )
+
+
+def _vocabulary(config: TokenizerConfig) -> tuple[int, list[str]]:
+    """A plan is often made far from the cluster that has the tokenizer's files."""
+    if config.tokenizer_type is None and config.vocab_size:
+        return config.vocab_size, []
+    try:
+        return build_tokenizer(config).vocab_size, []
+    except UserError as error:
+        reason = "no tokenizer was given" if config.tokenizer_type is None else f"no tokenizer ({error})"
+    if config.vocab_size:
+        return config.vocab_size, [f"{reason}; using --vocab-size {config.vocab_size}"]
+    return DEFAULT_VOCAB_SIZE, [
+        f"{reason}; assuming GPT-2's {DEFAULT_VOCAB_SIZE} tokens, or give --vocab-size"
+    ]
+
+
+def _remarks(config: RunConfig, cluster: Cluster) -> list[str]:
+    remarks = {
+        f"the {cluster.gpu} has no FP8 tensor cores, so its GEMMs stay 16-bit": cluster.kind.fp8_tflops
+        is None,
+        "the figures are for a step at the full --global-batch-size": bool(config.training.rampup_batch_size),
+        "a TP group spans hosts, where its frequent collectives are slow": cluster.nodes > 1
+        and cluster.gpus_per_node % config.parallel.tensor_model_parallel_size > 0,
+    }
+    return [text for text, applies in remarks.items() if applies]

@@ -1,0 +1,101 @@
+"""The bytes that `fp8.comm.Link`'s collectives send, and how many of them leave a host."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fp8.comm.codec import VALUES_PER_SCALE, Envelope, round_up
+from fp8.comm.hosts import members_per_host
+from fp8.formats import E4M3
+
+FP8 = 1  # as the width of a value; any other width is that of a plain type
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Summed over the ranks that send."""
+
+    bytes: int = 0
+    between_hosts: int = 0
+
+    def __add__(self, other: "Sent") -> "Sent":
+        return Sent(self.bytes + other.bytes, self.between_hosts + other.between_hosts)
+
+    def __mul__(self, times: int) -> "Sent":
+        return Sent(self.bytes * times, self.between_hosts * times)
+
+
+class Groups:
+    """Process groups of one size that all make the same calls. Each is given as its members' hosts."""
+
+    def __init__(self, groups: Iterable[tuple[int, ...]], nccl: bool) -> None:
+        self._nccl = nccl
+        self._ring = self._exchange = Sent()  # for one byte to the next member, and for one to each
+        for hosts in groups:
+            self.size = size = len(hosts)
+            crossings = sum(host != hosts[i - 1] for i, host in enumerate(hosts))
+            self._ring += Sent(size * (size > 1), crossings)
+            local = members_per_host(hosts)
+            if 1 < local < size:  # summed within each host first
+                between = size * (size // local - 1)
+            else:
+                between = size * size - sum(count * count for count in Counter(hosts).values())
+            self._exchange += Sent(size * (size - 1), between)
+
+    def gather(self, nbytes: int) -> Sent:
+        """Each member gives a message of `nbytes`."""
+        return self._ring * ((self.size - 1) * nbytes)
+
+    def reduce_scatter(self, values: int, width: int) -> Sent:
+        chunk = message_bytes(values // self.size, width)
+        return self.gather(chunk) if width != FP8 and self._nccl else self._exchange * chunk
+
+    def all_reduce(self, values: int, width: int) -> Sent:
+        if width != FP8:
+            return self._ring * (2 * (self.size - 1) * values * width // self.size)
+        chunk = message_bytes(round_up(values, self.size * VALUES_PER_SCALE) // self.size, FP8)
+        return self._exchange * chunk + self.gather(chunk)
+
+
+def message_bytes(values: int, width: int) -> int:
+    return Envelope(1, values, E4M3, (1, VALUES_PER_SCALE)).nbytes if width == FP8 else values * width
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Megatron's order of ranks: TP varies fastest, then DP, then the pipeline stage."""
+
+    tp: int
+    dp: int
+    pp: int
+    ranks_per_host: int
+    nccl: bool
+
+    def hosts(self, stage: int) -> tuple[int, ...]:
+        count = self.tp * self.dp
+        return tuple(rank // self.ranks_per_host for rank in range(stage * count, (stage + 1) * count))
+
+
+@dataclass(frozen=True)
+class StageGroups:
+    tensor: Groups
+    data: Groups
+    whole: Groups
+
+
+@functools.lru_cache(maxsize=256)
+def stage_groups(grid: Grid, stage: int) -> StageGroups:
+    hosts = grid.hosts(stage)
+    return StageGroups(
+        tensor=Groups((hosts[first : first + grid.tp] for first in range(0, len(hosts), grid.tp)), grid.nccl),
+        data=Groups((hosts[first :: grid.tp] for first in range(grid.tp)), grid.nccl),
+        whole=Groups([hosts], grid.nccl),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def between_stages(grid: Grid, sender: int, receiver: int) -> Sent:
+    """For one byte from each rank of a stage to its counterpart in another."""
+    pairs = list(zip(grid.hosts(sender), grid.hosts(receiver), strict=True))
+    return Sent(len(pairs), sum(here != there for here, there in pairs))

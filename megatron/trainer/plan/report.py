@@ -1,0 +1,93 @@
+"""A plan as a table to read."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from megatron.trainer.config.run import RunConfig
+from megatron.trainer.plan.alternatives import Layout
+from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.plan.run import Plan, StagePlan
+from megatron.trainer.units import format_bytes, format_count
+
+Row = tuple[str, Callable[[Plan], str] | None]
+_TIME_PARTS = {
+    "compute": "compute",
+    "tp": "waiting for tp",
+    "pp": "waiting for pp",
+    "dp": "waiting for dp",
+    "bubble": "pipeline bubble",
+    "optimizer": "optimizer",
+}
+
+
+def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) -> str:
+    model, parallel, training = config.model, config.parallel, config.training
+    chunks = parallel.virtual_stages(model.num_layers)
+    lines = {
+        "model": f"{model.family.upper()}, {format_count(plan.parameters)} parameters ({plan.parameters:,}): "
+        f"{model.num_layers} layers, hidden {model.hidden_size}, vocabulary {vocab_size}",
+        "cluster": f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu} of {cluster.gpu_memory_gb:g} GB; "
+        f"{cluster.intra_node_bandwidth:g} GB/s per GPU within a host, "
+        f"{cluster.inter_node_bandwidth:g} GB/s per host between them",
+        "layout": f"TP{parallel.tensor_model_parallel_size} x PP{parallel.pipeline_model_parallel_size} x "
+        f"DP{config.data_parallel_size}"
+        + ", sequence parallel" * parallel.sequence_parallel
+        + f", {chunks} interleaved chunks" * bool(chunks),
+        "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, as {plan.micro_batches} "
+        f"micro-batches of {training.micro_batch_size}; pipeline bubble {plan.bubble_fraction:.1%}",
+    }
+    return "\n".join(f"{label:<8} {text}" for label, text in lines.items())
+
+
+def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
+    rows: list[Row] = [
+        ("memory of the fullest GPU", None),
+        ("  parameters held", lambda plan: format_count(_fullest(plan).parameters)),
+        ("  weights, gradients, optimizer", lambda plan: format_bytes(_fullest(plan).state_bytes)),
+        ("    bytes per parameter, all GPUs", lambda plan: f"{plan.state_bytes_per_param:.2f}"),
+        ("  cached FP8 weights", lambda plan: format_bytes(_fullest(plan).weight_cache_bytes)),
+        ("  activations (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_activation_bytes)),
+        ("  scratch, runtime (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_other_bytes)),
+        ("  total (estimate)", lambda plan: format_bytes(plan.estimated_memory_bytes)),
+        ("  fits (estimate)", lambda plan: "yes" if plan.estimated_to_fit else "NO"),
+        ("sent in a step by all GPUs", None),
+        *(row for link in ("tp", "pp", "dp", "other") for row in _link_rows(link, cluster.nodes > 1)),
+        (f"time (estimate, at {cluster.efficiency:.0%} of nominal)", None),
+        *map(_time_row, _TIME_PARTS),
+        ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),
+        ("  samples per second", lambda plan: f"{plan.estimated_samples_per_second:,.1f}"),
+    ]
+    lines = [f"{'':<36}" + "".join(f"{title:>16}" for title in columns)]
+    for label, cell in rows:
+        cells = "" if cell is None else "".join(f"{cell(plan):>16}" for plan in columns.values())
+        lines.append(f"{label:<36}{cells}".rstrip())
+    return "\n".join(lines)
+
+
+def suggestions(layouts: Sequence[Layout]) -> str:
+    if not layouts:
+        return (
+            "No layout that divides the model and --global-batch-size is estimated to fit; "
+            "try more --nodes, --fp8-opt-level O3 or --no-fp8-weight-cache."
+        )
+    lines = ["The fastest layouts that fit (estimates), to use in place of the given layout's flags:"]
+    for layout in layouts:
+        plan = layout.plan
+        lines.append(
+            f"  {plan.estimated_step_seconds:.3g} s a step, {format_bytes(plan.estimated_memory_bytes)} per GPU\n"
+            f"    {layout.flags}"
+        )
+    return "\n".join(lines)
+
+
+def _fullest(plan: Plan) -> StagePlan:
+    return max(plan.stages, key=lambda stage: stage.total_bytes)
+
+
+def _link_rows(link: str, several_hosts: bool) -> list[Row]:
+    total: Row = (f"  {link}", lambda plan: format_bytes(plan.wire_bytes[link]))
+    between: Row = ("    between hosts", lambda plan: format_bytes(plan.wire_bytes_between_hosts[link]))
+    return [total, between] if several_hosts else [total]
+
+
+def _time_row(part: str) -> Row:
+    return f"  {_TIME_PARTS[part]}", lambda plan: f"{plan.estimated_seconds[part]:.3g} s"

@@ -1,0 +1,92 @@
+"""An estimate of a step's time: operations and bytes over a share of their nominal rates. It knows no latency."""
+
+from collections.abc import Sequence
+
+from megatron.trainer.plan.activations import layer_bytes
+from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.plan.groups import Sent
+from megatron.trainer.plan.stages import Stage, linear_shapes
+from megatron.trainer.plan.traffic import StageTraffic
+
+_PASSES_OVER_ACTIVATIONS = 3  # by the norms, activations and residuals: read, written, and read in backward
+_CAST_BYTES = 4  # read in 16 bits, and written as it is and transposed
+_CODEC_BYTES = 6  # moved in memory to encode and to decode one byte of an FP8 message
+_FP32_SLOWDOWN = 16  # without tensor cores
+
+
+def bubble_fraction(stages: Sequence[Stage], micro_batches: int) -> float:
+    """The share of the schedule in which a stage waits for the pipeline to fill or drain, if all are as fast."""
+    idle = (len(stages) - 1) / len(stages[0].chunks)
+    return idle / (micro_batches + idle)
+
+
+def step_seconds(
+    stages: Sequence[Stage], traffic: Sequence[StageTraffic], cluster: Cluster, micro_batches: int
+) -> dict[str, float]:
+    """The parts of a step, which add up. A link's part is what no overlap hides."""
+    parts = [_micro_batch(stage, sent, cluster) for stage, sent in zip(stages, traffic, strict=True)]
+    slowest = max(parts, key=lambda part: sum(part.values()))
+    seconds = {name: micro_batches * value for name, value in slowest.items()}
+    bubble = bubble_fraction(stages, micro_batches)
+    seconds["bubble"] = sum(seconds.values()) * bubble / (1 - bubble)
+    seconds["dp"] = max(
+        _data_parallel(stage, sent, cluster, part["compute"])
+        for stage, sent, part in zip(stages, traffic, parts, strict=True)
+    )
+    seconds["optimizer"] = max(_memory(2 * stage.even_state_bytes(), cluster) for stage in stages)
+    return seconds
+
+
+def _micro_batch(stage: Stage, sent: StageTraffic, cluster: Cluster) -> dict[str, float]:
+    compute, parallel = _compute(stage, cluster), stage.config.parallel
+    pipeline = _link(sent.pipeline, stage, cluster, "pp")
+    if len(stage.chunks) > 1 and parallel.overlap_p2p_comm:
+        pipeline = max(0, pipeline - compute)
+    tensor = _link(sent.layers, stage, cluster, "tp") + _link(sent.ends, stage, cluster)
+    return {"compute": compute, "tp": tensor, "pp": pipeline}
+
+
+def _compute(stage: Stage, cluster: Cluster) -> float:
+    model, gpu = stage.config.model, cluster.kind
+    tokens, shapes = model.seq_length * stage.config.training.micro_batch_size, linear_shapes(model, stage.tp)
+    plain = (
+        gpu.bf16_tflops * 1e12 * cluster.efficiency / (1 if stage.config.precision.bf16 else _FP32_SLOWDOWN)
+    )
+    fp8 = (gpu.fp8_tflops or 0) * 1e12 * cluster.efficiency
+    linears = 6 * tokens * sum(rows * cols for rows, cols in shapes)
+    # Backward computes the scores again, and a causal mask halves them.
+    attention = 14 * tokens * model.seq_length * shapes[0][1] / (2 if model.family == "gpt" else 1)
+    if stage.config.training.recompute_granularity == "selective":
+        attention *= 18 / 14
+    common = attention / plain + _memory(_PASSES_OVER_ACTIVATIONS * layer_bytes(stage, False), cluster)
+    casts = _memory(_CAST_BYTES * tokens * sum(map(sum, shapes)), cluster)
+    total = sum(
+        (common + (linears / fp8 + casts if layer in stage.fp8_layers else linears / plain))
+        * (4 / 3 if layer in stage.recomputed else 1)
+        for layer in stage.layers
+    )
+    if stage.is_last:
+        total += 6 * tokens * model.hidden_size * stage.vocab_rows / plain
+    # Adding to a gradient reads two and writes one.
+    return total + _memory(3 * sum(p.size * p.grad_bytes for p in stage.parameters), cluster)
+
+
+def _data_parallel(stage: Stage, sent: StageTraffic, cluster: Cluster, compute: float) -> float:
+    """Gradients can hide behind the last backward pass, and weights behind the first forward pass."""
+    parallel = stage.config.parallel
+    gradients = _link(sent.gradients, stage, cluster, "dp") - parallel.overlap_grad_reduce * compute * 2 / 3
+    weights = _link(sent.weights, stage, cluster) - parallel.overlap_param_gather * compute / 3
+    return max(0, gradients) + max(0, weights) + _link(sent.replicas, stage, cluster)
+
+
+def _link(sent: Sent, stage: Stage, cluster: Cluster, name: str = "") -> float:
+    """All of a stage's ranks send at once, and a host's ranks share its network."""
+    ranks = stage.tp * stage.dp
+    within = (sent.bytes - sent.between_hosts) / ranks / cluster.intra_node_bandwidth
+    between = sent.between_hosts / ranks * min(ranks, cluster.gpus_per_node) / cluster.inter_node_bandwidth
+    codec = _CODEC_BYTES * sent.bytes / ranks if name in stage.config.precision.fp8_links else 0
+    return (within + between) / 1e9 / cluster.efficiency + _memory(codec, cluster)
+
+
+def _memory(nbytes: float, cluster: Cluster) -> float:
+    return nbytes / (cluster.kind.memory_gb_per_second * 1e9 * cluster.efficiency)

@@ -1,0 +1,172 @@
+"""What the ranks of a stage send in one training step, under the names that the metrics use."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from fp8.comm.codec import Envelope
+from fp8.formats import E4M3
+from fp8.mcore.buckets import plan_buckets
+from fp8.optim import Placement
+from fp8.optim.parameter_state import ParameterState
+from fp8.recipes import Recipe
+from megatron.trainer.plan.groups import (
+    FP8,
+    Grid,
+    Groups,
+    Sent,
+    between_stages,
+    message_bytes,
+    stage_groups,
+)
+from megatron.trainer.plan.stages import Stage
+
+# FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally.
+_BOOKKEEPING = (1, 4, 85)
+
+
+@dataclass(frozen=True)
+class StageTraffic:
+    # for each micro-batch
+    layers: Sent
+    ends: Sent  # the embedding, the head and the loss
+    pipeline: Sent
+    # for each step
+    gradients: Sent
+    weights: Sent
+    replicas: Sent  # what the TP ranks, or the two ends of the pipeline, hold twice
+
+    def by_link(self, micro_batches: int) -> dict[str, Sent]:
+        return {
+            "tp": self.layers * micro_batches,
+            "pp": self.pipeline * micro_batches,
+            "dp": self.gradients + self.weights,
+            "other": self.ends * micro_batches + self.replicas,
+        }
+
+
+def stage_traffic(stage: Stage, grid: Grid, exact: bool = True) -> StageTraffic:
+    """Unless `exact`, shards are taken to be even and unpadded, which is far quicker for many ranks."""
+    groups = stage_groups(grid, stage.index)
+    gradients, weights = _data_parallel(stage, groups.data, exact)
+    return StageTraffic(
+        layers=_layers(stage, groups.tensor),
+        ends=_ends(stage, groups.tensor),
+        pipeline=_pipeline(stage, grid),
+        gradients=gradients,
+        weights=weights,
+        replicas=_replicas(stage, grid),
+    )
+
+
+def bookkeeping(grid: Grid) -> Sent:
+    world = Groups([tuple(host for stage in range(grid.pp) for host in grid.hosts(stage))], grid.nccl)
+    return sum((world.all_reduce(count, 8) for count in _BOOKKEEPING), Sent())
+
+
+def _tokens(stage: Stage) -> int:
+    return stage.config.model.seq_length * stage.config.training.micro_batch_size
+
+
+def _width(stage: Stage, *links: str) -> int:
+    """Of an activation on a link that is FP8 if --fp8-comm names any of `links`."""
+    return FP8 if set(links) & set(stage.config.precision.fp8_links) else stage.dtype.itemsize
+
+
+def _layers(stage: Stage, tensor: Groups) -> Sent:
+    config, total = stage.config, Sent()
+    rows, hidden = _tokens(stage), config.model.hidden_size
+    gathered, reduced = _width(stage, "tp", "tp-gather"), _width(stage, "tp")
+    kinds = Counter((layer in stage.fp8_layers, layer in stage.recomputed) for layer in stage.layers)
+    for (in_fp8, recomputed), count in kinds.items():
+        passes = 2 + recomputed  # forward and backward, each through attention and the MLP
+        if not config.parallel.sequence_parallel:
+            total += tensor.all_reduce(rows * hidden, reduced) * (2 * passes * count)
+            continue
+        shard = message_bytes(rows // stage.tp * hidden, gathered)
+        if in_fp8 and gathered == FP8:
+            block = Recipe(config.precision.fp8_recipe).activation_block
+            shard = Envelope(rows // stage.tp, hidden, E4M3, block).nbytes
+        # Backward gathers the input a second time, for the weight's gradient.
+        half = tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
+        total += half * (2 * count)
+    return total
+
+
+def _ends(stage: Stage, tensor: Groups) -> Sent:
+    model, width, tokens = stage.config.model, stage.dtype.itemsize, _tokens(stage)
+    values, split = tokens * model.hidden_size, stage.config.parallel.sequence_parallel
+    gather = tensor.gather(values // stage.tp * width) if split else Sent()
+    reduction = tensor.reduce_scatter(values, width) if split else tensor.all_reduce(values, width)
+    total = reduction + gather if stage.is_first else Sent()
+    if stage.is_last:
+        total += reduction + gather * 2 + tensor.all_reduce(3 * tokens, 4)
+        if split and model.family == "bert" and model.bert_binary_head:
+            total += tensor.all_reduce(values // model.seq_length, width)
+    return total
+
+
+def _pipeline(stage: Stage, grid: Grid) -> Sent:
+    config, chunks = stage.config, len(stage.chunks)
+    values = _tokens(stage) * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel
+    forward = between_stages(grid, stage.index, (stage.index + 1) % grid.pp) * (chunks - stage.is_last)
+    backward = between_stages(grid, stage.index, (stage.index - 1) % grid.pp) * (chunks - stage.is_first)
+    return (forward + backward) * message_bytes(values, _width(stage, "pp"))
+
+
+def _data_parallel(stage: Stage, data: Groups, exact: bool) -> tuple[Sent, Sent]:
+    if stage.dp == 1:
+        return Sent(), Sent()
+    matrices = [p for p in stage.parameters if len(p.shape) == 2]
+    width = FP8 if "dp" in stage.config.precision.fp8_links else matrices[0].grad_bytes
+    gradients = data.all_reduce(stage.num_parameters - sum(p.size for p in matrices), 4)
+    if exact:
+        buckets = _buckets(stage)
+    else:
+        held = sum(p.size * p.storage.weight.itemsize for p in matrices)
+        buckets = [(sum(p.size for p in matrices) // stage.dp, held // stage.dp)]
+    reduce = data.reduce_scatter if stage.sharded else data.all_reduce
+    gradients = sum((reduce(length * stage.dp, width) for length, _ in buckets), gradients)
+    if not stage.sharded:
+        return gradients, Sent()
+    amaxes = sum(p.storage.weight == E4M3.dtype and p.storage.weight_block is None for p in matrices)
+    return gradients, data.gather(sum(nbytes for _, nbytes in buckets)) + data.all_reduce(amaxes, 4)
+
+
+def _buckets(stage: Stage) -> list[tuple[int, int]]:
+    """A rank's part of each of the optimizer's buckets: values of the gradient, and bytes of the weights."""
+    meta = torch.device("meta")
+    shards = {
+        ParameterState(
+            torch.empty(p.shape, device=meta), Placement("", p.shape), p.storage, range(0), meta
+        ): cut
+        for p, cut in stage.shards
+    }
+    buckets = plan_buckets(shards, stage.dp, stage.config.parallel.ddp_bucket_size)
+    return [
+        (bucket.length, max(sum(_weight_bytes(p.state, len(p.rows)) for p in part) for part in bucket.pieces))
+        for bucket in buckets
+    ]
+
+
+def _weight_bytes(state: ParameterState, rows: int) -> int:
+    cols, block = state.placement.shape[1], state.storage.weight_block
+    scales = 0 if block is None else -(-rows // block[0]) * -(-cols // block[1])
+    return rows * cols * state.storage.weight.itemsize + 4 * scales
+
+
+def _replicas(stage: Stage, grid: Grid) -> Sent:
+    groups, shares = stage_groups(grid, stage.index), stage.dp if stage.sharded else 1
+    total = groups.whole.all_reduce(stage.delayed_scales, 4)
+    vectors = sum(p.size for p in stage.parameters if p.partial and len(p.shape) == 1)
+    total += groups.tensor.all_reduce(vectors, 4)
+    for p in stage.parameters:
+        if p.partial and len(p.shape) == 2:
+            total += groups.tensor.all_reduce(p.size // shares, p.grad_bytes)
+        elif p.tied and grid.pp > 1:
+            # In an all-reduce of two, each sends one half to be summed and the other half's sum.
+            width = FP8 if _width(stage, "pp") == FP8 else p.grad_bytes
+            other = between_stages(grid, stage.index, grid.pp - 1 - stage.index)
+            total += other * (2 * message_bytes(p.size // shares // 2, width))
+    return total
