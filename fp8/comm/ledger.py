@@ -1,5 +1,6 @@
 """What one rank has sent, by link and operation."""
 
+import bisect
 import contextlib
 import time
 from collections import defaultdict
@@ -25,10 +26,19 @@ class Traffic:
         self.seconds += other.seconds
 
 
+@dataclass(frozen=True)
+class Wait:
+    number: int  # tells one long wait from many short ones
+    link: str
+    operation: str
+
+
 class Ledger:
     def __init__(self) -> None:
         self._entries: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
-        self._events: list[tuple[Traffic, torch.cuda.Event, torch.cuda.Event]] = []
+        self._events: list[tuple[Wait, torch.cuda.Event, torch.cuda.Event]] = []
+        self._blocking: Wait | None = None
+        self.waits = 0
 
     def entry(self, link: str, operation: str) -> Traffic:
         return self._entries[link, operation]
@@ -36,21 +46,33 @@ class Ledger:
     @contextlib.contextmanager
     def waiting(self, link: str, operation: str, on_stream: bool) -> Iterator[None]:
         """Times a wait. NCCL makes the stream wait instead of the host, so `on_stream` times that."""
+        self.waits += 1
+        wait = Wait(self.waits, link, operation)
         if on_stream:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             yield
             end.record()
-            self._events.append((self.entry(link, operation), start, end))
+            self._events.append((wait, start, end))
         else:
-            began = time.perf_counter()
+            began, self._blocking = time.perf_counter(), wait
             yield
+            self._blocking = None
             self.entry(link, operation).seconds += time.perf_counter() - began
+
+    def awaited(self) -> Wait | None:
+        """What compute stands waiting for just now, on the host or on the stream. Any thread may ask."""
+        events = self._events
+        done = bisect.bisect_left(events, True, key=lambda entry: not entry[2].query())
+        for wait, start, end in events[done : done + 1]:
+            if start.query() and not end.query():
+                return wait
+        return self._blocking
 
     def take(self) -> dict[tuple[str, str], Traffic]:
         """Returns the traffic since the last call, by (link, operation). Waits for the GPU."""
-        for traffic, start, end in self._events:
+        for wait, start, end in self._events:
             end.synchronize()
-            traffic.seconds += start.elapsed_time(end) / 1000
+            self.entry(wait.link, wait.operation).seconds += start.elapsed_time(end) / 1000
         entries, self._entries, self._events = dict(self._entries), defaultdict(Traffic), []
         return entries
