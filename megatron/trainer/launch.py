@@ -1,31 +1,172 @@
-"""`torchrun` for the launch scripts: the same arguments, without a traceback after a rank's own message."""
+"""`torchrun` with the same arguments, for jobs that must not lose work.
 
+It passes SIGTERM and SIGUSR1 on to the ranks and waits for their save, where torchrun would kill them after 30 s
+or die of the signal. It kills a rank that stays frozen, and adds no traceback to a rank's own message.
+"""
+
+import contextlib
 import logging
 import os
 import signal
 import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+import psutil
+
+from megatron.trainer.config.flags import Parser
+from megatron.trainer.config.parallel import ParallelConfig
+from megatron.trainer.errors import UserError
+from megatron.trainer.stopping import PATIENT_LAUNCHER
+
+# What the launcher gets, and what its ranks then get. A closed terminal is also a reason to save.
+_PASSED_ON = {
+    signal.SIGTERM: signal.SIGTERM,
+    signal.SIGUSR1: signal.SIGUSR1,
+    signal.SIGINT: signal.SIGINT,
+    signal.SIGQUIT: signal.SIGINT,
+    signal.SIGHUP: signal.SIGTERM,
+}
+_POLL_SECONDS = 0.2
+# After the other ranks' timeout, so that they report what they were waiting for.
+_REPORT_SECONDS = 10
+# After a signal, how long torchrun may wait for other hosts once this one's ranks have left.
+_FAREWELL_SECONDS = 30
+
+
+class Supervisor:
+    """Runs torchrun's agent on a thread, where it installs no signal handlers, and watches its workers."""
+
+    def __init__(self, frozen_seconds: float) -> None:
+        self.error: BaseException | None = None
+        self.frozen: dict[int, float] = {}  # for how long, by process
+        self._limit = frozen_seconds
+        self._signals: list[signal.Signals] = []
+        for number in _PASSED_ON:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup's wish stands
+                signal.signal(number, self._remember)
+
+    def run(self, agent: Callable[[], None]) -> signal.Signals | None:
+        """Returns a signal if that cut the agent short. Otherwise `error` is the agent's outcome."""
+        thread = threading.Thread(target=self._run_agent, args=(agent,), daemon=True)
+        thread.start()
+        told: set[psutil.Process] = set()
+        passed_on, last_worker_seen = 0, time.monotonic()
+        while thread.is_alive():
+            signals, workers = list(self._signals), _workers()
+            if signals and not passed_on:
+                told = set(workers)
+            for number in signals[passed_on:]:
+                _send(workers, _PASSED_ON[number])
+            passed_on = len(signals)
+            if workers:
+                last_worker_seen = time.monotonic()
+            # Nothing to save before the first workers, nor in those that a restart brings after the signal.
+            is_over = not told or time.monotonic() - last_worker_seen > _FAREWELL_SECONDS
+            if signals and (is_over or not told.issuperset(workers)):
+                _send(_workers(), signal.SIGKILL)
+                return signals[0]
+            self._kill_frozen(workers)
+            thread.join(_POLL_SECONDS)
+        return None
+
+    def has_killed(self, pid: int) -> bool:
+        return self.frozen.get(pid, 0) > self._limit
+
+    def _run_agent(self, agent: Callable[[], None]) -> None:
+        try:
+            agent()
+        except BaseException as error:
+            self.error = error
+
+    def _kill_frozen(self, workers: Sequence[psutil.Process]) -> None:
+        """A stopped process obeys no other signal, and may be the only worker that this launcher has."""
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if worker.status() == psutil.STATUS_STOPPED:
+                    self.frozen[worker.pid] = self.frozen.get(worker.pid, 0) + _POLL_SECONDS
+                elif not self.has_killed(worker.pid):
+                    self.frozen.pop(worker.pid, None)
+                if self.has_killed(worker.pid):
+                    worker.kill()
+
+    def _remember(self, number: int, frame: FrameType | None) -> None:
+        self._signals.append(signal.Signals(number))
 
 
 def main() -> None:
+    supervisor = Supervisor(_timeout_seconds(sys.argv[1:]) + _REPORT_SECONDS)
     from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     arguments = run.parse_args(sys.argv[1:])
-    if arguments.nproc_per_node.isdigit():
-        cores = len(os.sched_getaffinity(0))
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(arguments.nproc_per_node))))
+    if arguments.nproc_per_node.isdigit() and (ranks := int(arguments.nproc_per_node)):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+    os.environ[PATIENT_LAUNCHER] = "1"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    cut_short_by = supervisor.run(lambda: run.run(arguments))
+    status = _report(supervisor) if cut_short_by is None else 128 + cut_short_by
+    sys.stdout.flush()
+    # The agent may be in a rendezvous, and the next launch of a script may be about to use the same port.
+    os._exit(status)
+
+
+def _report(supervisor: Supervisor) -> int:
+    """Says what the ranks could not say themselves, and returns the exit status."""
+    from torch.distributed import DistError
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    error = supervisor.error
+    if error is None:
+        return 0
+    if isinstance(error, DistError | RendezvousError):
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        print(
+            f"error: the hosts' launchers could not meet: {reason}\nEach host needs the same NNODES, MASTER_ADDR and "
+            "MASTER_PORT and its own NODE_RANK, and the port must be free on node 0.",
+            file=sys.stderr,
+        )
+        return 1
+    if not isinstance(error, ChildFailedError):
+        raise error
+    rank, failure = error.get_first_failure()
+    if supervisor.has_killed(failure.pid):
+        print(
+            f"error: rank {rank} stayed frozen past --distributed-timeout-minutes, and was killed",
+            file=sys.stderr,
+        )
+    elif failure.exitcode < 0:
+        hint = "; Linux does that when the host runs out of memory" * (failure.exitcode == -signal.SIGKILL)
+        print(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", file=sys.stderr)
+    return failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+
+
+def _timeout_seconds(argv: Sequence[str]) -> float:
+    parser = Parser(add_help=False)
+    default = ParallelConfig.distributed_timeout_minutes
+    parser.add_argument("--distributed-timeout-minutes", type=float, default=default)
     try:
-        run.run(arguments)
-    except SignalException as stop:
-        sys.exit(128 + stop.sigval)
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            hint = "; Linux does that when the host runs out of memory" * (failure.exitcode == -signal.SIGKILL)
-            print(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", file=sys.stderr)
-        sys.exit(failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode)
+        return 60 * parser.parse_known_args(argv)[0].distributed_timeout_minutes
+    except UserError:  # the ranks will report it
+        return 60 * default
+
+
+def _workers() -> list[psutil.Process]:
+    """torchrun starts each in a session of its own, unlike a library's passing helper."""
+    workers = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(child.pid) == child.pid:
+                workers.append(child)
+    return workers
+
+
+def _send(workers: Sequence[psutil.Process], number: signal.Signals) -> None:
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.send_signal(number)
 
 
 if __name__ == "__main__":

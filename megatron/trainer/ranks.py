@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,9 @@ from megatron.core import parallel_state
 from fp8.mcore import Links, enable_cpu_ranks
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.errors import UserError
+from megatron.trainer.meeting import meet
+from megatron.trainer.resuming import resume_from_own_save
+from megatron.trainer.watchdog import GRACE_SECONDS, Watchdog
 
 
 @dataclass(frozen=True)
@@ -27,25 +30,53 @@ class Rank:
 
 
 @contextlib.contextmanager
-def join(config: RunConfig) -> Iterator[Rank]:
-    """Joins torchrun's ranks, or runs alone. A process group that already exists is used and left up."""
+def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: None) -> Iterator[Rank]:
+    """Joins torchrun's ranks, or runs alone. A process group that already exists is used and left up.
+
+    Among torchrun's ranks, an exception in the body ends every rank's process: see `Watchdog`.
+    `interruption` gives a reason to stop waiting for ranks that have not started.
+    """
+    if dist.is_initialized() or "RANK" not in os.environ:
+        with _groups(config, None if dist.is_initialized() else dist.HashStore()) as rank:
+            yield rank
+        return
+    meeting, group_store, watch_store = meet(config, interruption)
+    watchdog = Watchdog(meeting, watch_store, 60 * config.parallel.distributed_timeout_minutes)
+    try:
+        if meeting.differences:
+            raise UserError(meeting.differences)
+        if meeting.has_saved:
+            resume_from_own_save(config)
+        with _groups(config, group_store) as rank:
+            watchdog.device, watchdog.ledger = rank.device, rank.links.ledger
+            yield rank
+            watchdog.expect_departures()
+    except (Exception, KeyboardInterrupt) as error:
+        watchdog.fail(error)
+    finally:
+        watchdog.stop()
+
+
+@contextlib.contextmanager
+def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
+    """With a `store` it also makes the default group, and ends it."""
     parallel = config.parallel
     device, backend = _choose_device(config)
     if config.training.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    owned = not dist.is_initialized()
-    if owned:
-        timeout = datetime.timedelta(minutes=parallel.distributed_timeout_minutes)
-        if "RANK" in os.environ:
-            dist.init_process_group(backend, timeout=timeout)
-        else:
-            dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    minutes = parallel.distributed_timeout_minutes + GRACE_SECONDS / 60
+    if store is not None:
+        timeout, number = datetime.timedelta(minutes=minutes), int(os.environ.get("RANK", 0))
+        store.set_timeout(timeout)
+        dist.init_process_group(
+            backend, timeout=timeout, store=store, rank=number, world_size=config.world_size
+        )
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor_model_parallel_size,
         pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
         virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
-        distributed_timeout_minutes=parallel.distributed_timeout_minutes,
+        distributed_timeout_minutes=minutes,
         create_gloo_process_groups=False,
     )
     rank = Rank(device, backend, Links.create(config.precision.fp8_links, device))
@@ -53,7 +84,7 @@ def join(config: RunConfig) -> Iterator[Rank]:
     # Only after success: a rank that failed must not wait for others, which may be waiting for it.
     rank.links.world.all_reduce_exact(torch.zeros(1, device=device)).item()
     parallel_state.destroy_model_parallel()
-    if owned:
+    if store is not None:
         dist.destroy_process_group()
 
 

@@ -1,0 +1,42 @@
+"""What a rank's main thread is doing, as another thread can tell without its help."""
+
+import sys
+import threading
+from dataclasses import dataclass
+from types import FrameType
+
+from fp8.comm import Ledger
+
+_OURS = ("megatron.trainer.", "fp8.")
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Two samples of a wait are equal only if no transfer has finished in between."""
+
+    text: str
+    wait: int | None = None
+
+
+def sample(ledger: Ledger | None) -> Activity:
+    if ledger is not None and (wait := ledger.awaited()):
+        return Activity(f"waiting for {wait.operation} on the {wait.link} link", wait.number)
+    collective = None
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and not _is_landmark(frame):
+        if _module(frame) == "torch.distributed.distributed_c10d":
+            collective = frame.f_code.co_name
+        frame = frame.f_back
+    place = "outside the trainer" if frame is None else f"in {_module(frame)}.{frame.f_code.co_name}"
+    if collective is None:
+        return Activity(f"busy {place}")
+    return Activity(f"waiting for {collective} {place}", 0 if ledger is None else ledger.waits)
+
+
+def _is_landmark(frame: FrameType) -> bool:
+    """A public function of ours: its name tells the user more than a helper's or a lambda's."""
+    return _module(frame).startswith(_OURS) and frame.f_code.co_name[0].isalpha()
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
