@@ -1,0 +1,134 @@
+# shellcheck shell=bash
+# Runs a GPT model on this node of a cluster, or on all nodes of a Slurm job. The calling script is
+# scripts/${name}_fp8.sh, and sets `root`, `name` and the array `flags`.
+: "${root:?}" "${name:?}"
+# shellcheck source=scripts/common.sh
+source "$root/scripts/common.sh"
+# shellcheck source=scripts/slurm_job.sh
+source "$root/scripts/slurm_job.sh"
+
+train_on_many_hosts() {
+    export RUN_DIR=${RUN_DIR:-$root/runs/$name}
+    if has_flag '-h|--help' "$@"; then
+        sed -n '2,/^#SBATCH/s/^#\( \|$\)//p' "$root/scripts/${name}_fp8.sh"
+        echo "pretrain_gpt.py --help lists the trainer's flags."
+    elif [[ -z ${DATA_PATH:-} ]] && ! has_flag '--mock-data|--(train-)?data-path' "$@"; then
+        fail "there is no data. Set DATA_PATH and TOKENIZER_MODEL, or try the cluster with" \
+            "--mock-data --tokenizer-type NullTokenizer --vocab-size 50256."
+    elif is_slurm_batch; then
+        run_slurm_job "$root/scripts/${name}_fp8.sh" "$@"
+    else
+        train_on_this_node "$@"
+    fi
+}
+
+train_on_this_node() {
+    if [[ -z ${PYTHON:-} && ! -x $root/.venv/bin/python ]]; then
+        fail "$root/.venv does not exist, and a job installs nothing. Run scripts/setup.sh once, or set PYTHON."
+    fi
+    PYTHON=${PYTHON:-$root/.venv/bin/python}
+    use_python
+    describe_cluster
+    add_layout_flags "$@"
+    add_data_flags
+    local save
+    save=$(last_value --save "${CHECKPOINT_PATH:-$RUN_DIR/checkpoints}" "$@")
+    flags+=(--save "$save" --load "$save" --metrics-file "$RUN_DIR/metrics.jsonl" "$@")
+    if [[ -n ${MEGATRON_FP8_STATUS_ONLY:-} ]]; then
+        exec "$PYTHON" -m megatron.trainer.job_status "$((NNODES * GPUS_PER_NODE))" "${flags[@]}"
+    fi
+
+    local launch=("$PYTHON" -m megatron.trainer.launch --nproc-per-node "$GPUS_PER_NODE")
+    if [[ -z ${MASTER_ADDR:-} ]]; then
+        launch+=(--standalone --local-addr 127.0.0.1)
+    else
+        launch+=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT")
+    fi
+    [[ ${DOCTOR:-1} == 0 ]] || run_doctor "${launch[@]}" -m megatron.trainer.cli doctor "${flags[@]}"
+    exec "${launch[@]}" --max-restarts "$MAX_RESTARTS" "$root/pretrain_gpt.py" "${flags[@]}"
+}
+
+describe_cluster() {
+    if [[ -n ${SLURM_STEP_NUM_NODES:-} && -z ${NODE_RANK:-} ]]; then
+        NNODES=${NNODES:-$SLURM_STEP_NUM_NODES} NODE_RANK=$SLURM_NODEID
+        [[ -n ${MASTER_ADDR:-} || $NNODES == 1 ]] || MASTER_ADDR=$(first_slurm_node "$SLURM_STEP_NODELIST")
+    fi
+    NNODES=${NNODES:-1} MASTER_PORT=${MASTER_PORT:-29500} MAX_RESTARTS=${MAX_RESTARTS:-0}
+    require_counts NNODES MASTER_PORT
+    ((NNODES > 1)) || NODE_RANK=${NODE_RANK:-0}
+    if [[ ! ${NODE_RANK:-} =~ ^(0|[1-9][0-9]*)$ ]] || ((NODE_RANK >= NNODES)); then
+        fail "NODE_RANK is '${NODE_RANK:-}', but with NNODES=$NNODES each node needs its own, from 0 to $((NNODES - 1))."
+    fi
+    [[ -n ${MASTER_ADDR:-} || $NNODES == 1 ]] || fail "NNODES=$NNODES needs MASTER_ADDR, the name or address of node 0."
+    ((MASTER_PORT < 65536)) || fail "MASTER_PORT is $MASTER_PORT, but ports end at 65535."
+    [[ $MAX_RESTARTS =~ ^[0-9]+$ ]] || fail "MAX_RESTARTS is '$MAX_RESTARTS', but it must be a whole number."
+    [[ ${DOCTOR:-1} == [01] ]] || fail "DOCTOR is '$DOCTOR', but it must be 0 or 1."
+    if [[ -z ${GPUS_PER_NODE:-} ]]; then
+        GPUS_PER_NODE=$(count_gpus)
+        if ((GPUS_PER_NODE == 0)); then
+            echo "No GPU was found on $HOSTNAME: starting 2 CPU ranks. GPUS_PER_NODE sets another number." >&2
+            GPUS_PER_NODE=2
+        fi
+    fi
+    require_counts GPUS_PER_NODE
+}
+
+# Megatron numbers ranks by TP, then DP, then PP: with one stage a node, only the pipeline leaves a node.
+add_layout_flags() {
+    local layers middle ends
+    TP=$(last_value --tensor-model-parallel-size "${TP:-$((GPUS_PER_NODE % 2 ? 1 : 2))}" "$@")
+    PP=$(last_value --pipeline-model-parallel-size "${PP:-$((NNODES < 8 ? NNODES : 8))}" "$@")
+    require_counts TP PP
+    ((GPUS_PER_NODE % TP == 0)) ||
+        fail "TP=$TP does not divide GPUS_PER_NODE=$GPUS_PER_NODE, so its groups would span nodes. Choose one that does."
+    ((NNODES * GPUS_PER_NODE % (TP * PP) == 0)) ||
+        fail "TP=$TP x PP=$PP does not divide $NNODES nodes of $GPUS_PER_NODE ranks. Choose sizes whose product does."
+    flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP")
+    ((TP == 1)) || flags+=(--sequence-parallel)
+
+    layers=$(last_value --num-layers "" "${flags[@]}" "$@")
+    if [[ $layers =~ ^[1-9][0-9]*$ ]] && ((layers > PP && layers % PP)) &&
+        ! has_flag '--decoder-(first|last)-pipeline-num-layers' "$@"; then
+        # The ends also hold the embedding and the head, so they get the smaller shares where that is possible.
+        middle=$((layers / PP + 1))
+        ((layers - middle * (PP - 2) >= 2)) || middle=$((layers / PP))
+        ends=$((layers - middle * (PP - 2)))
+        flags+=(--decoder-first-pipeline-num-layers $((ends - ends / 2)) --decoder-last-pipeline-num-layers $((ends / 2)))
+    fi
+}
+
+# run_doctor COMMAND...: ends the script if that fails, or if a signal comes meanwhile.
+run_doctor() {
+    local stop='' doctor='' status=0
+    trap 'stop=1; kill -TERM "$doctor" 2>/dev/null || true' TERM USR1 INT HUP
+    "$@" &
+    doctor=$!
+    wait_for "$doctor" || status=$?
+    trap - TERM USR1 INT HUP
+    if [[ -n $stop ]]; then
+        echo "Stopped by a signal before training began." >&2
+        exit 143
+    elif ((status)); then
+        echo "error: the check before training failed on $HOSTNAME; see above. DOCTOR=0 leaves it out." >&2
+        exit "$status"
+    fi
+}
+
+# last_value FLAG DEFAULT ARGUMENT...: what the trainer will take for the flag.
+last_value() {
+    local value=$2 previous='' argument
+    for argument in "${@:3}"; do
+        [[ $previous != "$1" ]] || value=$argument
+        [[ $argument != "$1="* ]] || value=${argument#*=}
+        previous=$argument
+    done
+    printf '%s\n' "$value"
+}
+
+# `wait` for a child's real end and status: the builtin also returns whenever a trap runs.
+wait_for() {
+    while kill -0 "$1" 2>/dev/null; do
+        wait "$1" || true
+    done
+    wait "$1"
+}
