@@ -98,7 +98,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best time of each side counts")
     add_flags(parser, TokenizerConfig)
     args = parser.parse_args(argv)
-    texts = [text for record in Corpus(CorpusConfig(tuple(args.corpus))) for text in record.parts[0]]
+    texts = [text for _, parts in Corpus(CorpusConfig(tuple(args.corpus))) for text in parts[0]]
     config = build(TokenizerConfig, vars(args))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "corpus.jsonl")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron.trainer.config.flags import flag
 from megatron.trainer.data import streams
@@ -47,11 +47,9 @@ class CorpusConfig:
             raise UserError(f"--encoding {self.encoding} is unknown; utf-8 or cp1252 would work") from None
 
 
-class Record(NamedTuple):
-    """For each key, the document's parts: one text, the sentences of a JSON list, or none if it is empty."""
-
-    where: str
-    parts: list[list[str]]
+# Where it is, and for each key the document's parts: one text, the sentences of a JSON list, or none.
+# A plain tuple, because a named one takes several times as long to send to a worker.
+Record = tuple[str, list[list[str]]]
 
 
 class Corpus:
@@ -74,7 +72,7 @@ class Corpus:
                 if isinstance(parts, Broken):
                     self._reject(where, parts.cause)
                 elif any(parts):
-                    yield Record(where, parts)
+                    yield where, parts
                 else:
                     self.skipped["empty"] += 1
             self._bytes_done += size
@@ -160,15 +158,18 @@ class Corpus:
         for key in keys:
             if key not in record:
                 return Broken(f"the record has no key {key!r}; {_choose_from(list(record))}")
-            parts = record[key] if isinstance(record[key], list) else [record[key]]
-            if not all(part is None or isinstance(part, str) for part in parts):
-                return Broken(f"{key!r} is {_shown(record[key])}, not a string or a list of strings")
-            parts = [part for part in parts if part and not part.isspace()]
-            if sum(map(len, parts)) > self._limit:
+            value = record[key]
+            if isinstance(value, str):
+                parts, text = [value] if value and not value.isspace() else [], value
+            elif value is None or (isinstance(value, list) and all(isinstance(part, str) for part in value)):
+                parts = [part for part in value or () if part.strip()]
+                text = "".join(parts)
+            else:
+                return Broken(f"{key!r} is {_shown(value)}, not a string or a list of strings")
+            if len(text) > self._limit:
                 return Broken(f"{key!r} is over {self._limit >> 20} MB; split it, or raise --max-record-mb")
             try:
-                for part in parts:
-                    part.encode()
+                text.encode()
             except UnicodeEncodeError as error:
                 half = ascii(error.object[error.start])
                 return Broken(f"{key!r} holds {half}, which is half of a character; mend or remove it")

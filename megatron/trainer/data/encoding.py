@@ -1,6 +1,8 @@
 """Tokenizes a stream of records in worker processes, keeping their order."""
 
+import array
 import collections
+import gc
 import itertools
 import multiprocessing
 import os
@@ -39,14 +41,14 @@ class Encoder:
     keep_newlines: bool
 
     def __call__(self, records: list[Record]) -> Batch:
-        by_key = [self._documents(records, key) for key in range(len(records[0].parts))]
+        by_key = [self._documents(records, key) for key in range(len(records[0][1]))]
         # A record that is empty under only some keys stays, so that document i is one record in every file.
         kept = [any(documents) for documents in zip(*by_key, strict=True)]
         encoded = [self._pack(list(itertools.compress(documents, kept))) for documents in by_key]
         return Batch(encoded, kept.count(False))
 
     def _documents(self, records: list[Record], key: int) -> list[list[list[int]]]:
-        texts = [record.parts[key] for record in records]
+        texts = [parts[key] for _, parts in records]
         if self.split_sentences:
             texts = [
                 [s for part in parts for s in split_sentences(part, keep_newlines=self.keep_newlines)]
@@ -56,7 +58,7 @@ class Encoder:
             ids = iter(self.tokenizer.encode_batch(list(itertools.chain.from_iterable(texts))))
         except UserError as error:
             if len(records) == 1:
-                raise UserError(f"{records[0].where}: {error}") from None
+                raise UserError(f"{records[0][0]}: {error}") from None
             # One at a time, to learn which record is at fault.
             return [document for record in records for document in self._documents([record], key)]
         return [list(filter(None, itertools.islice(ids, len(parts)))) for parts in texts]
@@ -68,7 +70,10 @@ class Encoder:
         sequences = list(itertools.chain.from_iterable(documents))
         lengths = np.fromiter(map(len, sequences), np.int32)
         dtype = storage_dtype(self.tokenizer.vocab_size)
-        ids = np.fromiter(itertools.chain.from_iterable(sequences), dtype, int(lengths.sum()))
+        flat = array.array("I")  # takes lists of ints several times as fast as NumPy does
+        for sequence in sequences:
+            flat.fromlist(sequence)
+        ids = np.frombuffer(flat, np.uintc).astype(dtype)
         return Encoded(ids, lengths, np.fromiter(map(len, documents), np.int32))
 
 
@@ -103,7 +108,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        for parts in record.parts:
+        for parts in record[1]:
             size += sum(map(len, parts))
         if size >= BATCH_CHARACTERS or len(batch) == BATCH_RECORDS:
             yield batch
@@ -118,6 +123,7 @@ _worker_encoder: Encoder
 def _start_worker(encoder: Encoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
+    gc.disable()  # a batch is thousands of lists and no cycles, which the collector would scan in vain
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

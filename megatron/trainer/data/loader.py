@@ -58,7 +58,9 @@ class MicroBatches:
         else:
             following = [start + count for start in starts]
             futures = {
-                start: self._ahead.pop(start, None) or self._pool.submit(self._read, start)
+                start: self._ahead.pop(start)
+                if start in self._ahead
+                else self._pool.submit(self._read, start)
                 for start in (*starts, *following)
             }
             for unwanted in self._ahead.values():

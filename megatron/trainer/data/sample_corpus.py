@@ -3,6 +3,7 @@
 python -m megatron.trainer.data.sample_corpus OUTPUT_DIR [--family gpt|bert] [--vocab-size N]
 """
 
+import contextlib
 import json
 import random
 import sysconfig
@@ -90,11 +91,10 @@ def documents() -> list[str]:
 
 
 def _texts() -> Iterator[str]:
-    try:
+    with contextlib.suppress(ImportError):  # some minimal installations drop the language reference
         from pydoc_data.topics import topics
-    except ImportError:  # some minimal installations drop the language reference
-        topics = {}
-    yield from dict.fromkeys(topics.values())
+
+        yield from dict.fromkeys(topics.values())
     library = Path(sysconfig.get_path("stdlib"))
     tops = [top for top in sorted(library.iterdir()) if top.name not in LEFT_OUT]
     for path in (path for top in tops for path in [top, *sorted(top.rglob("*.py"))]):

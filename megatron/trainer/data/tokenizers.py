@@ -135,7 +135,7 @@ class _SentencePiece(Tokenizer):
         super().__init__(config, size, {role: token for role, token in ids.items() if token >= 0})
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self._model.encode(text) for text in texts]
+        return self._model.encode(list(texts), num_threads=1)
 
     def decode(self, ids: Sequence[int]) -> str:
         size = self._model.get_piece_size()

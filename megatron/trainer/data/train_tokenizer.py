@@ -49,7 +49,7 @@ def main(argv: list[str]) -> None:
     config = build(TrainTokenizerConfig, values)
     if any(os.path.realpath(path) == os.path.realpath(config.output) for path in corpus.files):
         raise UserError(f"--output {config.output} is also an --input; give another name")
-    train_tokenizer((text for record in corpus for parts in record.parts for text in parts), config)
+    train_tokenizer((text for _, documents in corpus for parts in documents for text in parts), config)
     print(
         f"wrote {config.vocab_size:,} tokens; use them with "
         f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {config.output}"
