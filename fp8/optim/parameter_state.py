@@ -54,7 +54,8 @@ class ParameterState:
             values = torch.full((), torch.nan, dtype=template.dtype, device=device).expand(shape)
         else:
             values = self.weight
-        self.param: Any = nn.Parameter(values)
+        self.param: Any
+        self.param = nn.Parameter(values)
         self.param.__dict__.update(template.__dict__)
         self.param.main_grad, self.param.fp8_users = self.grad, set()
         self.param.grad_precision = torch.float32 if storage.grad == torch.float32 else torch.bfloat16

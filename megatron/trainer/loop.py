@@ -134,7 +134,8 @@ class Trainer:
 
     def _evaluate(self, final: bool) -> None:
         """Always on a split's first samples, so that a run's losses compare with each other."""
-        size, row = self.config.training.global_batch_size, {"iteration": self.progress.iteration}
+        size = self.config.training.global_batch_size
+        row: Row = {"iteration": self.progress.iteration}
         splits = {"valid": self.datasets.valid, "test": self.datasets.test if final else None}
         for name, dataset in splits.items():
             if dataset is not None:

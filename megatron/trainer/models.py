@@ -95,7 +95,7 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
     recipe = make_recipe(precision) if gemm_mode(precision, device) in ("native", "emulated") else None
     plain = precision.plain_layers(model.num_layers)
     if model.family == "gpt":
-        rope = {"rope_scaling": model.use_rope_scaling, "rope_scaling_factor": model.rope_scaling_factor}
+        rope: dict[str, Any] = {"rope_scaling": model.use_rope_scaling, "rope_scaling_factor": model.rope_scaling_factor}
         make: Any = functools.partial(GPTModel, rotary_base=model.rotary_base, **rope)
     else:
         make = functools.partial(BertModel, add_binary_head=model.bert_binary_head)

@@ -11,6 +11,7 @@ from tests.support.training import (
     PP4,
     SP,
     TP2,
+    Run,
     cached_train,
     gradients,
     train,
@@ -58,11 +59,14 @@ def test_fp32_is_the_same_for_other_models_and_schedules(model, world, layout):
 
 
 def stock_then_ours(trainer):
-    from tests.trainer.stock import train_stock
+    from benchmarks.stock import StockEngine
 
-    stock = train_stock(trainer)
+    stock, size = StockEngine(trainer.engine), trainer.config.training.global_batch_size
+    with trainer.batches(trainer.datasets.train) as data:
+        steps = [stock.train_step(data.take(step * size, size)) for step in range(20)]
     trainer.run()
-    return *stock, whole_tensors(trainer.engine, lambda state: state.master)
+    weights = {name: param.detach().clone() for name, param in stock.model.named_parameters()}
+    return Run(steps, ""), weights, whole_tensors(trainer.engine, lambda state: state.master)
 
 
 @pytest.mark.parametrize(
@@ -77,10 +81,10 @@ def stock_then_ours(trainer):
 def test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer(family, world, flags):
     # At the 345M model's rate. At 1e-3 stock Megatron Core ends 6e-5 from itself after a one-ulp change of weights.
     flags += " --train-iters 20 --lr 1.5e-4"
-    losses, norms, weights, ours = with_trainer(stock_then_ours, flags, world, family)[0]
+    stock, weights, ours = with_trainer(stock_then_ours, flags, world, family)[0]
     run = train(flags, world, family)
-    assert run.losses == pytest.approx(losses, rel=1e-5)
-    assert run.column("grad_norm") == pytest.approx(norms, rel=1e-5)
+    assert run.losses == pytest.approx(stock.losses, rel=1e-5)
+    assert run.column("grad_norm") == pytest.approx(stock.column("grad_norm"), rel=1e-5)
     for name, weight in weights.items():
         if weight.dim() == 2:  # the keys' bias has no true gradient, so Adam moves it by rounding noise
             assert (ours[name] - weight).norm() <= 1e-5 * weight.norm(), name

@@ -37,7 +37,9 @@ class RunConfig:
     @classmethod
     def parts(cls) -> dict[str, type]:
         return {
-            name: kind for name, kind in typing.get_type_hints(cls).items() if dataclasses.is_dataclass(kind)
+            name: kind
+            for name, kind in typing.get_type_hints(cls).items()
+            if isinstance(kind, type) and dataclasses.is_dataclass(kind)
         }
 
     @classmethod
@@ -153,7 +155,7 @@ def parse_run(argv: Sequence[str], family: str, world_size: int) -> RunConfig:
 
         saved = checkpoint_flags(build(CheckpointConfig, values))
         # A shorter sequence and another dropout fit the same weights, so there the command line wins.
-        free = {
+        free: dict[str, Any] = {
             name: values[name]
             for name in ("seq_length", "attention_dropout", "hidden_dropout")
             if name in values

@@ -1,0 +1,101 @@
+"""Step time against link rate, for TP, PP and DP between two network namespaces. Needs root and iproute2.
+
+All variants use the same BF16 GEMMs, so only the link's precision differs (and, for DP, the optimizer's state).
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.namespaces import two_hosts, why_unavailable
+from benchmarks.steps import STOCK, measure
+
+_MODEL = "--bf16 --hidden-size 512 --num-attention-heads 8 --seq-length 128 --num-layers 2"
+_DP = "--use-distributed-optimizer --main-grads-dtype bf16"
+# link: (the run, FP8 on it, rates in Mbit/s from the slowest)
+CASES = {
+    "tp": (
+        "--tensor-model-parallel-size 2 --micro-batch-size 4 --global-batch-size 8",
+        "--fp8-comm tp",
+        (50, 200, 1000, 4000),
+    ),
+    "pp": (
+        "--pipeline-model-parallel-size 2 --untie-embeddings-and-output-weights --micro-batch-size 2 "
+        "--global-batch-size 16",
+        "--fp8-comm pp",
+        (8, 32, 200, 1000),
+    ),
+    "dp": (
+        f"{_DP} --micro-batch-size 4 --global-batch-size 8",
+        "--fp8-opt-level O3 --fp8-format none",
+        (40, 200, 1000, 4000),
+    ),
+}
+Timings = dict[int | None, dict[str, dict[str, float]]]  # by rate, None being unlimited
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--links", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="timed steps on a limited link; 5x on an unlimited one"
+    )
+    parser.add_argument("--plot", type=Path, help="a PNG to write; needs matplotlib")
+    args = parser.parse_args()
+    if reason := why_unavailable():
+        sys.exit(f"error: {reason}")
+    results = {link: _sweep(link, args.rounds) for link in args.links}
+    if args.plot:
+        _plot(results, args.plot)
+
+
+def _sweep(link: str, rounds: int) -> Timings:
+    run, in_fp8, rates = CASES[link]
+    variants = {"FP8 link": in_fp8, "BF16": "", "stock BF16": STOCK}
+    timings: Timings = {}
+    for rate in (None, *rates):
+        with two_hosts(None if rate is None else f"{rate}mbit") as cable:
+            timings[rate] = measure(f"{_MODEL} {run}", variants, rounds if rate else 5 * rounds, cable.hosts)
+        ours, bf16, stock = (timings[rate][name]["seconds"] for name in variants)
+        on_link = max(0.0, 1 - timings[None]["BF16"]["seconds"] / bf16)
+        print(
+            f"{link} {f'{rate} Mbit/s' if rate else 'unlimited':>12}: FP8 {ours:.3f} s, BF16 {bf16:.3f} s "
+            f"({on_link:.0%} of it due to the limit), stock {stock:.3f} s; "
+            f"FP8 is {min(bf16, stock) / ours:.2f}x as fast as the faster",
+            flush=True,
+        )
+    return timings
+
+
+def _plot(results: dict[str, Timings], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.8 * len(results), 3.4), layout="constrained")
+    styles = {"stock BF16": ("#999999", "^"), "BF16": ("#0072b2", "s"), "FP8 link": ("#d55e00", "o")}
+    for axes, (link, timings) in zip(
+        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+    ):
+        rates = CASES[link][2]
+        places = [*rates, 5 * rates[-1]]
+        for name, (colour, marker) in styles.items():
+            axes.loglog(
+                places,
+                [timings[rate][name]["seconds"] for rate in (*rates, None)],
+                color=colour,
+                marker=marker,
+                label=name,
+            )
+        axes.minorticks_off()
+        axes.set_xticks(places, [*map(str, rates), "no limit"])
+        axes.set_yticks(
+            ticks := [t for t in (0.25, 0.5, 1, 2, 4, 8) if t < axes.get_ylim()[1]], map(str, ticks)
+        )
+        axes.set(title=f"{link.upper()}2", xlabel="link rate (Mbit/s)", ylabel="seconds per step")
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    main()

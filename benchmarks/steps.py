@@ -1,0 +1,138 @@
+"""Times training steps of several variants of one run, in turns, on the ranks that this process is one of.
+
+The other benchmarks start it through `measure`. Tokens are random, and there is no dropout.
+"""
+
+import contextlib
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.namespaces import Host
+
+STOCK = "STOCK"  # among a variant's flags, runs it on stock Megatron Core
+_COMMON = (
+    "--train-iters 1 --lr 1e-4 --attention-dropout 0 --hidden-dropout 0 --mock-data "
+    "--tokenizer-type NullTokenizer --vocab-size 255"
+)
+
+
+def measure(
+    flags: str, variants: Mapping[str, str], rounds: int, hosts: Sequence[Host] = (), threads: int = 1
+) -> dict[str, dict[str, float]]:
+    """For each variant: its median `seconds` a step, the `waiting` on links in them, and its `peak_bytes`.
+
+    It runs one rank on each of `hosts`, or a single rank here. Variants must share their layout, and all are
+    held at once, so only a variant that is measured alone has a `peak_bytes` of its own.
+    """
+    command = [sys.executable, "-m", "benchmarks.steps", json.dumps([flags, variants, rounds])]
+    environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+    if hosts:
+        environment |= {
+            "MASTER_ADDR": hosts[0].address,
+            "MASTER_PORT": "29500",
+            "WORLD_SIZE": str(len(hosts)),
+        }
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank, words in enumerate([host.command(*command) for host in hosts] or [command]):
+            own = {"RANK": str(rank), "GROUP_RANK": str(rank)} if hosts else {}
+            root = Path(__file__).parents[1]
+            ranks.append(
+                subprocess.Popen(words, env=environment | own, cwd=root, stdout=subprocess.PIPE, text=True)
+            )
+            stack.callback(ranks[-1].kill)
+        outputs = [process.communicate(timeout=3600)[0] for process in ranks]
+    if any(process.returncode for process in ranks):
+        raise RuntimeError(f"timing `{flags}` failed; the ranks' errors are above")
+    return json.loads(outputs[0].splitlines()[-1])
+
+
+def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
+    from megatron.trainer.quiet import quiet_megatron
+
+    with quiet_megatron():
+        import torch
+
+        from megatron.trainer import memory, ranks
+        from megatron.trainer.config.run import parse_run
+
+    def configure(extra: str) -> Any:
+        words = shlex.split(f"{_COMMON} {flags} {extra.replace(STOCK, '')}")
+        return parse_run(words, "gpt", int(os.environ.get("WORLD_SIZE", 1)))
+
+    with ranks.join(configure("")) as rank:
+        with quiet_megatron():
+            steps = {
+                name: _stepper(configure(extra), rank, STOCK in extra) for name, extra in variants.items()
+            }
+        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
+        for _ in range(rounds + 1):
+            for name, step in steps.items():
+                rank.links.world.all_reduce_exact(torch.zeros(1, device=rank.device)).item()
+                began = time.perf_counter()
+                waiting = step()
+                samples[name].append((time.perf_counter() - began, waiting))
+        report = {
+            name: {
+                "seconds": statistics.median(seconds for seconds, _ in timed),
+                "waiting": statistics.median(waiting for _, waiting in timed),
+                "peak_bytes": memory.peak_bytes(rank.device),
+            }
+            for name, (_, *timed) in samples.items()  # the first step warms up
+        }
+    print(json.dumps(report))
+
+
+def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], float]:
+    """A function that makes one step, and returns how long our links were waited for."""
+    import dataclasses
+
+    import torch
+
+    from fp8.mcore import Links
+    from megatron.trainer.engine import Engine
+    from megatron.trainer.progress import Progress
+
+    links = Links.create(config.precision.fp8_links, rank.device)
+    vocabulary = config.tokenizer.vocab_size + 1
+    engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary)
+    shape = (config.training.micro_batch_size, config.model.seq_length)
+    generator = torch.Generator().manual_seed(links.dp.rank)
+    batches = [
+        {
+            "tokens": torch.randint(vocabulary, shape, generator=generator).to(rank.device),
+            "labels": torch.randint(vocabulary, shape, generator=generator).to(rank.device),
+            "position_ids": torch.arange(shape[1], device=rank.device).expand(shape),
+            "loss_mask": torch.ones(shape, device=rank.device),
+        }
+        for _ in range(config.micro_batches(config.training.global_batch_size))
+    ]
+    progress, peer = Progress(), None
+    if stock:
+        from benchmarks.stock import StockEngine, widen_cpu_matmuls
+
+        if rank.device.type == "cpu":
+            widen_cpu_matmuls()
+        peer = StockEngine(engine)
+
+    def step() -> float:
+        if peer is None:
+            engine.train_step(batches, progress, config.schedule.lr)
+        else:
+            peer.train_step(batches)
+        progress.iteration = progress.optimizer_steps = progress.iteration + 1
+        return sum(traffic.seconds for traffic in links.ledger.take().values())
+
+    return step
+
+
+if __name__ == "__main__":
+    _time_variants(*json.loads(sys.argv[1]))

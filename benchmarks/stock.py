@@ -1,0 +1,140 @@
+"""Stock Megatron Core, with its own layers, DDP and optimizer: the peer in benchmarks and the oracle in tests."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from megatron.trainer.data.loader import Batch
+from megatron.trainer.engine import Engine
+from megatron.trainer.models import transformer_config
+
+
+class StockEngine:
+    """The model of `engine`, from its present weights, without interleaving or sequence parallelism."""
+
+    def __init__(self, engine: Engine) -> None:
+        run, device = engine.config, engine.rank.device
+        if device.type == "cpu":
+            _adapt_optimizer_to_cpu()
+        self.run, self.device, self.model = run, device, _build(engine).to(device)
+        config, sharded = self.model.config, run.parallel.use_distributed_optimizer
+        config.finalize_model_grads_func = finalize_model_grads
+        reduction = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=run.precision.main_grads_dtype == "fp32", use_distributed_optimizer=sharded
+        )
+        wrapped = Float16Module(config, self.model) if config.bf16 else self.model
+        self._ddp = DistributedDataParallel(config, reduction, wrapped)
+        options = OptimizerConfig(
+            lr=run.schedule.lr,
+            weight_decay=run.training.weight_decay,
+            clip_grad=run.training.clip_grad,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=sharded,
+        )
+        self._optimizer = get_megatron_optimizer(options, [self._ddp], use_gloo_process_groups=False)
+        for group in self._optimizer.param_groups:  # in Megatron-LM the scheduler does this
+            group["weight_decay"] = run.training.weight_decay * group["wd_mult"]
+
+    def train_step(self, batches: list[Batch]) -> dict[str, float]:
+        self._ddp.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=iter(batches),
+            model=[self._ddp],
+            num_microbatches=len(batches),
+            seq_length=self.run.model.seq_length,
+            micro_batch_size=self.run.training.micro_batch_size,
+        )
+        norm = float(self._optimizer.step()[1])
+        sums = sum(reports, torch.zeros(2, dtype=torch.float64, device=self.device))
+        dist.all_reduce(sums)
+        return {"lm_loss": (sums[0] / sums[1]).item(), "grad_norm": norm}
+
+
+def widen_cpu_matmuls() -> None:
+    """Gives stock layers our CPU GEMMs, which multiply BF16 in FP32. Without it they are many times slower."""
+
+    def widened(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *tensors, **options: product(*(x.float() for x in tensors), **options).to(
+            tensors[-1].dtype
+        )
+
+    for owner, name in ((torch, "matmul"), (torch, "bmm"), (torch, "baddbmm"), (Tensor, "matmul")):
+        setattr(owner, name, widened(getattr(owner, name)))
+
+
+def _build(engine: Engine) -> Any:
+    shape, (ours,) = engine.config.model, engine.chunks
+    config = transformer_config(engine.config, engine.rank.device)
+    common = {
+        # Stock Megatron lets the vocabulary's padding take part in the loss, so it gets none unless TP needs it.
+        "vocab_size": engine.vocab_size if config.tensor_model_parallel_size == 1 else ours.vocab_size,
+        "max_sequence_length": shape.max_position_embeddings,
+        "share_embeddings_and_output_weights": not shape.untie_embeddings_and_output_weights,
+        "position_embedding_type": shape.position_embedding_type,
+        "pre_process": ours.pre_process,
+        "post_process": ours.post_process,
+    }
+    if shape.family == "gpt":
+        model = GPTModel(config, get_gpt_layer_local_spec(normalization=shape.normalization), **common)
+    else:
+        model = BertModel(config, 2, bert_layer_local_spec, **common)
+    weights = dict(ours.named_parameters())
+    for name, param in model.named_parameters():
+        param.data.copy_(weights.pop(name)[: len(param)])
+    if weights:
+        raise ValueError(f"stock Megatron Core has no {', '.join(weights)}")
+    return model
+
+
+def _forward_step(batches: Iterator[Batch], model: Any) -> tuple[Any, Callable[[Any], tuple[Tensor, Tensor]]]:
+    batch = next(batches)
+    tokens = batch["tokens"]
+    if "types" in batch:
+        output = model(tokens, batch["padding_mask"], batch["types"], batch["labels"])
+    else:
+        causal = tokens.new_ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool).triu(1)
+        output = model(
+            tokens, batch["position_ids"], batch.get("attention_mask", causal), labels=batch["labels"]
+        )
+
+    def loss(output: Any) -> tuple[Tensor, Tensor]:
+        losses, order = output if "types" in batch else (output, None)
+        total, count = (losses * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
+        extra = 0 if order is None else torch.nn.functional.cross_entropy(order, batch["is_random"])
+        return total / count + extra, torch.stack([total, count]).detach().double()
+
+    return output, loss
+
+
+def _adapt_optimizer_to_cpu() -> None:
+    """Megatron's optimizer asserts that tensors have CUDA types."""
+    tensor_type: Any = Tensor.type
+
+    def type_as_on_a_gpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = tensor_type(tensor, *args, **kwargs)
+        return re.sub(r"^torch\.(cuda\.)?", "torch.cuda.", result) if isinstance(result, str) else result
+
+    for owner, name, value in (
+        (Tensor, "type", type_as_on_a_gpu),
+        (torch.cuda, "current_stream", torch.cpu.current_stream),
+    ):
+        setattr(owner, name, value)
