@@ -63,6 +63,7 @@ class Checkpoints:
         if checkpoint:
             model, vocab_size = self._config.model, self._description.vocab_size
             team.first(lambda: check_model(checkpoint, model, vocab_size, source.weights_only, self._notify))
+            self._tokenizer_files = team.first(lambda: self._tokenizer_to_keep(checkpoint))
         if self._flags.save and not self._config.training.skip_train:
             resumed = checkpoint.directory if checkpoint and progress else None
             self._prepare_to_save(team, engine, resumed, progress.iteration if progress else 0)
@@ -129,6 +130,16 @@ class Checkpoints:
             raise UserError("no checkpoint is whole: " + "; ".join(faults))
         return None
 
+    def _tokenizer_to_keep(self, checkpoint: Checkpoint) -> dict[str, bytes]:
+        """The checkpoint's files if it is the same tokenizer: an import's also hold its chat template."""
+        ours, theirs = self._tokenizer_files, checkpoint.read_tokenizer_files()
+        vocabularies = [name for name in ours if not name.endswith("_config.json")]
+        if vocabularies and all(theirs.get(name) == ours[name] for name in vocabularies):
+            return theirs
+        if theirs:
+            self._notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
+        return ours
+
     def _prepare_to_save(self, team: Team, engine: Engine, resumed: Path | None, start: int) -> None:
         path = self._flags.save or ""
         folder = team.first(lambda: Folder(path, "--save"))
@@ -146,15 +157,6 @@ class Checkpoints:
 
     def _report(self, checkpoint: Checkpoint, progress: Progress | None) -> None:
         notify, saved, now = self._notify, checkpoint.description, self._description
-        files = checkpoint.tokenizer_files
-        if files and self._team and self._team.rank == 0:
-            theirs = checkpoint.read_tokenizer_files()
-            if any(
-                theirs.get(name) != data
-                for name, data in self._tokenizer_files.items()
-                if "config" not in name
-            ):
-                notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
         if progress is None or saved is None:
             notify(f"loaded the weights of {checkpoint.directory}; the optimizer and the data start afresh")
             return

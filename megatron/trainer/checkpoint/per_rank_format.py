@@ -50,7 +50,7 @@ def write_rank_file(
     directory: Path, description: Description, tensors: Mapping[str, Readable], rank: int, stage: int
 ) -> tuple[str, FileRecord]:
     chunks = description.layout.chunks(description.model.num_layers, stage)
-    state = common_state(description) | {_TRAINING_STATE: {}}
+    state: dict[str, Any] = common_state(description) | {_TRAINING_STATE: {}}
     for index, layers in enumerate(chunks):
         key = "model" if len(chunks) == 1 else f"model{index}"
         entries = _chunk_state(description, tensors, rank, layers)

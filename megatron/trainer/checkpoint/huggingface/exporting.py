@@ -1,0 +1,107 @@
+"""Writes a checkpoint's weights as a Hugging Face model, with one safetensors file in memory at a time."""
+
+import functools
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from megatron.trainer.checkpoint.files import sync_directory, write_file
+from megatron.trainer.checkpoint.folder import Folder
+from megatron.trainer.checkpoint.huggingface import configs, files
+from megatron.trainer.checkpoint.huggingface.tokenizer import tokenizer_for_export
+from megatron.trainer.checkpoint.huggingface.weights import Pairing, pairings, zero_pairings
+from megatron.trainer.checkpoint.reader import Checkpoint
+from megatron.trainer.checkpoint.schema import Box
+from megatron.trainer.errors import UserError
+
+
+def export_model(
+    checkpoint: Checkpoint,
+    target: Folder,
+    dtype_name: str | None,
+    shard_bytes: int,
+    notify: Callable[[str], None],
+) -> str:
+    """Returns the architecture's name."""
+    description = checkpoint.described()
+    model, vocab_size = description.model, description.vocab_size
+    config = configs.config_from_model(model, vocab_size)
+    checkpoint.verify()
+    held = list(pairings(config["model_type"], model, vocab_size))
+    # One type that holds every stored one exactly.
+    exact = functools.reduce(
+        torch.promote_types, (checkpoint.tensors[pairing.ours].dtype for pairing in held)
+    )
+    dtype = getattr(torch, dtype_name) if dtype_name else exact
+    special_ids, extras = tokenizer_for_export(checkpoint, notify)
+    config |= special_ids | {"torch_dtype": str(dtype).removeprefix("torch.")}
+    shards = list(
+        _shards([*held, *zero_pairings(config["model_type"], model, vocab_size)], dtype, shard_bytes)
+    )
+    with target.staging() as staging:
+        places: dict[str, str] = {}
+        total = 0
+        for number, shard in enumerate(shards, 1):
+            name = (
+                f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else files.WEIGHTS
+            )
+            sizes = _write_shard(staging / name, checkpoint, shard, dtype)
+            places |= dict.fromkeys(sizes, name)
+            total += sum(sizes.values())
+        if len(shards) > 1:
+            extras[files.WEIGHTS_INDEX] = _json({"metadata": {"total_size": total}, "weight_map": places})
+        for name, data in (extras | {"config.json": _json(config)}).items():
+            write_file(staging / name, data)
+        # Without config.json nothing loads, so an export that was cut short cannot pass for a whole one.
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(target.path / path.name)
+        sync_directory(target.path)
+    return config["architectures"][0]
+
+
+def _shards(everything: list[Pairing], dtype: torch.dtype, limit: int) -> Iterator[list[Pairing]]:
+    shard: list[Pairing] = []
+    held = 0
+    for pairing in everything:
+        size = math.prod(pairing.shape) * dtype.itemsize
+        if shard and held + size > limit:
+            yield shard
+            shard, held = [], 0
+        shard.append(pairing)
+        held += size
+    yield shard
+
+
+def _write_shard(
+    path: Path, checkpoint: Checkpoint, shard: list[Pairing], dtype: torch.dtype
+) -> dict[str, int]:
+    tensors = {}
+    for pairing in shard:
+        stored = checkpoint.tensors.get(pairing.ours)
+        tensor = stored.read(Box.whole(pairing.shape)) if stored else torch.zeros(pairing.shape)
+        if dtype == torch.float16 and tensor.to(dtype).isinf().any():
+            raise UserError(f"{pairing.ours} does not fit --dtype float16; bfloat16 would work")
+        for name, part in zip(pairing.theirs, pairing.split(tensor), strict=True):
+            tensors[name] = part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if pairing.ours == "output_layer.bias" and pairing.model.untie_embeddings_and_output_weights:
+            tensors["cls.predictions.decoder.bias"] = tensors["cls.predictions.bias"].clone()
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it; safetensors would keep the file to its owner
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,0 +1,84 @@
+"""A Hugging Face model's folder: fetching it, and reading its config and safetensors files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from megatron.trainer.checkpoint.files import reading
+from megatron.trainer.errors import UserError
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def fetch(name: str, patterns: list[str]) -> Path:
+    """The folder `name`, or else those files of the hub's model `name`."""
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(
+            f"--hf-model {name} is not a folder; give one with a config.json, or a name on the hub"
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client and its HTTP library have many types
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"--hf-model {name} is not a folder, and the hub did not give it: {reason}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+class Weights:
+    """The tensors of one or several safetensors files. A file is mapped only while a tensor is copied."""
+
+    def __init__(self, directory: Path) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in _weight_files(directory):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    part = file.get_slice(name)
+                    self.shapes[name], self._places[name] = tuple(part.get_shape()), (path, part.get_dtype())
+
+    def dtype(self, name: str) -> torch.dtype:
+        path, code = self._places[name]
+        if code not in _DTYPES:
+            raise UserError(f"{path} holds {name} as {code}; only {', '.join(_DTYPES)} can be imported")
+        return _DTYPES[code]
+
+    def read(self, name: str) -> torch.Tensor:
+        with _open(self._places[name][0]) as file:
+            return file.get_tensor(name)
+
+
+def _weight_files(directory: Path) -> list[Path]:
+    if (directory / WEIGHTS).exists():
+        return [directory / WEIGHTS]
+    index = directory / WEIGHTS_INDEX
+    if not index.exists():
+        raise UserError(
+            f"{directory} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) are not read; "
+            "transformers' save_pretrained writes them again as safetensors"
+        )
+    with reading(index):
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        if outside := [name for name in names if Path(name).name != name]:
+            raise UserError(f"{index} names {outside[0]!r}, which is not a file beside it")
+    return [directory / name for name in names]
+
+
+def _open(path: Path) -> Any:
+    try:
+        with reading(path):
+            return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
