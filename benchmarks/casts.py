@@ -6,6 +6,7 @@ The copy writes to memory that already exists, and so does our cast "in place"; 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def main() -> None:
     x = torch.randn(args.shape, device=args.device).bfloat16()
     copy = torch.empty_like(x)
 
-    def run(title: str, ours: Work, peer: functools.partial[object] | None = None) -> None:
+    def run(title: str, ours: Work, peer: functools.partial[Any] | None = None) -> None:
         works = {"ours": ours, "copy of the BF16 tensor": lambda: copy.copy_(x)}
         if peer is not None and not args.no_compile:
             torch.compiler.reset()

@@ -16,10 +16,10 @@ FP8_LANES void adam_update(const AdamConstants& c, float decay, F grad, F& maste
 // The compact moments: v in BF16, and m / sqrt(v) in E4M3.
 FP8_LANES F first_moment(F ratio, F v) { return ratio * square_root(v); }
 
-FP8_LANES I ratio_code(F m, I v_code, U noise) {
+FP8_LANES F stored_ratio(F m, I v_code) {
   // Dividing by the stored v, not the exact one, lets first_moment give m back without v's rounding error.
   const F root = square_root(as_float((I)((U)v_code << 16)));
-  return encode_stochastic<E4M3>(root == 0.0f ? as_float(splat(0)) : m / root, noise);
+  return root == 0.0f ? as_float(splat(0)) : m / root;
 }
 
 FP8_SHARED AdamSlot prepared(AdamSlot slot) {

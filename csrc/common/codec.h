@@ -21,7 +21,7 @@ struct Format {
   static constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
   static constexpr int kMaxCode = MaxCode, kInfCode = InfCode, kNanCode = NanCode;
   static constexpr int32_t kRebias = (127 - kBias) << 23;
-  static constexpr int32_t kMinNormal = kRebias + (1 << 23);       // as a magnitude
+  static constexpr int32_t kMinNormal = kRebias + (1 << 23);        // as a magnitude
   static constexpr int32_t kMax = kRebias + (MaxCode << kDropped);  // as a magnitude
 };
 
@@ -98,7 +98,8 @@ FP8_LANES F decode_code(I code) {
   const I bare = code & ((1 << Fmt::kSignBit) - 1);
   const F normal = as_float((bare << Fmt::kDropped) + Fmt::kRebias);
   const I finite = lesser(as_int(normal), as_int(normal + normal - as_float(splat(Fmt::kMinNormal))));
-  const I special = bare > Fmt::kMaxCode + (Fmt::kInfCode != Fmt::kNanCode) ? splat(0x7FC00000) : splat(kInfinity);
+  const I special =
+      bare > Fmt::kMaxCode + (Fmt::kInfCode != Fmt::kNanCode) ? splat(0x7FC00000) : splat(kInfinity);
   return as_float((bare > Fmt::kMaxCode ? special : finite) | (I)((U)code >> Fmt::kSignBit << 31));
 }
 

@@ -1,4 +1,6 @@
 // The fused AdamW step: decode, update, round and encode in one pass over memory.
+#include <type_traits>
+
 #include "cpu/segment.h"
 // The shared arithmetic needs the lane types first.
 #include "common/adamw.h"
@@ -29,15 +31,16 @@ void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, in
   const uint64_t key = slot.key;
   const float decay = slot.decay;
   const StateSegment masters(slot.master, Master, offset, length);
-  const StateSegment firsts(slot.exp_avg, kFirst, offset, length), seconds(slot.exp_avg_sq, kSecond, offset, length);
+  const StateSegment firsts(slot.exp_avg, kFirst, offset, length),
+      seconds(slot.exp_avg_sq, kSecond, offset, length);
   char *const p = masters.data, *const first = firsts.data, *const second = seconds.data;
-  alignas(64) float scratch[kSegment], moments[kSegment];
+  alignas(64) float scratch[kSegment], new_master[kSegment], new_first[kSegment], new_second[kSegment];
   alignas(64) uint32_t master_noise[kSegment], second_noise[kSegment], first_noise[kSegment];
   prefetch_ahead(address(slot.grad, row, col), element_size(slot.grad.dtype));
   const float* grads = read_segment(slot.grad, row, col, length, scratch);
 
-  // Three loops with one square root each. In a single loop the chain of dependent roots and divisions is
-  // longer than the processor's window, and iterations stop overlapping.
+  // Several short loops. In a single one the constants outnumber the registers, and the chain of dependent
+  // roots and divisions is so long that iterations stop overlapping.
   if constexpr (Compact || Master != kF32) {
     for (int i = 0; i < kSegment; i += kLanes) {
       const Noise noise = noise_at(key, index, lane_numbers() + i);
@@ -45,28 +48,36 @@ void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, in
       if constexpr (Compact) {
         store(second_noise + i, noise.second_moment);
         store(first_noise + i, noise.fp8);
-        store(moments + i, first_moment(load_values<kFirst>(first, i), load_values<kSecond>(second, i)));
       }
-    }
-  }
-  for (int i = 0; i < kSegment; i += kLanes) {
-    F master = load_values<Master>(p, i), v = load_values<kSecond>(second, i);
-    F m = Compact ? load<F>(moments + i) : load_values<kFirst>(first, i);
-    adam_update(c, decay, load<F>(grads + i), master, m, v);
-    if constexpr (Master == kF32) store(p + 4 * i, master);
-    if constexpr (Master == kF16) store(p + 2 * i, narrow(encode_stochastic<Half>(master, load<U>(master_noise + i))));
-    if constexpr (Master == kBF16) store(p + 2 * i, narrow(encode_stochastic<BFloat>(master, load<U>(master_noise + i))));
-    if constexpr (Compact) {
-      store(moments + i, m);
-      store(second + 2 * i, narrow(encode_stochastic<BFloat>(v, load<U>(second_noise + i))));
-    } else {
-      store(first + 4 * i, m);
-      store(second + 4 * i, v);
     }
   }
   if constexpr (Compact) {
     for (int i = 0; i < kSegment; i += kLanes)
-      store_bytes(first + i, ratio_code(load<F>(moments + i), widen(load<H>(second + 2 * i)), load<U>(first_noise + i)));
+      store(new_first + i, first_moment(load_values<kFirst>(first, i), load_values<kSecond>(second, i)));
+  }
+  for (int i = 0; i < kSegment; i += kLanes) {
+    F master = load_values<Master>(p, i), v = load_values<kSecond>(second, i);
+    F m = Compact ? load<F>(new_first + i) : load_values<kFirst>(first, i);
+    adam_update(c, decay, load<F>(grads + i), master, m, v);
+    store(Master == kF32 ? static_cast<void*>(p + 4 * i) : new_master + i, master);
+    store(Compact ? static_cast<void*>(new_first + i) : first + 4 * i, m);
+    store(Compact ? static_cast<void*>(new_second + i) : second + 4 * i, v);
+  }
+  if constexpr (Master != kF32) {
+    using Fmt = std::conditional_t<Master == kF16, Half, BFloat>;
+    for (int i = 0; i < kSegment; i += kLanes)
+      store(p + 2 * i, narrow(encode_stochastic<Fmt>(load<F>(new_master + i), load<U>(master_noise + i))));
+  }
+  if constexpr (Compact) {
+    for (int i = 0; i < kSegment; i += kLanes) {
+      const I code = encode_stochastic<BFloat>(load<F>(new_second + i), load<U>(second_noise + i));
+      store(second + 2 * i, narrow(code));
+      store(new_second + i, code);
+    }
+    for (int i = 0; i < kSegment; i += kLanes)
+      store(new_first + i, stored_ratio(load<F>(new_first + i), load<I>(new_second + i)));
+    for (int i = 0; i < kSegment; i += kLanes)
+      store_bytes(first + i, encode_stochastic<E4M3>(load<F>(new_first + i), load<U>(first_noise + i)));
   }
 }
 

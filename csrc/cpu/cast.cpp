@@ -21,7 +21,8 @@ int32_t tensor_amax(Matrix x, const Context& context) {
   flatten_if_possible(x);
   float amax = 0.0f;
   parallel_for(context, segment_count(x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
-    atomic_raise(&amax, x.dtype == kBF16 ? range_amax<uint16_t>(x, first, last) : range_amax<float>(x, first, last));
+    atomic_raise(&amax,
+                 x.dtype == kBF16 ? range_amax<uint16_t>(x, first, last) : range_amax<float>(x, first, last));
   });
   return bits_of(amax);
 }
@@ -69,15 +70,18 @@ void cast_streaming(CastArgs a, const Context& context) {
   const int64_t segments = segment_count(a.x), per_band = a.q.block_rows * segments_per_row(a.x);
   if (a.scaling == kPerBand && per_band <= 4 * kSegmentsPerTask) {
     // Tasks of whole bands read their input the second time from cache.
-    parallel_for(context, segments, ceil_div(kSegmentsPerTask, per_band) * per_band, [&](int64_t first, int64_t last) {
-      measure_bands<Fmt, T>(a, first, last);
-      cast_range<Fmt, T>(a, first, last);
-    });
+    parallel_for(context, segments, ceil_div(kSegmentsPerTask, per_band) * per_band,
+                 [&](int64_t first, int64_t last) {
+                   measure_bands<Fmt, T>(a, first, last);
+                   cast_range<Fmt, T>(a, first, last);
+                 });
     return;
   }
   if (a.scaling == kPerBand)
-    parallel_for(context, segments, kSegmentsPerTask, [&](int64_t i, int64_t end) { measure_bands<Fmt, T>(a, i, end); });
-  parallel_for(context, segments, kSegmentsPerTask, [&](int64_t i, int64_t end) { cast_range<Fmt, T>(a, i, end); });
+    parallel_for(context, segments, kSegmentsPerTask,
+                 [&](int64_t i, int64_t end) { measure_bands<Fmt, T>(a, i, end); });
+  parallel_for(context, segments, kSegmentsPerTask,
+               [&](int64_t i, int64_t end) { cast_range<Fmt, T>(a, i, end); });
 }
 
 template <class Fmt, class T>

@@ -65,8 +65,9 @@ const char* add_squares(const SquaresArgs& a, const Context& context) {
     flatten_if_possible(x);
     // Each range has a partial sum to itself, so threads cannot change the order of additions.
     const int64_t step = greater(kSegmentsPerTask, ceil_div(segment_count(x), kPartialSums));
-    parallel_for(context, segment_count(x), step,
-                 [&](int64_t first, int64_t last) { a.partials[first / step] += range_squares(x, first, last); });
+    parallel_for(context, segment_count(x), step, [&](int64_t first, int64_t last) {
+      a.partials[first / step] += range_squares(x, first, last);
+    });
   }
   return nullptr;
 }

@@ -87,12 +87,16 @@ FP8_LANES I greater(I a, I b) { return (I)_mm256_max_epi32((__m256i)a, (__m256i)
 FP8_LANES F square_root(F x) { return (F)_mm256_sqrt_ps((__m256)x); }
 FP8_LANES I widen(H x) { return (I)_mm256_cvtepu16_epi32((__m128i)x); }
 FP8_LANES H narrow(I x) { return (H)_mm_packus_epi32(low_half((__m256i)x), high_half((__m256i)x)); }
-FP8_LANES H load_signed_bytes(const void* p) { return (H)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(p))); }
+FP8_LANES H load_signed_bytes(const void* p) {
+  return (H)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
 FP8_LANES void store_bytes(void* p, I x) {
   const __m128i words = (__m128i)narrow(x);
   store<int64_t>(p, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
 }
-FP8_LANES void store_bytes(void* p, S x) { store(p, _mm_packus_epi16(low_half((__m256i)x), high_half((__m256i)x))); }
+FP8_LANES void store_bytes(void* p, S x) {
+  store(p, _mm_packus_epi16(low_half((__m256i)x), high_half((__m256i)x)));
+}
 FP8_LANES F from_half(H x) { return (F)_mm256_cvtph_ps((__m128i)x); }
 FP8_LANES H to_half(F x) { return (H)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT); }
 FP8_LANES bool any(I x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }

@@ -33,7 +33,8 @@ static inline void atomic_raise(float* target, int32_t bits) {
   typedef int32_t __attribute__((may_alias)) Bits;
   Bits* word = reinterpret_cast<Bits*>(target);
   int32_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
-  while (seen < bits && !__atomic_compare_exchange_n(word, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  while (seen < bits &&
+         !__atomic_compare_exchange_n(word, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }
 }
 

@@ -16,7 +16,8 @@ FP8_LANES F broadcast(float x) { return as_float(splat(bits_of(x))); }
 
 // The address may lie beyond the array: a prefetch never faults.
 FP8_LANES void prefetch(const void* base, int64_t offset, int bytes) {
-  for (int i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset + i));
+  for (int i = 0; i < bytes; i += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset + i));
 }
 
 FP8_LANES void prefetch_ahead(const void* segment, int element_bytes) {
@@ -51,7 +52,8 @@ FP8_LANES void* padded(void* data, int length, int element_bytes, void* spare) {
 }
 
 // The FP32 values of a segment: in `scratch`, or in the matrix itself if they can be used as they are.
-static inline const float* read_segment(const Matrix& m, int64_t row, int64_t col, int length, float* scratch) {
+static inline const float* read_segment(const Matrix& m, int64_t row, int64_t col, int length,
+                                        float* scratch) {
   char* const start = address(m, row, col);
   if (m.dtype == kF32) return static_cast<const float*>(padded(start, length, 4, scratch));
   alignas(64) char spare[2 * kSegment];
@@ -87,21 +89,25 @@ static inline void write_segment(const Matrix& m, int64_t row, int64_t col, int 
 }
 
 // Casts work on BF16 (as uint16_t) directly, at twice the lanes, and on everything else as float.
-static inline const uint16_t* read_segment(const Matrix& m, int64_t row, int64_t col, int length, uint16_t* scratch) {
-  return static_cast<const uint16_t*>(padded(static_cast<uint16_t*>(m.data) + row * m.cols + col, length, 2, scratch));
+static inline const uint16_t* read_segment(const Matrix& m, int64_t row, int64_t col, int length,
+                                           uint16_t* scratch) {
+  return static_cast<const uint16_t*>(
+      padded(static_cast<uint16_t*>(m.data) + row * m.cols + col, length, 2, scratch));
 }
 
 // Lanes whose maximum is the segment's largest finite magnitude. Adding one to the exponent makes NaN and
 // Inf negative, which drops them from a signed maximum without a comparison.
 FP8_LANES I segment_peak(const float* values) {
   I peak = splat(1 << 23);
-  for (int i = 0; i < kSegment; i += kLanes) peak = greater(peak, (I)((U)magnitude(load<F>(values + i)) + (1 << 23)));
+  for (int i = 0; i < kSegment; i += kLanes)
+    peak = greater(peak, (I)((U)magnitude(load<F>(values + i)) + (1 << 23)));
   return peak - (1 << 23);
 }
 
 FP8_LANES I segment_peak(const uint16_t* values) {
   S peak = S{} + 0x80;
-  for (int i = 0; i < kSegment; i += 2 * kLanes) peak = greater(peak, (S)((load<US>(values + i) & 0x7FFF) + 0x80));
+  for (int i = 0; i < kSegment; i += 2 * kLanes)
+    peak = greater(peak, (S)((load<US>(values + i) & 0x7FFF) + 0x80));
   const I pairs = (I)(peak - 0x80);
   return greater(pairs & ~0xFFFF, (I)((U)pairs << 16));
 }

@@ -56,8 +56,10 @@ struct Tile {
   }
 
   int32_t column_amax(int c) const {
-    if constexpr (sizeof(T) == 2) return int32_t(column_peaks[c]) << 16;
-    else return bits_of(column_peaks[c]);
+    if constexpr (sizeof(T) == 2)
+      return int32_t(column_peaks[c]) << 16;
+    else
+      return bits_of(column_peaks[c]);
   }
 
  private:
@@ -91,11 +93,14 @@ template <class Fmt, class T>
 static void measure_tile(const CastArgs& a, int64_t index) {
   const Tile<T> tile(a.x, index, true);
   if (a.q.data)
-    for (int r = 0; r < tile.height; ++r) atomic_raise(scale_at(a.q, tile.row + r, 0), scale_bits<Fmt>(tile.row_amax[r]));
-  for (int c = 0; c < tile.width; ++c) atomic_raise(scale_at(a.qt, tile.col + c, 0), scale_bits<Fmt>(tile.column_amax(c)));
+    for (int r = 0; r < tile.height; ++r)
+      atomic_raise(scale_at(a.q, tile.row + r, 0), scale_bits<Fmt>(tile.row_amax[r]));
+  for (int c = 0; c < tile.width; ++c)
+    atomic_raise(scale_at(a.qt, tile.col + c, 0), scale_bits<Fmt>(tile.column_amax(c)));
 }
 
-// kPerTensor needs `given`, and kPerBand finished scales. The caller copies a per-tensor scale to the results.
+// kPerTensor needs `given`, and kPerBand finished scales. The caller copies a per-tensor scale to the
+// results.
 template <class Fmt, class T>
 static void cast_tile(const CastArgs& a, int64_t index) {
   const Tile<T> tile(a.x, index, a.qt.data && a.scaling == kPerSegment);

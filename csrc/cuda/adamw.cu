@@ -25,12 +25,14 @@ __global__ void __launch_bounds__(kThreads) adamw_kernel(const __grid_constant__
   const Matrix seconds = shaped_like(slot.grad, slot.exp_avg_sq, compact ? kBF16 : kF32);
   const Place at = place_in_group(slot.grad, blockIdx.x - batch.first_block[which]);
 
-  const RawChunk raw[] = {load_raw(slot.grad, at), load_raw(masters, at), load_raw(firsts, at), load_raw(seconds, at)};
+  const RawChunk raw[] = {load_raw(slot.grad, at), load_raw(masters, at), load_raw(firsts, at),
+                          load_raw(seconds, at)};
   const Chunk grad = values_of(raw[0], slot.grad.dtype);
-  Chunk master = values_of(raw[1], masters.dtype), m = values_of(raw[2], firsts.dtype), v = values_of(raw[3], seconds.dtype);
+  Chunk master = values_of(raw[1], masters.dtype), m = values_of(raw[2], firsts.dtype),
+        v = values_of(raw[3], seconds.dtype);
   const int64_t index = slot.first_index + at.row * slot.full_cols + at.col;
   U master_codes[kChunk], first_codes[kChunk], second_codes[kChunk];
-  FP8_EACH(i, kChunk) {
+  FP8_EACH (i, kChunk) {
     if (compact) m.v[i] = first_moment(m.v[i], v.v[i]);
     adam_update(batch.constants, slot.decay, grad.v[i], master.v[i], m.v[i], v.v[i]);
     const Noise noise = noise_at(slot.key, index, i);
@@ -45,7 +47,8 @@ __global__ void __launch_bounds__(kThreads) adamw_kernel(const __grid_constant__
       master_codes[i] = U(as_int(master.v[i]));
     }
     second_codes[i] = U(compact ? encode_stochastic<BFloat>(v.v[i], noise.second_moment) : as_int(v.v[i]));
-    first_codes[i] = U(compact ? ratio_code(m.v[i], I(second_codes[i]), noise.fp8) : as_int(m.v[i]));
+    first_codes[i] = U(compact ? encode_stochastic<E4M3>(stored_ratio(m.v[i], I(second_codes[i])), noise.fp8)
+                               : as_int(m.v[i]));
   }
   store_codes(masters, at, master_codes);
   store_codes(firsts, at, first_codes);

@@ -12,11 +12,12 @@ template <class Fmt>
 static __global__ void __launch_bounds__(kThreads) measure_stream(const CastArgs a) {
   I amax = 0;
   const int64_t groups = group_count(a.x);
-  for (int64_t first = int64_t(blockIdx.x) * kInFlight; first < groups; first += int64_t(gridDim.x) * kInFlight) {
+  for (int64_t first = int64_t(blockIdx.x) * kInFlight; first < groups;
+       first += int64_t(gridDim.x) * kInFlight) {
     Place at[kInFlight];
     RawChunk raw[kInFlight];
-    FP8_EACH(i, kInFlight) at[i] = place_in_group(a.x, first + i), raw[i] = load_raw(a.x, at[i]);
-    FP8_EACH(i, kInFlight) {
+    FP8_EACH (i, kInFlight) at[i] = place_in_group(a.x, first + i), raw[i] = load_raw(a.x, at[i]);
+    FP8_EACH (i, kInFlight) {
       const I here = chunk_amax(values_of(raw[i], a.x.dtype));
       amax = greater(amax, here);
       if (a.scaling != kPerBand) continue;
@@ -33,11 +34,12 @@ template <class Fmt>
 static __global__ void __launch_bounds__(kThreads) cast_stream(const CastArgs a) {
   Place at[kInFlight];
   RawChunk raw[kInFlight];
-  FP8_EACH(i, kInFlight) at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kInFlight + i), raw[i] = load_raw(a.x, at[i]);
+  FP8_EACH (i, kInFlight)
+    at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kInFlight + i), raw[i] = load_raw(a.x, at[i]);
   F scale = a.scaling == kPerTensor ? *a.given : 1.0f;
   if (a.scaling == kPerTensor && blockIdx.x == 0 && threadIdx.x == 0) *a.q.scale = scale;
   I amax = 0, clipped = 0;
-  FP8_EACH(i, kInFlight) {
+  FP8_EACH (i, kInFlight) {
     const Chunk x = values_of(raw[i], a.x.dtype);
     const I here = chunk_amax(x);
     amax = greater(amax, here);

@@ -19,28 +19,31 @@ struct Tile {
 // Worked out where it is needed: holding it would cost the registers that let two blocks share an SM.
 FP8_LANES I row_amax(const Tile& t, int r) { return group_max<kSegmentThreads>(chunk_amax(t.x[r])); }
 
-FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) { return place_at(m, t.row + t.top + r, t.col + t.left); }
+FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) {
+  return place_at(m, t.row + t.top + r, t.col + t.left);
+}
 
-// Loads the tile, and leaves the maxima of its columns (if asked for) in amax[0..127] and its own in amax[128].
+// Loads the tile, and leaves the maxima of its columns (if asked for) in amax[0..127] and its own in
+// amax[128].
 FP8_LANES void load_tile(const Matrix& x, bool measure_columns, Tile& t, int (&amax)[kSegment + 1]) {
   const U per_row = U(segments_per_row(x));
   t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
   t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
   RawChunk raw[kTileRows];
-  FP8_EACH(r, kTileRows) raw[r] = load_raw(x, place_in_tile(x, t, r));
+  FP8_EACH (r, kTileRows) raw[r] = load_raw(x, place_in_tile(x, t, r));
   if (threadIdx.x <= kSegment) amax[threadIdx.x] = 0;
   __syncthreads();
   I all = 0;
-  FP8_EACH(r, kTileRows) {
+  FP8_EACH (r, kTileRows) {
     t.x[r] = values_of(raw[r], x.dtype);
     all = greater(all, chunk_amax(t.x[r]));
   }
   all = group_max<32>(all);
   if (threadIdx.x % 32 == 0) atomicMax(&amax[kSegment], all);
   if (measure_columns) {
-    FP8_EACH(c, kChunk) {
+    FP8_EACH (c, kChunk) {
       I column = 0;
-      FP8_EACH(r, kTileRows) column = greater(column, finite_magnitude(t.x[r].v[c]));
+      FP8_EACH (r, kTileRows) column = greater(column, finite_magnitude(t.x[r].v[c]));
       atomicMax(&amax[t.left + c], column);
     }
   }
@@ -53,7 +56,7 @@ static __global__ void __launch_bounds__(kTileThreads, 2) measure_tile(const Cas
   __shared__ int amax[kSegment + 1];
   Tile t;
   load_tile(a.x, true, t, amax);
-  FP8_EACH(r, kTileRows) {
+  FP8_EACH (r, kTileRows) {
     const Place at = place_in_tile(a.x, t, r);
     const I scale = scale_bits<Fmt>(row_amax(t, r));
     if (a.q.data && leads_segment(at)) atomic_raise(scale_at(a.q, at.row, 0), scale);
@@ -96,7 +99,7 @@ static __global__ void __launch_bounds__(kTileThreads, 2) cast_tile(const CastAr
 
   if (a.q.data) {
     I clipped = 0;
-    FP8_EACH(r, kTileRows) {
+    FP8_EACH (r, kTileRows) {
       const Place at = place_in_tile(a.x, t, r);
       if (a.scaling == kPerSegment) {
         scale = as_float(scale_bits<Fmt>(row_amax(t, r)));
@@ -112,9 +115,9 @@ static __global__ void __launch_bounds__(kTileThreads, 2) cast_tile(const CastAr
 
   __syncthreads();
   I clipped = 0;
-  FP8_EACH(c, kChunk) {
-    staged[staged_index(t.left + c, t.top / kTileRows)] =
-        encode_word<Fmt>(t.x[0].v[c], t.x[1].v[c], t.x[2].v[c], t.x[3].v[c], column_inverse[t.left + c], clipped);
+  FP8_EACH (c, kChunk) {
+    staged[staged_index(t.left + c, t.top / kTileRows)] = encode_word<Fmt>(
+        t.x[0].v[c], t.x[1].v[c], t.x[2].v[c], t.x[3].v[c], column_inverse[t.left + c], clipped);
   }
   if (!a.q.data) count_clipped(a.saturated, clipped);
   __syncthreads();

@@ -28,7 +28,8 @@ FP8_LANES Place place_at(const Matrix& m, int64_t row, int64_t col) {
 FP8_LANES Place place_in_group(const Matrix& m, int64_t group) {
   const int64_t segment = group * kBlockSegments + threadIdx.x / kSegmentThreads;
   const int64_t row = m.rows == 1 ? 0 : segment / segments_per_row(m);
-  return place_at(m, row, (segment - row * segments_per_row(m)) * kSegment + threadIdx.x % kSegmentThreads * kChunk);
+  return place_at(m, row,
+                  (segment - row * segments_per_row(m)) * kSegment + threadIdx.x % kSegmentThreads * kChunk);
 }
 
 FP8_SHARED int64_t group_count(const Matrix& m) { return ceil_div(segment_count(m), kBlockSegments); }
@@ -62,15 +63,15 @@ FP8_LANES Chunk values_of(const RawChunk& raw, DType dtype) {
   const U w[] = {raw.low.x, raw.low.y, raw.low.z, raw.low.w, raw.high.x, raw.high.y, raw.high.z, raw.high.w};
   Chunk x;
   if (dtype == kBF16) {
-    FP8_EACH(i, kChunk) x.v[i] = as_float(I(i % 2 ? w[i / 2] & 0xFFFF0000u : w[i / 2] << 16));
+    FP8_EACH (i, kChunk) x.v[i] = as_float(I(i % 2 ? w[i / 2] & 0xFFFF0000u : w[i / 2] << 16));
   } else if (dtype == kF32) {
-    FP8_EACH(i, kChunk) x.v[i] = as_float(I(w[i]));
+    FP8_EACH (i, kChunk) x.v[i] = as_float(I(w[i]));
   } else if (dtype == kF16) {
-    FP8_EACH(i, kChunk) x.v[i] = from_half(w[i / 2] >> 16 * (i % 2));
+    FP8_EACH (i, kChunk) x.v[i] = from_half(w[i / 2] >> 16 * (i % 2));
   } else if (dtype == kE4M3) {
-    FP8_EACH(i, kChunk) x.v[i] = from_e4m3(w[i / 4], i % 4) * raw.scale;
+    FP8_EACH (i, kChunk) x.v[i] = from_e4m3(w[i / 4], i % 4) * raw.scale;
   } else {
-    FP8_EACH(i, kChunk) x.v[i] = from_e5m2(w[i / 4], i % 4) * raw.scale;
+    FP8_EACH (i, kChunk) x.v[i] = from_e5m2(w[i / 4], i % 4) * raw.scale;
   }
   return x;
 }
@@ -81,7 +82,8 @@ FP8_LANES Chunk load_chunk(const Matrix& m, const Place& at) { return values_of(
 FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk]) {
   char* p = address(m, at.row, at.col);
   if (m.dtype >= kE4M3) {
-    store8(p, at.count, {c[0] | c[1] << 8 | c[2] << 16 | c[3] << 24, c[4] | c[5] << 8 | c[6] << 16 | c[7] << 24});
+    store8(p, at.count,
+           {c[0] | c[1] << 8 | c[2] << 16 | c[3] << 24, c[4] | c[5] << 8 | c[6] << 16 | c[7] << 24});
   } else if (m.dtype == kF32) {
     store16(p, at.count * 4, {c[0], c[1], c[2], c[3]});
     store16(p + 16, at.count * 4 - 16, {c[4], c[5], c[6], c[7]});
@@ -94,18 +96,18 @@ FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk
 FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
   U codes[kChunk];
   if (m.dtype == kBF16) {
-    FP8_EACH(i, kChunk) codes[i] = U(nearest_bfloat(x.v[i]));
+    FP8_EACH (i, kChunk) codes[i] = U(nearest_bfloat(x.v[i]));
   } else if (m.dtype == kF16) {
-    FP8_EACH(i, kChunk) codes[i] = U(nearest_half(x.v[i]));
+    FP8_EACH (i, kChunk) codes[i] = U(nearest_half(x.v[i]));
   } else {
-    FP8_EACH(i, kChunk) codes[i] = U(as_int(x.v[i]));
+    FP8_EACH (i, kChunk) codes[i] = U(as_int(x.v[i]));
   }
   store_codes(m, at, codes);
 }
 
 FP8_LANES I chunk_amax(const Chunk& x) {
   I amax = 0;
-  FP8_EACH(i, kChunk) amax = greater(amax, finite_magnitude(x.v[i]));
+  FP8_EACH (i, kChunk) amax = greater(amax, finite_magnitude(x.v[i]));
   return amax;
 }
 

@@ -61,7 +61,8 @@ FP8_LANES U encode_word(F a, F b, F c, F d, F inverse_scale, I& clipped) {
   // The instruction would turn Inf into a finite number, and counts nothing.
   U word = 0;
 #pragma unroll 1
-  for (int i = 0; i < 4; ++i, a = b, b = c, c = d) word |= U(encode_nearest<Fmt>(a, inverse_scale, clipped)) << 8 * i;
+  for (int i = 0; i < 4; ++i, a = b, b = c, c = d)
+    word |= U(encode_nearest<Fmt>(a, inverse_scale, clipped)) << 8 * i;
   return word;
 }
 

@@ -9,11 +9,11 @@ constexpr int kDecodeChunks = 2;
 __global__ void __launch_bounds__(kThreads) decode_kernel(const DecodeArgs a) {
   Place at[kDecodeChunks];
   RawChunk raw[kDecodeChunks];
-  FP8_EACH(i, kDecodeChunks) {
+  FP8_EACH (i, kDecodeChunks) {
     at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kDecodeChunks + i);
     raw[i] = load_raw(a.x, at[i]);
   }
-  FP8_EACH(i, kDecodeChunks) store_chunk(a.out, at[i], values_of(raw[i], a.x.dtype));
+  FP8_EACH (i, kDecodeChunks) store_chunk(a.out, at[i], values_of(raw[i], a.x.dtype));
 }
 
 __global__ void __launch_bounds__(kThreads) decode_sum_kernel(const DecodeSumArgs a) {
@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kThreads) decode_sum_kernel(const DecodeSumArg
     message.data = static_cast<char*>(message.data) + a.data_stride;
     message.scale += a.scale_stride;
     const Chunk x = load_chunk(message, at);
-    FP8_EACH(i, kChunk) total.v[i] += x.v[i];
+    FP8_EACH (i, kChunk) total.v[i] += x.v[i];
   }
-  FP8_EACH(i, kChunk) total.v[i] *= float(a.multiplier);
+  FP8_EACH (i, kChunk) total.v[i] *= float(a.multiplier);
   store_chunk(a.out, at, total);
 }
 

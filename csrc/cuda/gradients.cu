@@ -11,14 +11,16 @@ __global__ void __launch_bounds__(kThreads) accumulate_kernel(const AccumulateAr
   Chunk total = load_chunk(a.x, at);
   if (!a.overwrite) {
     const Chunk old = load_chunk(a.acc, at);
-    FP8_EACH(i, kChunk) total.v[i] += old.v[i];
+    FP8_EACH (i, kChunk) total.v[i] += old.v[i];
   }
-  const F scale = as_float(scale_bits<E4M3>(group_max<kSegmentThreads>(chunk_amax(total)))), inverse = 1.0f / scale;
+  const F scale = as_float(scale_bits<E4M3>(group_max<kSegmentThreads>(chunk_amax(total)))),
+          inverse = 1.0f / scale;
   __syncwarp();  // the segment's old scale has been read by all of its threads
   if (leads_segment(at)) *scale_at(a.acc, at.row, at.col) = scale;
   U codes[kChunk];
-  FP8_EACH(i, kChunk) {
-    codes[i] = U(encode_stochastic<E4M3>(total.v[i] * inverse, noise_at(a.key, at.row * a.acc.cols + at.col, i).fp8));
+  FP8_EACH (i, kChunk) {
+    codes[i] = U(
+        encode_stochastic<E4M3>(total.v[i] * inverse, noise_at(a.key, at.row * a.acc.cols + at.col, i).fp8));
   }
   store_codes(a.acc, at, codes);
 }
@@ -40,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) squares_kernel(const __grid_constant
     const Matrix x = a.tensors[t];
     for (int64_t group = blockIdx.x; group < group_count(x); group += gridDim.x) {
       const Chunk chunk = load_chunk(x, place_in_group(x, group));
-      FP8_EACH(i, kChunk) sum += double(chunk.v[i]) * double(chunk.v[i]);
+      FP8_EACH (i, kChunk) sum += double(chunk.v[i]) * double(chunk.v[i]);
     }
   }
   sums[threadIdx.x] = sum;

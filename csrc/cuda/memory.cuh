@@ -6,11 +6,14 @@
 
 namespace fp8::cuda {
 
-FP8_LANES bool aligned(const void* p, int bytes) { return (reinterpret_cast<uintptr_t>(p) & (bytes - 1)) == 0; }
+FP8_LANES bool aligned(const void* p, int bytes) {
+  return (reinterpret_cast<uintptr_t>(p) & (bytes - 1)) == 0;
+}
 
 FP8_LANES uint2 load8(const char* p, int bytes) {
   if (bytes >= 8 && aligned(p, 8)) return *reinterpret_cast<const uint2*>(p);
-  if (bytes >= 8 && aligned(p, 4)) return {*reinterpret_cast<const U*>(p), *reinterpret_cast<const U*>(p + 4)};
+  if (bytes >= 8 && aligned(p, 4))
+    return {*reinterpret_cast<const U*>(p), *reinterpret_cast<const U*>(p + 4)};
   uint64_t bits = 0;
 #pragma unroll 1
   for (int i = lesser(bytes, 8) - 1; i >= 0; --i) bits = bits << 8 | uint8_t(p[i]);
@@ -47,7 +50,8 @@ FP8_LANES void store16(char* p, int bytes, uint4 v) {
     return;
   }
 #pragma unroll 1
-  for (int offset = 0; offset < 16; offset += 8, v.x = v.z, v.y = v.w) store8(p + offset, bytes - offset, {v.x, v.y});
+  for (int offset = 0; offset < 16; offset += 8, v.x = v.z, v.y = v.w)
+    store8(p + offset, bytes - offset, {v.x, v.y});
 }
 
 }  // namespace fp8::cuda

@@ -24,7 +24,8 @@ FP8_LANES F square_root(F x) { return __fsqrt_rn(x); }
 template <int Width>
 FP8_LANES I group_max(I x) {
 #pragma unroll
-  for (int distance = Width / 2; distance > 0; distance /= 2) x = greater(x, __shfl_xor_sync(0xFFFFFFFFu, x, distance));
+  for (int distance = Width / 2; distance > 0; distance /= 2)
+    x = greater(x, __shfl_xor_sync(0xFFFFFFFFu, x, distance));
   return x;
 }
 
@@ -41,7 +42,8 @@ FP8_LANES void warp_raise(float* target, I bits) {
 }
 
 FP8_LANES void count_clipped(int64_t* counter, I clipped) {
-  if (counter && clipped) atomicAdd(reinterpret_cast<unsigned long long*>(counter), (unsigned long long)clipped);
+  if (counter && clipped)
+    atomicAdd(reinterpret_cast<unsigned long long*>(counter), (unsigned long long)clipped);
 }
 
 // Queues work on the caller's stream, with the caller's device current. It stops at the first error.
@@ -60,11 +62,15 @@ class Queue {
   void launch(void (*kernel)(Args), int64_t blocks, int threads, Args args) {
     void* pointers[] = {&args};
     if (status_ == cudaSuccess && blocks > INT32_MAX) status_ = cudaErrorInvalidConfiguration;
-    if (status_ == cudaSuccess) status_ = cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), pointers, 0, stream_);
+    if (status_ != cudaSuccess) return;
+    // CUDA 12.1 cannot deduce the function type.
+    status_ =
+        cudaLaunchKernel<void(Args)>(kernel, dim3(unsigned(blocks)), dim3(threads), pointers, 0, stream_);
   }
 
   void zero_scales(const Matrix& m) {
-    if (status_ == cudaSuccess && m.data) status_ = cudaMemsetAsync(m.scale, 0, scale_count(m) * sizeof(float), stream_);
+    if (status_ == cudaSuccess && m.data)
+      status_ = cudaMemsetAsync(m.scale, 0, scale_count(m) * sizeof(float), stream_);
   }
 
   const char* error() const { return status_ == cudaSuccess ? nullptr : cudaGetErrorString(status_); }

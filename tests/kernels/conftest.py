@@ -15,6 +15,15 @@ else:
     EVERY = [("cpu", "reference"), *NATIVE]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On small tensors and a busy machine, torch's threads mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=EVERY, ids="-".join)
 def device(request):
     """A device, once for each set of kernels that this machine can run on it."""

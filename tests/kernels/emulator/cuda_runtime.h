@@ -14,8 +14,12 @@
 #define __shared__ static
 
 // Aligned as on a GPU, so that the alignment sanitizer refuses what the hardware would.
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
 
 struct dim3 {
   unsigned x;
@@ -32,22 +36,41 @@ void emulate_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* 
 inline void atomicMax(int* target, int value) { *target = *target < value ? value : *target; }
 inline void atomicAdd(unsigned long long* target, unsigned long long value) { *target += value; }
 
-inline float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
-inline int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
+inline float __int_as_float(int bits) {
+  float x;
+  memcpy(&x, &bits, 4);
+  return x;
+}
+inline int __float_as_int(float x) {
+  int bits;
+  memcpy(&bits, &x, 4);
+  return bits;
+}
 inline float __fsqrt_rn(float x) { return sqrtf(x); }
 
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid launch configuration"; }
-inline cudaError_t cudaGetDevice(int* device) { *device = 0; return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t size, cudaStream_t) { memset(p, byte, size); return cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t size, cudaStream_t) {
+  memset(p, byte, size);
+  return cudaSuccess;
+}
 
 template <class Args>
-cudaError_t cudaLaunchKernel(void (*kernel)(Args), dim3 grid, dim3 block, void** args, size_t, cudaStream_t) {
+void call_kernel(void (*kernel)(Args), void* args) {
+  kernel(*static_cast<Args*>(args));
+}
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** args, size_t, cudaStream_t) {
   if (grid.x == 0 || block.x == 0 || block.x > 1024 || block.x % 32) return cudaErrorInvalidConfiguration;
-  auto call = [&] { kernel(*static_cast<Args*>(args[0])); };
+  auto call = [&] { call_kernel(kernel, args[0]); };
   emulate_grid(grid.x, block.x, [](void* data) { (*static_cast<decltype(call)*>(data))(); }, &call);
   return cudaSuccess;
 }
