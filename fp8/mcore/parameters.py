@@ -17,6 +17,11 @@ from fp8.optim.parameter_state import Storage
 from fp8.recipes import Recipe
 
 EMBEDDING = "embedding.word_embeddings.weight"
+# Transformer Engine keeps a norm inside the linear that follows it. State has one name whichever layers run.
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,8 @@ def place(name: str, param: nn.Parameter, tensor_parallel: Link, tied: bool) -> 
     shape = list(param.shape)
     duplicate = tied and name == "output_layer.weight"
     name = EMBEDDING if duplicate else name
+    for fused, apart in _FUSED_NORMS.items():
+        name = name.replace(fused, apart)
     if not getattr(param, "tensor_model_parallel", False):
         return Placement(name, tuple(shape))
     dim, stride = param.partition_dim, param.partition_stride  # type: ignore[attr-defined]

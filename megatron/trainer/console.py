@@ -45,7 +45,7 @@ class Console:
             "device": f"{name}, {config.world_size} rank{'s' * (config.world_size > 1)} over {self._rank.backend}",
             "layout": self._layout(),
             "kernels": kernels.describe(device),
-            "GEMMs": self._gemms(),
+            "GEMMs": self._gemms() + "; in Transformer Engine's layers" * config.precision.uses_te,
             "links": self._links(),
             "state": self._state(),
         }
@@ -145,6 +145,8 @@ class Console:
             "pp": (links.pp, "FP8" if links.pp.fp8 else wide),
             "dp": (links.dp, "FP8" if links.dp.fp8 else gradients),
         }
+        if self._config.precision.uses_te:
+            described["tp"] = (links.tp_reduce, "Transformer Engine's own and not counted")
         return ", ".join(
             f"{name} {text if link.size > 1 else 'unused'}" for name, (link, text) in described.items()
         )
@@ -152,7 +154,8 @@ class Console:
     def _state(self) -> str:
         precision = self._config.precision
         compact = precision.compact_state
-        weights = "FP8" if precision.fp8_param_gather else "FP16" if compact else self._wide()
+        in_fp16 = compact and not precision.uses_te  # its layers want weights of the activations' type
+        weights = "FP8" if precision.fp8_param_gather else "FP16" if in_fp16 else self._wide()
         rest = "FP16 masters, FP8 and BF16 moments" if compact else "FP32 masters and moments"
         level = f"{precision.fp8_opt_level}: " if precision.fp8_opt_level else ""
         return f"{level}{weights} weights, {str(precision.main_grads_dtype).upper()} gradients, {rest}"

@@ -13,6 +13,7 @@ from fp8.mcore import Links, block_spec
 from fp8.mcore.models import BertModel, GPTModel
 from fp8.mcore.optimizer import DistributedAdamW, Sharding
 from fp8.mcore.parameters import StatePrecision
+from megatron.trainer import te_layers
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.errors import UserError
@@ -51,6 +52,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
     gelu = (
         functools.partial(nn.functional.gelu, approximate="tanh") if model.openai_gelu else nn.functional.gelu
     )
+    te_fp8 = config.precision.uses_te and gemm_mode(config.precision, device) in ("native", "emulated")
     return TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
@@ -86,16 +88,22 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         # Together these make Megatron's layers follow the default device, and leave their weights unwritten.
         use_cpu_initialization=True,
         perform_initialization=False,
+        **(te_layers.fp8_settings(config.precision) if te_fp8 else {}),
     )
 
 
 def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch.device) -> list[Any]:
     """One model per virtual stage, on the meta device, with the GEMMs that `device` can run."""
     model, precision = config.model, config.precision
+    if precision.uses_te:
+        te_layers.check(config, device)
     recipe = make_recipe(precision) if gemm_mode(precision, device) in ("native", "emulated") else None
     plain = precision.plain_layers(model.num_layers)
     if model.family == "gpt":
-        rope: dict[str, Any] = {"rope_scaling": model.use_rope_scaling, "rope_scaling_factor": model.rope_scaling_factor}
+        rope: dict[str, Any] = {
+            "rope_scaling": model.use_rope_scaling,
+            "rope_scaling_factor": model.rope_scaling_factor,
+        }
         make: Any = functools.partial(GPTModel, rotary_base=model.rotary_base, **rope)
     else:
         make = functools.partial(BertModel, add_binary_head=model.bert_binary_head)
@@ -106,14 +114,11 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
     for index in range(count or 1):
         vp_stage = index if count else None
         with quiet_megatron(), torch.device("meta"):
-            spec = block_spec(
-                shared,
-                links,
-                recipe,
-                causal=model.family == "gpt",
-                vp_stage=vp_stage,
-                in_fp8=lambda n: n not in plain,
-            )
+            place: dict[str, Any] = {"causal": model.family == "gpt", "vp_stage": vp_stage}
+            if precision.uses_te:
+                spec = te_layers.block_spec(shared, **place)
+            else:
+                spec = block_spec(shared, links, recipe, in_fp8=lambda n: n not in plain, **place)
             chunk = make(
                 config=shared,
                 transformer_layer_spec=spec,

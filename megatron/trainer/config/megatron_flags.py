@@ -79,7 +79,6 @@ _STATE = "choose the optimizer's precision with --fp8-opt-level"
 # flag: (the values at which it changes nothing, the way forward from any other)
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--optimizer": (("adam",), "the optimizer is AdamW; give adam"),
-    "--transformer-impl": (("local",), "only this trainer's own layers are supported; give local"),
     "--context-parallel-size": (("1",), "context parallelism is not supported; use --sequence-parallel"),
     "--expert-model-parallel-size": (("1",), _NO_EXPERTS),
     "--expert-tensor-parallel-size": (("1",), _NO_EXPERTS),

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from megatron.trainer.config.flags import flag
 from megatron.trainer.errors import UserError
 
+TE_FLAG = "--transformer-impl transformer_engine"
+
 
 @dataclass
 class PrecisionConfig:
@@ -52,6 +54,11 @@ class PrecisionConfig:
     first_last_layers_bf16: bool = flag(False, "keep the first and last layers' GEMMs out of FP8")
     num_layers_at_start_in_bf16: int = flag(1, "how many first layers that is", at_least=0)
     num_layers_at_end_in_bf16: int = flag(1, "how many last layers that is", at_least=0)
+    transformer_impl: str = flag(
+        "local",
+        "whose linear layers and norms to use: ours, or NVIDIA's",
+        choices=["local", "transformer_engine"],
+    )
 
     def __post_init__(self) -> None:
         if self.fp8_opt_level == "none":
@@ -64,13 +71,20 @@ class PrecisionConfig:
         self.bf16 |= level is not None
         self.fp8_param_gather |= level == "O3"
         self.fp8_format = self.fp8_format or ("hybrid" if level else "none")
-        self.fp8_comm = self.fp8_comm or (("tp", "pp", "dp") if level else ("none",))
+        preset = ("pp", "dp") if self.uses_te else ("tp", "pp", "dp")
+        self.fp8_comm = self.fp8_comm or (preset if level else ("none",))
         self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
+        if self.uses_te:
+            self._check_te()
         if self.fp8_param_gather and self.fp8_recipe == "rowwise":
             raise UserError(
                 f"{'--fp8-opt-level O3' if level == 'O3' else '--fp8-param-gather'} holds weights in FP8, which "
                 "--fp8-recipe rowwise cannot transpose exactly; use blockwise or tensorwise, or level O2"
             )
+
+    @property
+    def uses_te(self) -> bool:
+        return self.transformer_impl == "transformer_engine"
 
     @property
     def fp8_gemms(self) -> bool:
@@ -90,3 +104,20 @@ class PrecisionConfig:
             return frozenset()
         inner = range(self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16)
         return frozenset(range(num_layers)) - frozenset(inner)
+
+    def _check_te(self) -> None:
+        held = "--fp8-opt-level O3" if self.fp8_opt_level == "O3" else "--fp8-param-gather"
+        recipe = self.fp8_recipe if self.fp8_gemms else None
+        refusals = {
+            f"{held}: its layers cannot read our FP8 weights; use level O2": self.fp8_param_gather,
+            "--fp8-comm tp or tp-gather: its layers make their own TP collectives; give pp and dp alone": any(
+                link.startswith("tp") for link in self.fp8_comm
+            ),
+            "--fp8-recipe rowwise: it has no such recipe; use tensorwise or blockwise": recipe == "rowwise",
+            "--fp8-recipe delayed: checkpoints would lack its amax history, so a resumed run would start with "
+            "wrong scales; use tensorwise or blockwise": recipe == "delayed",
+            "--main-grads-dtype fp8: only our layers accumulate in it; use bf16": self.main_grads_dtype
+            == "fp8",
+        }
+        if refused := [text for text, applies in refusals.items() if applies]:
+            raise UserError(f"{TE_FLAG} cannot be used with " + "; nor with ".join(refused))

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from fp8.comm.hosts import host_name
+from megatron.trainer import te_layers
 from megatron.trainer.config.doctor import DoctorOptions
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.doctor import stragglers
@@ -70,7 +71,10 @@ def examine(config: RunConfig, rank: Rank, options: DoctorOptions, has_model: bo
         backend=rank.backend,
         checks=checks,
         timings=timings,
-        fp8_comm=links_that_pay(timings),
+        # Transformer Engine's layers do not use our TP link.
+        fp8_comm=links_that_pay(
+            {k: v for k, v in timings.items() if k != "tp" or not config.precision.uses_te}
+        ),
         failures=_failures(everyone) + slow * options.fail_on_slow_host,
         warnings=_differences(everyone) + slow * (not options.fail_on_slow_host),
     )
@@ -80,8 +84,10 @@ def _check_device(config: RunConfig, device: torch.device, options: DoctorOption
     failures = {}
     try:
         gemm_mode(config.precision, device)
+        if config.precision.uses_te:
+            te_layers.check(config, device)
     except UserError as error:
-        failures["the FP8 GEMM"] = str(error)
+        failures["the choice of GEMMs"] = str(error)
     if options.check_kernels:
         from fp8.kernels.selfcheck import check_kernels
 

@@ -86,6 +86,7 @@ def _vocabulary(config: TokenizerConfig) -> tuple[int, list[str]]:
 
 def _remarks(config: RunConfig, cluster: Cluster) -> list[str]:
     remarks = {
+        "activations, tp and time are those of our layers, not Transformer Engine's": config.precision.uses_te,
         f"the {cluster.gpu} has no FP8 tensor cores, so its GEMMs stay 16-bit": cluster.kind.fp8_tflops
         is None,
         "the figures are for a step at the full --global-batch-size": bool(config.training.rampup_batch_size),

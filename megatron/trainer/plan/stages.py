@@ -164,7 +164,7 @@ class Stage:
         compact, grads = precision.compact_state, precision.main_grads_dtype
         master = torch.float16 if compact else torch.float32
         grad = torch.float32 if grads == "fp32" else torch.bfloat16
-        if layer is None:
+        if layer is None or precision.uses_te:
             return Storage(self.dtype, grad, master, compact)
         grad = E4M3.dtype if grads == "fp8" else grad
         if precision.fp8_param_gather and layer not in self._plain:

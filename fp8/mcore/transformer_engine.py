@@ -1,0 +1,88 @@
+"""Megatron Core's Transformer Engine linears and norms, made ready for `DistributedAdamW`.
+
+They make their own TP collectives, which no `Link` carries or counts, and take their FP8 recipe from
+`config.fp8`. Attention stays ours: Transformer Engine's causal attention ignores the mask between documents.
+Import this module only where Transformer Engine is installed.
+"""
+
+import copy
+import functools
+from typing import Any
+
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import (
+    TransformerBlock,
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import nn
+
+from fp8.mcore.attention import Attention
+from fp8.mcore.norm import Norm
+
+
+class NormAndColumnParallelLinear(te.TELayerNormColumnParallelLinear):
+    def __init__(self, *sizes: int, config: TransformerConfig, **arguments: Any) -> None:
+        super().__init__(*sizes, config=_on_meta(config), **arguments)
+        _mark(self, {"weight": 0, "bias": 0}, arguments.get("stride", 1), config)
+
+
+class RowParallelLinear(te.TERowParallelLinear):
+    def __init__(self, *sizes: int, config: TransformerConfig, **arguments: Any) -> None:
+        super().__init__(*sizes, config=_on_meta(config), **arguments)
+        _mark(self, {"weight": 1}, 1, config)
+
+
+def block_spec(config: TransformerConfig, *, causal: bool = True, vp_stage: int | None = None) -> ModuleSpec:
+    """As `fp8.mcore.block_spec`. The layers' parameters are on the meta device."""
+    if config.gradient_accumulation_fusion:
+        raise ValueError(
+            "gradient_accumulation_fusion would write gradients past the reducer; leave it unset"
+        )
+    layers = [_layer_spec(causal)] * get_num_layers_to_build(config, vp_stage)
+    return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(layers, layer_norm=Norm))
+
+
+def _layer_spec(causal: bool) -> ModuleSpec:
+    column, row = NormAndColumnParallelLinear, RowParallelLinear
+    attention = ModuleSpec(
+        module=SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
+        submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=Attention, linear_proj=row),
+    )
+    mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
+        mlp: Any = functools.partial(MLP.as_mlp_submodule, submodules=mlp_parts)
+    else:
+        mlp = ModuleSpec(module=MLP, submodules=mlp_parts)
+    parts = TransformerLayerSubmodules(
+        self_attention=attention, self_attn_bda=get_bias_dropout_add, mlp=mlp, mlp_bda=get_bias_dropout_add
+    )
+    return ModuleSpec(module=TransformerLayer, submodules=parts)
+
+
+def _on_meta(config: TransformerConfig) -> TransformerConfig:
+    """These layers name their device instead of following the default one."""
+    config = copy.copy(config)
+    config.use_cpu_initialization, config.init_model_with_meta_device = False, True
+    return config
+
+
+def _mark(layer: nn.Module, split_dims: dict[str, int], stride: int, config: TransformerConfig) -> None:
+    """Says how each parameter lies over the TP ranks, which Transformer Engine leaves out on the meta device.
+
+    Unmarked, a shard would pass for a replica, and a norm's gradient would lack the other ranks' tokens.
+    """
+    param: Any
+    for name, param in layer.named_parameters(recurse=False):
+        param.tensor_model_parallel = name in split_dims
+        param.partition_dim = split_dims.get(name, -1)
+        param.partition_stride = stride if name in split_dims else 1
+        param.sequence_parallel = config.sequence_parallel and name not in split_dims
