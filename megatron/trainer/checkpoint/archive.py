@@ -65,12 +65,13 @@ class Archive:
                     name = info.filename.partition("/")[2]
                     self.records[name] = Segment(path, start + position, info.file_size, info.CRC)
             pickled = self.records["data.pkl"]
+            # One wrong byte can make an unpickler ask for any amount of memory.
+            _verify(pickled)
             self.value = read_pickle(os.pread(file.fileno(), pickled.length, pickled.start))
 
     def verify(self) -> None:
         for record in self.records.values():
-            if record.crc32:  # torch writes 0 when told to skip checksums
-                record.verify()
+            _verify(record)
 
     def extent(self, tensor: Any) -> Extent:
         """Locates a tensor that was found in `value`."""
@@ -94,6 +95,11 @@ class Archive:
             if max(last + 1, math.prod(shape)) * dtype.itemsize > record.length:
                 raise ValueError(f"a tensor of shape {list(shape)} is larger than its data")
             return Extent(self.path, record.start + first * dtype.itemsize, dtype, shape, stride)
+
+
+def _verify(record: Segment) -> None:
+    if record.crc32:  # torch writes 0 when told to skip checksums
+        record.verify()
 
 
 class _Window(io.RawIOBase):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from megatron.trainer.checkpoint.files import Damaged, FileRecord, path_inside, reading, write_file
 from megatron.trainer.checkpoint.schema import Layout
+from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.errors import UserError
 
@@ -87,6 +88,14 @@ def typed(record_type: type[Record], values: Mapping[str, Any]) -> Record:
         if not isinstance(values[name], (*allowed, int) if float in allowed else allowed):
             raise TypeError(f"{name} is {values[name]!r}")
         chosen[name] = values[name]
+    for entry in dataclasses.fields(record_type):  # type: ignore[arg-type]
+        spec, value = entry.metadata.get("flag"), chosen.get(entry.name, entry.default)
+        if spec is None or value == entry.default:
+            continue
+        if (spec.choices and value not in spec.choices) or (
+            spec.at_least is not None and value < spec.at_least
+        ):
+            raise ValueError(f"{flag_name(entry.name)} {value} is not supported")
     return record_type(**chosen)
 
 

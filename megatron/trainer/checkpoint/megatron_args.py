@@ -69,7 +69,10 @@ def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> Mo
         values.setdefault("norm_epsilon", values["layernorm_epsilon"])
     if values.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
-    return typed(ModelConfig, values)
+    try:
+        return typed(ModelConfig, values)
+    except (TypeError, ValueError, UserError) as error:
+        raise UserError(f"the model of {directory} cannot be built here: {error}") from None
 
 
 def layout_from_args(args: Mapping[str, Any]) -> Layout:

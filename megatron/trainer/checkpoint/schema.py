@@ -15,7 +15,8 @@ from megatron.trainer.config.parallel import ParallelConfig
 
 Shape = tuple[int, ...]
 
-BAND_ELEMENTS = 1 << 23
+# 16 MB of FP32: from 32 MB up, malloc maps fresh pages for every band instead of reusing them.
+BAND_ELEMENTS = 1 << 22
 
 EXP_AVG = "optimizer.state.exp_avg."
 # m / sqrt(v) in E4M3. It has its own name so that no other tool can take it for m.

@@ -1,6 +1,7 @@
 """Builds a checkpoint from a Hugging Face model, with one of its tensors in memory at a time."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,10 @@ def _tensors(
             )
             positions = build(_POSITIONS).float() + types[0].float()
             tensors[_POSITIONS] = _Converted(tuple(positions.shape), torch.float32, positions.clone)
+    if in_layers := [name for name in unused if re.search(r"\.\d+\.", name)]:
+        raise UserError(
+            f"{source} has the tensor {min(in_layers)}, which its config.json leaves no place for"
+        )
     if unused:
         notify(f"left out {len(unused)} tensors that the language model does not use, such as {min(unused)}")
     return tensors
