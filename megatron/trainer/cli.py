@@ -35,6 +35,13 @@ def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None)
     except UserError as error:
         say_once(f"error: {error}")
         sys.exit(2)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        print(
+            "error: this megatron-core imports triton even on a CPU; run pip install triton", file=sys.stderr
+        )
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

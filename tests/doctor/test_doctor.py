@@ -173,7 +173,6 @@ def test_the_test_values_add_up_and_survive_fp8_for_many_ranks():
         )
 
 
-@pytest.mark.slow
 def test_under_torchrun():
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = [sys.executable, *launch, "-m", "megatron.trainer.cli", "doctor"]
