@@ -6,6 +6,7 @@ or die of the signal. It kills a rank that stays frozen, and adds no traceback t
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ _POLL_SECONDS = 0.2
 _REPORT_SECONDS = 10
 # After a signal, how long torchrun may wait for other hosts once this one's ranks have left.
 _FAREWELL_SECONDS = 30
+# Ctrl-C asks for no save, and a rank that is waiting for another cannot even see it.
+_INTERRUPT_SECONDS = 10
 
 
 class Supervisor:
@@ -53,18 +56,20 @@ class Supervisor:
         thread = threading.Thread(target=self._run_agent, args=(agent,), daemon=True)
         thread.start()
         told: set[psutil.Process] = set()
-        passed_on, last_worker_seen = 0, time.monotonic()
+        passed_on, last_worker_seen, deadline = 0, time.monotonic(), math.inf
         while thread.is_alive():
             signals, workers = list(self._signals), _workers()
             if signals and not passed_on:
                 told = set(workers)
             for number in signals[passed_on:]:
                 _send(workers, _PASSED_ON[number])
+                if _PASSED_ON[number] == signal.SIGINT:
+                    deadline = min(deadline, time.monotonic() + _INTERRUPT_SECONDS)
             passed_on = len(signals)
             if workers:
                 last_worker_seen = time.monotonic()
             # Nothing to save before the first workers, nor in those that a restart brings after the signal.
-            is_over = not told or time.monotonic() - last_worker_seen > _FAREWELL_SECONDS
+            is_over = not told or time.monotonic() > min(deadline, last_worker_seen + _FAREWELL_SECONDS)
             if signals and (is_over or not told.issuperset(workers)):
                 _send(_workers(), signal.SIGKILL)
                 return signals[0]

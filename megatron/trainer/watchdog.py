@@ -33,6 +33,7 @@ _BEAT_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 3.0
 _REPORT_SECONDS = 10.0
 _MOST_ACTIVITIES = 8
+_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Watchdog:
         """Tells all ranks, and exits without Python's teardown, which would wait for them."""
         self._main_has_failed = True
         if isinstance(error, KeyboardInterrupt):
-            self._end(Failure(self._rank, "interrupted", 130))
+            self._end(Failure(self._rank, "interrupted", _INTERRUPTED))
         if isinstance(error, UserError):
             is_loss = error.__cause__ is not None and _failed_collective(error.__cause__) is not None
             self._end(Failure(self._rank, str(error), 1 if is_loss else 2, needs_roll_call=is_loss))
@@ -142,7 +143,11 @@ class Watchdog:
             failure, spread = self._failure, len(set(self._hosts)) > 1
             origin = f"\n(reported by {self._name(failure.rank)})" if spread else ""
             # Slurm gathers all hosts' output in one file. By hand, each has its own terminal.
-            if failure.status != 130 and (failure.rank == self._rank or "SLURM_STEP_ID" not in os.environ):
+            is_news = failure.rank == self._rank or "SLURM_STEP_ID" not in os.environ
+            is_own_ctrl_c = (
+                failure.status == _INTERRUPTED and self._hosts[failure.rank] == self._hosts[self._rank]
+            )
+            if is_news and not is_own_ctrl_c:
                 say_once(f"error: {failure.text}{origin}")
             sys.stdout.flush()
             if spread or "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -184,7 +189,9 @@ def _siblings(meeting: Meeting, own: int) -> dict[int, int]:
     """The process of each rank with the same launcher. NCCL may never notice that one has died."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return {}
-    return {rank: pid for rank, pid in enumerate(meeting.pids) if meeting.hosts[rank] == meeting.hosts[own]}
+    here = {rank: pid for rank, pid in enumerate(meeting.pids) if meeting.hosts[rank] == meeting.hosts[own]}
+    # A wrapper may have put each rank in a container of its own, from which it cannot see the others.
+    return {rank: pid for rank, pid in here.items() if psutil.pid_exists(pid)}
 
 
 def _failed_collective(error: BaseException) -> str | None:
