@@ -27,7 +27,7 @@ function(add_variant name)
 endfunction()
 
 function(add_cpu_variant name vector_bytes)
-  add_variant(${name} cpu/cast.cpp cpu/decode.cpp cpu/gradients.cpp cpu/adamw.cpp)
+  add_variant(${name} cpu/cast.cpp cpu/decode.cpp cpu/gradients.cpp cpu/adamw.cpp cpu/statistics.cpp)
   target_compile_definitions(${name} PRIVATE FP8_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE ${ARGN})
   # The intrinsics' header takes longer to parse than the kernels, so it is read once.
@@ -53,7 +53,7 @@ if(FP8_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
-  add_variant(cuda cuda/cast.cu cuda/decode.cu cuda/gradients.cu cuda/adamw.cu)
+  add_variant(cuda cuda/cast_produced.cu cuda/cast.cu cuda/decode.cu cuda/gradients.cu cuda/adamw.cu)
   string(APPEND CMAKE_CUDA_FLAGS " --fmad=false ${FP8_CUDA_FLAGS}")
   # A private copy of the runtime cannot clash with torch's, and lets the library load without a GPU.
   set_target_properties(fp8_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static

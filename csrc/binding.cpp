@@ -4,16 +4,24 @@
 #include "common/api.h"
 
 namespace fp8 {
-namespace portable { extern const Backend backend; }
-namespace avx2 { extern const Backend backend; }
-namespace avx512 { extern const Backend backend; }
-namespace cuda { extern const Backend backend; }
+namespace portable {
+extern const Backend backend;
+}
+namespace avx2 {
+extern const Backend backend;
+}
+namespace avx512 {
+extern const Backend backend;
+}
+namespace cuda {
+extern const Backend backend;
+}
 }  // namespace fp8
 
 #define FP8_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised, here and in fp8/kernels/library.py, with every change to common/api.h.
-FP8_EXPORT int fp8_interface_version() { return 1; }
+FP8_EXPORT int fp8_interface_version() { return 2; }
 
 // Null if the variant was not built, or if this CPU cannot run it.
 FP8_EXPORT const fp8::Backend* fp8_backend(const char* name) {

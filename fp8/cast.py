@@ -27,6 +27,7 @@ from fp8.kernels.operand import (
     signed_key,
     write_back,
 )
+from fp8.kernels.producers import Produced, Production
 from fp8.kernels.rounding import scale_for
 from fp8.scaled_tensor import ScaledTensor, operand_of
 
@@ -34,6 +35,7 @@ __all__ = [
     "accumulate",
     "decode_sum",
     "finite_amax",
+    "normalized",
     "quantize",
     "quantize_both",
     "quantize_transposed",
@@ -42,7 +44,7 @@ __all__ = [
 
 
 def quantize(
-    x: Tensor | ScaledTensor,
+    x: Tensor | ScaledTensor | Produced,
     format: Format,
     block: Block | None = None,
     *,
@@ -63,7 +65,7 @@ def quantize(
 
 
 def quantize_both(
-    x: Tensor | ScaledTensor,
+    x: Tensor | ScaledTensor | Produced,
     format: Format,
     block: Block | None = None,
     *,
@@ -71,19 +73,29 @@ def quantize_both(
     amax: Tensor | None = None,
     saturated: Tensor | None = None,
     out: ScaledTensor | None = None,
+    column_sums: Tensor | None = None,
 ) -> tuple[ScaledTensor, ScaledTensor]:
     """`quantize` of `x` (into `out`) and of its transposed matrix, with `block` applied to each.
 
-    Write `(1, -1)` for one scale per row of each result. A clipped value is counted once.
+    Write `(1, -1)` for one scale per row of each result. A clipped value is counted once. `column_sums`
+    (FP32 [cols]) receives the sums of the values before rounding, which is the gradient of a bias.
     """
     q = _destination(x.shape, x.device, format, block, out)
     qt = _destination(matrix_shape(x.shape)[::-1], x.device, format, block, None)
-    _cast(x, q, qt, _checked_scale(scale, q), amax, saturated)
+    if column_sums is None:
+        _cast(x, q, qt, _checked_scale(scale, q), amax, saturated)
+        return q, qt
+    if not isinstance(x, Produced):
+        x = Produced(Production.COPY, as_matrix(x if isinstance(x, Tensor) else x.dequantize()))
+    partial_sums = column_sums.new_empty(block_count(x.shape[0], SEGMENT), x.shape[1])
+    check_tensor("column_sums", column_sums, x.shape[1:], torch.float32, x.device)
+    _cast(x, q, qt, _checked_scale(scale, q), amax, saturated, partial_sums)
+    torch.sum(partial_sums, 0, out=column_sums)
     return q, qt
 
 
 def quantize_transposed(
-    x: Tensor | ScaledTensor,
+    x: Tensor | ScaledTensor | Produced,
     format: Format,
     block: Block | None = None,
     *,
@@ -107,6 +119,16 @@ def quantize_transposed(
         given = x.scale.contiguous()
     _cast(x, None, qt, given, amax, saturated)
     return qt
+
+
+def normalized(x: Tensor, gain: Tensor, shift: Tensor | None, eps: float) -> Produced:
+    """LayerNorm of the rows of a matrix, or without `shift` RMSNorm, for a cast to compute."""
+    check_float("x", x.dtype)
+    x = as_matrix(x)
+    mean, rstd = (torch.empty(len(x), dtype=torch.float32, device=x.device) for _ in range(2))
+    if x.numel():
+        ops.row_statistics(x, eps, shift is not None, mean, rstd)
+    return Produced(Production.NORM, x, shift, gain=gain, mean=mean, rstd=rstd)
 
 
 def finite_amax(x: Tensor | ScaledTensor) -> Tensor:
@@ -193,20 +215,24 @@ def _checked_scale(scale: Tensor | None, q: ScaledTensor) -> Tensor | None:
 
 
 def _cast(
-    x: Tensor | ScaledTensor,
+    x: Tensor | ScaledTensor | Produced,
     q: ScaledTensor | None,
     qt: ScaledTensor | None,
     given: Tensor | None,
     amax: Tensor | None,
     saturated: Tensor | None,
+    partial_sums: Tensor | None = None,
 ) -> None:
-    source = operand_of(x)
+    if isinstance(x, Produced):
+        kernel, source = ops.cast_produced, (*x.checked(), int(x.kind), partial_sums)
+    else:
+        kernel, source = ops.cast, tuple(operand_of(x))
     if amax is not None:
         check_tensor("amax", amax, (), torch.float32, x.device)
     if saturated is not None:
         check_tensor("saturated", saturated, (), torch.int64, x.device)
     results = [result for result in (q, qt) if result is not None]
-    if source.data.numel() == 0:
+    if 0 in x.shape:
         for result in results:
             result.scale.fill_(MIN_SCALE if given is None or given.dim() else given)
         return
@@ -216,7 +242,7 @@ def _cast(
     data, scale = (None, None) if q is None else (as_matrix(q.data), q.scale.contiguous())
     transposed = (None, None) if qt is None else (qt.data, qt.scale)
     block_rows, block_cols = results[0].block or (WHOLE, WHOLE)
-    ops.cast(*source, data, scale, *transposed, block_rows, block_cols, given, amax, saturated)
+    kernel(*source, data, scale, *transposed, block_rows, block_cols, given, amax, saturated)
     if q is not None and data is not None and scale is not None:
         write_back(q.data, data)
         write_back(q.scale, scale)

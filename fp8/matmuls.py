@@ -25,9 +25,11 @@ from fp8.cast import quantize, quantize_both, quantize_transposed
 from fp8.delayed import GRADIENT, INPUT, AmaxHistory
 from fp8.formats import E4M3, Format
 from fp8.gemm import gemm
+from fp8.kernels.producers import Produced
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 
+Source = Tensor | Produced  # only FP8Matmuls take the second
 # Sees what is cast, by the operand's name, beside what it became.
 Probe = Callable[[str, Tensor, ScaledTensor], None]
 _OPERAND_NAMES = {INPUT: "input", GRADIENT: "gradient"}
@@ -50,23 +52,26 @@ class FP8Matmuls:
     def format(self, operand: int) -> Format:
         return E4M3 if operand == INPUT else self.recipe.gradient_format
 
-    def cast(self, x: Tensor, operand: int, record: bool, out: ScaledTensor | None = None) -> ScaledTensor:
+    def cast(self, x: Source, operand: int, record: bool, out: ScaledTensor | None = None) -> ScaledTensor:
         """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale."""
         block = self.recipe.activation_block
         cast = quantize(x, self.format(operand), block, out=out, **self._scaling(x, operand, record))
         self._show(_OPERAND_NAMES[operand], x, cast, record)
         return cast
 
-    def cast_both(self, x: Tensor, operand: int, record: bool) -> tuple[ScaledTensor, ScaledTensor]:
-        block = self.recipe.activation_block
-        cast, transposed = quantize_both(x, self.format(operand), block, **self._scaling(x, operand, record))
+    def cast_both(
+        self, x: Source, operand: int, record: bool, column_sums: Tensor | None = None
+    ) -> tuple[ScaledTensor, ScaledTensor]:
+        """Also the transposed operand, and into `column_sums` what a bias's gradient is."""
+        block, scaling = self.recipe.activation_block, self._scaling(x, operand, record)
+        cast, transposed = quantize_both(x, self.format(operand), block, column_sums=column_sums, **scaling)
         self._show(_OPERAND_NAMES[operand], x, cast, record)
         return cast, transposed
 
-    def retile(self, x: Tensor | ScaledTensor, operand: int) -> ScaledTensor:
-        """The transposed operand, from values that were already cast once."""
+    def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
+        """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
         block = self.recipe.activation_block
-        scale = x.scale if isinstance(x, ScaledTensor) and block is None else None
+        scale = x.scale if isinstance(x, ScaledTensor) and block is None else scale
         return quantize_transposed(x, self.format(operand), block, scale=scale)
 
     def output(
@@ -94,7 +99,7 @@ class FP8Matmuls:
         if self.amax is not None:
             delayed.advance([self.amax])
 
-    def _scaling(self, x: Tensor, operand: int, record: bool) -> dict[str, Any]:
+    def _scaling(self, x: Source, operand: int, record: bool) -> dict[str, Any]:
         amax = self.history(x.device)
         if amax is None:
             return {}
@@ -130,9 +135,9 @@ class FP8Matmuls:
         self._show("weight", weight, cast, show)
         return cast
 
-    def _show(self, name: str, x: Tensor, cast: ScaledTensor, wanted: bool) -> None:
+    def _show(self, name: str, x: Source, cast: ScaledTensor, wanted: bool) -> None:
         if wanted and self.probe is not None:
-            self.probe(name, x, cast)
+            self.probe(name, x if isinstance(x, Tensor) else x.values(), cast)
 
 
 class PlainMatmuls:
@@ -141,7 +146,11 @@ class PlainMatmuls:
     def cast(self, x: Tensor, operand: int, record: bool) -> Tensor:
         return x
 
-    def cast_both(self, x: Tensor, operand: int, record: bool) -> tuple[Tensor, Tensor]:
+    def cast_both(
+        self, x: Tensor, operand: int, record: bool, column_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if column_sums is not None:
+            torch.sum(x, 0, dtype=torch.float32, out=column_sums)
         return x, x.T
 
     def retile(self, x: Tensor, operand: int) -> Tensor:

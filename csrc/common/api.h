@@ -38,6 +38,29 @@ struct CastArgs {
   int64_t* saturated;  // increased, if not null
 };
 
+enum Production : int64_t { kCopy = 1, kNorm, kGelu, kGeluTanh, kSwiglu };
+
+// Computes the values of a cast from FP32, BF16 or FP16 matrices; fp8/kernels/producers.py has the formulas.
+struct Producer {
+  Production kind;
+  Matrix input, upstream;
+  Matrix gain, shift;  // one row each
+  const float *mean, *rstd;
+  float* column_sums;  // receives one row of sums for each row of tiles, if not null
+};
+
+// `x` only gives the shape.
+struct ProducedCastArgs : CastArgs {
+  Producer from;
+};
+
+struct StatisticsArgs {
+  Matrix x;
+  float *mean, *rstd;
+  double eps;
+  int64_t centered;
+};
+
 struct AmaxArgs {
   Matrix x;
   float* amax;
@@ -105,6 +128,8 @@ struct Backend {
   const char* (*accumulate)(const AccumulateArgs&, const Context&);
   const char* (*adamw)(const AdamArgs&, const Context&);
   const char* (*add_squares)(const SquaresArgs&, const Context&);
+  const char* (*cast_produced)(const ProducedCastArgs&, const Context&);
+  const char* (*row_statistics)(const StatisticsArgs&, const Context&);
 };
 
 }  // namespace fp8

@@ -3,6 +3,7 @@
 
 namespace fp8::FP8_VARIANT {
 
-extern const Backend backend = {cast, raise_amax, decode, decode_sum, accumulate, adamw, add_squares};
+extern const Backend backend = {cast,  raise_amax,  decode,        decode_sum,    accumulate,
+                                adamw, add_squares, cast_produced, row_statistics};
 
 }  // namespace fp8::FP8_VARIANT

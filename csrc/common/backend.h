@@ -12,5 +12,7 @@ const char* decode_sum(const DecodeSumArgs&, const Context&);
 const char* accumulate(const AccumulateArgs&, const Context&);
 const char* adamw(const AdamArgs&, const Context&);
 const char* add_squares(const SquaresArgs&, const Context&);
+const char* cast_produced(const ProducedCastArgs&, const Context&);
+const char* row_statistics(const StatisticsArgs&, const Context&);
 
 }  // namespace fp8::FP8_VARIANT

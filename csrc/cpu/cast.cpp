@@ -1,4 +1,6 @@
 // Casts to FP8, and the choice between streaming through segments and working on tiles.
+#include <type_traits>
+
 #include "cpu/tile.h"
 
 namespace fp8::FP8_VARIANT {
@@ -23,6 +25,23 @@ int32_t tensor_amax(Matrix x, const Context& context) {
   parallel_for(context, segment_count(x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
     atomic_raise(&amax,
                  x.dtype == kBF16 ? range_amax<uint16_t>(x, first, last) : range_amax<float>(x, first, last));
+  });
+  return bits_of(amax);
+}
+
+int32_t source_amax(const CastArgs& a, const Context& context) { return tensor_amax(a.x, context); }
+
+// Computing the values twice costs less than writing them out and reading them back.
+int32_t source_amax(const ProducedCastArgs& a, const Context& context) {
+  float amax = 0.0f;
+  parallel_for(context, segment_count(a.x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+    alignas(64) float values[kSegment];
+    I peak = {};
+    for_segments(a.x, first, last, [&](int64_t row, int64_t col, int length) {
+      produce_segment(a.from, row, col, length, values);
+      peak = greater(peak, segment_peak(values));
+    });
+    atomic_raise(&amax, max_lane(peak));
   });
   return bits_of(amax);
 }
@@ -84,14 +103,14 @@ void cast_streaming(CastArgs a, const Context& context) {
                [&](int64_t i, int64_t end) { cast_range<Fmt, T>(a, i, end); });
 }
 
-template <class Fmt, class T>
-void cast_as(CastArgs a, const Context& context) {
+template <class Fmt, class T, class Args>
+void cast_as(Args a, const Context& context) {
   float scale;
   if (a.scaling == kPerTensor) {
     if (a.given) {
       scale = *a.given;
     } else {
-      const int32_t amax = tensor_amax(a.x, context);
+      const int32_t amax = source_amax(a, context);
       scale = float_of(scale_bits<Fmt>(amax));
       if (a.amax) atomic_raise(a.amax, amax);
       a.amax = nullptr;
@@ -103,9 +122,10 @@ void cast_as(CastArgs a, const Context& context) {
     if (a.q.data) memset(a.q.scale, 0, scale_count(a.q) * sizeof(float));
     if (a.qt.data) memset(a.qt.scale, 0, scale_count(a.qt) * sizeof(float));
   }
-  if (!a.qt.data && a.scaling != kPerTile) return cast_streaming<Fmt, T>(a, context);
+  if (std::is_same_v<Args, CastArgs> && !a.qt.data && a.scaling != kPerTile)
+    return cast_streaming<Fmt, T>(a, context);
 
-  const auto for_tiles = [&](void (*kernel)(const CastArgs&, int64_t)) {
+  const auto for_tiles = [&](void (*kernel)(const Args&, int64_t)) {
     // A task goes down a column of tiles, so that the pages and cache lines of the transpose are used again.
     const int64_t across = segments_per_row(a.x), tiles = tile_count(a.x);
     parallel_for(context, ceil_div(tiles / across, kTilesPerTask) * across, 1, [&](int64_t task, int64_t) {
@@ -113,8 +133,8 @@ void cast_as(CastArgs a, const Context& context) {
       for (int i = 0; i < kTilesPerTask && index < tiles; ++i, index += across) kernel(a, index);
     });
   };
-  if (a.scaling == kPerBand) for_tiles(measure_tile<Fmt, T>);
-  for_tiles(cast_tile<Fmt, T>);
+  if (a.scaling == kPerBand) for_tiles(measure_tile<Fmt, T, Args>);
+  for_tiles(cast_tile<Fmt, T, Args>);
 }
 
 }  // namespace
@@ -126,6 +146,12 @@ const char* cast(const CastArgs& a, const Context& context) {
   } else {
     e4m3 ? cast_as<E4M3, float>(a, context) : cast_as<E5M2, float>(a, context);
   }
+  return nullptr;
+}
+
+const char* cast_produced(const ProducedCastArgs& a, const Context& context) {
+  (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3, float>(a, context)
+                                         : cast_as<E5M2, float>(a, context);
   return nullptr;
 }
 

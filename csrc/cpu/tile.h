@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/encode.h"
+#include "cpu/produce.h"
 
 namespace fp8::FP8_VARIANT {
 
@@ -28,6 +29,19 @@ FP8_LANES void copy_codes(void* to, const uint8_t* codes, int length) {
   length == kSegment ? memcpy(to, codes, kSegment) : memcpy(to, codes, length);
 }
 
+template <class T>
+FP8_LANES void read_row(const CastArgs& a, int64_t row, int64_t col, int length, T* out) {
+  const int bytes = element_size(a.x.dtype);
+  prefetch(address(a.x, row, col), 8 * a.x.cols * bytes, kSegment * bytes);
+  const T* source = read_segment(a.x, row, col, length, out);
+  if (source != out)
+    for (int i = 0; i < kSegment; i += sizeof(I) / sizeof(T)) store(out + i, load<I>(source + i));
+}
+
+FP8_LANES void read_row(const ProducedCastArgs& a, int64_t row, int64_t col, int length, float* out) {
+  produce_segment(a.from, row, col, length, out);
+}
+
 // A tile, copied so that rows a power of two apart do not evict each other, with its finite maxima.
 template <class T>
 struct Tile {
@@ -38,17 +52,14 @@ struct Tile {
   int64_t row, col;
   int height, width;
 
-  Tile(const Matrix& x, int64_t index, bool measure_columns)
-      : row(index / segments_per_row(x) * kSegment),
-        col(index % segments_per_row(x) * kSegment),
-        height(int(smaller(kSegment, x.rows - row))),
-        width(int(smaller(kSegment, x.cols - col))) {
-    const int bytes = element_size(x.dtype);
+  template <class Args>
+  Tile(const Args& a, int64_t index, bool measure_columns)
+      : row(index / segments_per_row(a.x) * kSegment),
+        col(index % segments_per_row(a.x) * kSegment),
+        height(int(smaller(kSegment, a.x.rows - row))),
+        width(int(smaller(kSegment, a.x.cols - col))) {
     for (int r = 0; r < height; ++r) {
-      prefetch(address(x, row + r, col), 4 * x.cols * bytes, kSegment * bytes);
-      const T* source = read_segment(x, row + r, col, width, values[r]);
-      if (source != values[r])
-        for (int i = 0; i < kSegment; i += sizeof(I) / sizeof(T)) store(values[r] + i, load<I>(source + i));
+      read_row(a, row + r, col, width, values[r]);
       row_amax[r] = max_lane(segment_peak(values[r]));
       amax = greater(amax, row_amax[r]);
       if (measure_columns) raise_columns(values[r]);
@@ -88,22 +99,35 @@ static inline void write_transposed(const uint8_t (*codes)[kSegment], int height
   }
 }
 
-// The first pass of a kPerBand cast with a transpose: raises the scales of both results.
-template <class Fmt, class T>
-static void measure_tile(const CastArgs& a, int64_t index) {
-  const Tile<T> tile(a.x, index, true);
+// The first pass of a kPerBand cast: raises the scales of its results.
+template <class Fmt, class T, class Args>
+static void measure_tile(const Args& a, int64_t index) {
+  const Tile<T> tile(a, index, a.qt.data);
   if (a.q.data)
     for (int r = 0; r < tile.height; ++r)
       atomic_raise(scale_at(a.q, tile.row + r, 0), scale_bits<Fmt>(tile.row_amax[r]));
-  for (int c = 0; c < tile.width; ++c)
-    atomic_raise(scale_at(a.qt, tile.col + c, 0), scale_bits<Fmt>(tile.column_amax(c)));
+  if (a.qt.data)
+    for (int c = 0; c < tile.width; ++c)
+      atomic_raise(scale_at(a.qt, tile.col + c, 0), scale_bits<Fmt>(tile.column_amax(c)));
+}
+
+template <class T>
+static void sum_columns(const CastArgs&, const Tile<T>&) {}
+
+static inline void sum_columns(const ProducedCastArgs& a, const Tile<float>& tile) {
+  if (!a.from.column_sums) return;
+  alignas(64) float sums[kSegment] = {};
+  for (int r = 0; r < tile.height; ++r)
+    FP8_EACH_VECTOR (i) store(sums + i, load<F>(sums + i) + load<F>(tile.values[r] + i));
+  memcpy(a.from.column_sums + tile.row / kSegment * a.x.cols + tile.col, sums, tile.width * sizeof(float));
 }
 
 // kPerTensor needs `given`, and kPerBand finished scales. The caller copies a per-tensor scale to the
 // results.
-template <class Fmt, class T>
-static void cast_tile(const CastArgs& a, int64_t index) {
-  const Tile<T> tile(a.x, index, a.qt.data && a.scaling == kPerSegment);
+template <class Fmt, class T, class Args>
+static void cast_tile(const Args& a, int64_t index) {
+  const Tile<T> tile(a, index, a.qt.data && a.scaling == kPerSegment);
+  sum_columns(a, tile);
   const int64_t row = tile.row, col = tile.col;
   if (a.amax) atomic_raise(a.amax, tile.amax);
 

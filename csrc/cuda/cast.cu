@@ -27,13 +27,13 @@ void cast_as(Queue& queue, CastArgs a) {
     queue.zero_scales(a.q);
     queue.zero_scales(a.qt);
     if (a.qt.data) {
-      queue.launch(measure_tile<Fmt>, tile_count(a.x), kTileThreads, a);
+      queue.launch(measure_tile<Fmt, CastArgs>, tile_count(a.x), kTileThreads, a);
     } else {
       queue.launch(measure_stream<Fmt>, stream_blocks(a.x), kThreads, a);
     }
   }
   if (a.qt.data || a.scaling == kPerTile)
-    return queue.launch(cast_tile<Fmt>, tile_count(a.x), kTileThreads, a);
+    return queue.launch(cast_tile<Fmt, CastArgs>, tile_count(a.x), kTileThreads, a);
   if (a.scaling != kPerBand) flatten_if_possible(a.x, a.q);
   queue.launch(cast_stream<Fmt>, stream_blocks(a.x), kThreads, a);
 }

@@ -2,13 +2,19 @@
 // A block holds one tile in registers, 4 rows by 8 columns in each thread.
 #pragma once
 
-#include "cuda/chunk.cuh"
+#include "cuda/produce.cuh"
 
 namespace fp8::cuda {
 
 constexpr int kTileRows = 4;
 constexpr int kRowGroups = kSegment / kTileRows;
 constexpr int kTileThreads = kRowGroups * kSegmentThreads;
+
+// Computing values takes more registers than two blocks on an SM could have.
+template <class Args>
+inline constexpr int kResidentBlocks = 1;
+template <>
+inline constexpr int kResidentBlocks<CastArgs> = 2;
 
 struct Tile {
   int64_t row, col;  // of the tile's corner
@@ -23,21 +29,49 @@ FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) {
   return place_at(m, t.row + t.top + r, t.col + t.left);
 }
 
+// All of a thread's loads start before it uses the first.
+FP8_LANES void read_rows(const CastArgs& a, Tile& t) {
+  RawChunk raw[kTileRows];
+  FP8_EACH (r, kTileRows) raw[r] = load_raw(a.x, place_in_tile(a.x, t, r));
+  FP8_EACH (r, kTileRows) t.x[r] = values_of(raw[r], a.x.dtype);
+}
+
+FP8_LANES void read_rows(const ProducedCastArgs& a, Tile& t) {
+  const Matrix input = as_floats(a.from.input);
+  RawChunk raw[kTileRows];
+  FP8_EACH (r, kTileRows) raw[r] = load_raw(input, input_place(a.from, place_in_tile(a.x, t, r)));
+  const ColumnTerms terms = column_terms(a.from, place_in_tile(a.x, t, 0));
+  FP8_EACH (r, kTileRows)
+    t.x[r] = produce_chunk(a.from, place_in_tile(a.x, t, r), values_of(raw[r], input.dtype), terms);
+}
+
+FP8_LANES void sum_columns(const CastArgs&, const Tile&) {}
+
+// In a fixed order, so that a bias's gradient is repeatable. The whole block must call it.
+FP8_LANES void sum_columns(const ProducedCastArgs& a, const Tile& t) {
+  __shared__ F sums[kRowGroups][kSegment];
+  if (!a.from.column_sums) return;
+  FP8_EACH (c, kChunk)
+    sums[t.top / kTileRows][t.left + c] = (t.x[0].v[c] + t.x[1].v[c]) + (t.x[2].v[c] + t.x[3].v[c]);
+  __syncthreads();
+  if (threadIdx.x >= kSegment || t.col + threadIdx.x >= a.x.cols) return;
+  F total = 0.0f;
+  for (int group = 0; group < kRowGroups; ++group) total += sums[group][threadIdx.x];
+  a.from.column_sums[t.row / kSegment * a.x.cols + t.col + threadIdx.x] = total;
+}
+
 // Loads the tile, and leaves the maxima of its columns (if asked for) in amax[0..127] and its own in
 // amax[128].
-FP8_LANES void load_tile(const Matrix& x, bool measure_columns, Tile& t, int (&amax)[kSegment + 1]) {
-  const U per_row = U(segments_per_row(x));
+template <class Args>
+FP8_LANES void load_tile(const Args& a, bool measure_columns, Tile& t, int (&amax)[kSegment + 1]) {
+  const U per_row = U(segments_per_row(a.x));
   t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
   t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
-  RawChunk raw[kTileRows];
-  FP8_EACH (r, kTileRows) raw[r] = load_raw(x, place_in_tile(x, t, r));
+  read_rows(a, t);
   if (threadIdx.x <= kSegment) amax[threadIdx.x] = 0;
   __syncthreads();
   I all = 0;
-  FP8_EACH (r, kTileRows) {
-    t.x[r] = values_of(raw[r], x.dtype);
-    all = greater(all, chunk_amax(t.x[r]));
-  }
+  FP8_EACH (r, kTileRows) all = greater(all, chunk_amax(t.x[r]));
   all = group_max<32>(all);
   if (threadIdx.x % 32 == 0) atomicMax(&amax[kSegment], all);
   if (measure_columns) {
@@ -50,18 +84,23 @@ FP8_LANES void load_tile(const Matrix& x, bool measure_columns, Tile& t, int (&a
   __syncthreads();
 }
 
-// The first pass of a kPerBand cast with a transpose: raises the scales of both results, which start at zero.
-template <class Fmt>
-static __global__ void __launch_bounds__(kTileThreads, 2) measure_tile(const CastArgs a) {
+// The first pass of a kPerBand or kPerTensor cast: raises the scales of its results, which start at zero.
+template <class Fmt, class Args>
+static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
+    measure_tile(const __grid_constant__ Args a) {
   __shared__ int amax[kSegment + 1];
   Tile t;
-  load_tile(a.x, true, t, amax);
+  load_tile(a, a.qt.data && a.scaling == kPerBand, t, amax);
+  if (a.scaling == kPerTensor) {
+    if (threadIdx.x == 0) atomic_raise(a.q.data ? a.q.scale : a.qt.scale, scale_bits<Fmt>(amax[kSegment]));
+    return;
+  }
   FP8_EACH (r, kTileRows) {
     const Place at = place_in_tile(a.x, t, r);
     const I scale = scale_bits<Fmt>(row_amax(t, r));
     if (a.q.data && leads_segment(at)) atomic_raise(scale_at(a.q, at.row, 0), scale);
   }
-  if (threadIdx.x < kSegment && t.col + threadIdx.x < a.x.cols)
+  if (a.qt.data && threadIdx.x < kSegment && t.col + threadIdx.x < a.x.cols)
     atomic_raise(scale_at(a.qt, t.col + threadIdx.x, 0), scale_bits<Fmt>(amax[threadIdx.x]));
 }
 
@@ -72,13 +111,15 @@ FP8_LANES int staged_index(int column, int word) {
 }
 
 // kPerTensor needs `given`, and kPerBand finished scales.
-template <class Fmt>
-static __global__ void __launch_bounds__(kTileThreads, 2) cast_tile(const CastArgs a) {
+template <class Fmt, class Args>
+static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
+    cast_tile(const __grid_constant__ Args a) {
   __shared__ int amax[kSegment + 1];
   __shared__ F column_inverse[kSegment];
   __shared__ U staged[kSegment * kRowGroups];
   Tile t;
-  load_tile(a.x, a.qt.data && a.scaling == kPerSegment, t, amax);
+  load_tile(a, a.qt.data && a.scaling == kPerSegment, t, amax);
+  sum_columns(a, t);
   if (a.amax && threadIdx.x == 0) atomic_raise(a.amax, amax[kSegment]);
 
   F scale = as_float(scale_bits<Fmt>(amax[kSegment]));

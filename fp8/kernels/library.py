@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 _FILE = "libfp8_kernels.so"
-_INTERFACE_VERSION = 1  # fp8_interface_version in csrc/binding.cpp
+_INTERFACE_VERSION = 2  # fp8_interface_version in csrc/binding.cpp
 _REBUILD = "install the package again to build it"
 
 Kernel = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
@@ -22,7 +22,17 @@ class Backend(ctypes.Structure):
 
     _fields_ = tuple(
         (name, Kernel)
-        for name in ("cast", "raise_amax", "decode", "decode_sum", "accumulate", "adamw", "add_squares")
+        for name in (
+            "cast",
+            "raise_amax",
+            "decode",
+            "decode_sum",
+            "accumulate",
+            "adamw",
+            "add_squares",
+            "cast_produced",
+            "row_statistics",
+        )
     )
 
 

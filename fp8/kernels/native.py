@@ -6,6 +6,7 @@ import os
 import struct
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from fp8.formats import E4M3, E5M2
 from fp8.kernels.library import Backend, team_launcher
 from fp8.kernels.operand import SEGMENT, WHOLE, AdamConstants, AdamState, Operand
+from fp8.kernels.producers import Produced, Production
 from fp8.kernels.reference import Reference, values
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3.dtype: 3, E5M2.dtype: 4}
@@ -20,6 +22,9 @@ _PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE = range(4)
 
 _MATRIX = struct.Struct("PP5q")
 _CAST_TAIL = struct.Struct("qPPP")
+_KIND = struct.Struct("q")
+_PRODUCER_TAIL = struct.Struct("3P")
+_STATISTICS_TAIL = struct.Struct("PPdq")
 _POINTER = struct.Struct("P")
 _DECODE_SUM_TAIL = struct.Struct("3qd")
 _ACCUMULATE_TAIL = struct.Struct("2q")
@@ -123,6 +128,35 @@ class Native(Reference):
         x = _source(x)
         tail = _CAST_TAIL.pack(scaling, _pointer(given), _pointer(amax), _pointer(saturated))
         self._run(self._backend.cast, _matrix(x) + _matrix(q) + _matrix(qt) + tail, x.data)
+
+    def cast_produced(self, x: Produced, column_sums: Tensor | None, *results: Any) -> None:
+        q, qt, *pointed = results
+        scaling = _scaling([result for result in (q, qt) if result is not None])
+        # A CUDA thread takes 8 columns, which must all lie in one half of a SwiGLU.
+        straddles = x.kind == Production.SWIGLU and x.x.shape[1] % 16 and "cuda" in self.description
+        if straddles:
+            warnings.warn(
+                "fp8: a SwiGLU whose width is no multiple of 8 is not fused into its cast.", stacklevel=2
+            )
+        if scaling is None or straddles:
+            super().cast_produced(x, column_sums, *results)
+            return
+        inputs = (
+            x.x,
+            x.upstream,
+            *(None if vector is None else vector[None] for vector in (x.gain, x.shift)),
+        )
+        parts = [
+            _MATRIX.pack(0, 0, _DTYPES[torch.float32], *x.shape, 1, 1) + _matrix(q) + _matrix(qt),
+            _CAST_TAIL.pack(scaling, *map(_pointer, pointed)) + _KIND.pack(x.kind),
+            *(_matrix(None if matrix is None else Operand(matrix)) for matrix in inputs),
+            _PRODUCER_TAIL.pack(*map(_pointer, (x.mean, x.rstd, column_sums))),
+        ]
+        self._run(self._backend.cast_produced, b"".join(parts), x.x)
+
+    def row_statistics(self, x: Tensor, eps: float, centered: bool, mean: Tensor, rstd: Tensor) -> None:
+        tail = _STATISTICS_TAIL.pack(mean.data_ptr(), rstd.data_ptr(), eps, centered)
+        self._run(self._backend.row_statistics, _matrix(Operand(x)) + tail, x)
 
     def raise_amax(self, x: Operand, amax: Tensor) -> None:
         x = _source(x)

@@ -15,9 +15,14 @@ from torch.autograd.graph import increment_version
 
 from fp8.kernels.dispatch import kernels_for
 from fp8.kernels.operand import AdamConstants, AdamState, Operand
+from fp8.kernels.producers import Produced, Production
 
 _LIBRARY = torch.library.Library("megatron_fp8", "DEF")
 _SOURCE = "Tensor x, Tensor? x_scale, int x_block_rows, int x_block_cols"
+_RESULTS = (
+    "Tensor(a!)? q, Tensor(b!)? q_scale, Tensor(c!)? qt, Tensor(d!)? qt_scale, "
+    "int block_rows, int block_cols, Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated"
+)
 
 
 def _traced(x: Tensor) -> bool:
@@ -52,34 +57,41 @@ def _operator(name: str, arguments: str) -> Callable[[Callable[..., None]], Call
     return register
 
 
-@_operator(
-    "cast",
-    f"{_SOURCE}, Tensor(a!)? q, Tensor(b!)? q_scale, Tensor(c!)? qt, Tensor(d!)? qt_scale, "
-    "int block_rows, int block_cols, Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated",
-)
-def cast(
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_block_rows: int,
-    x_block_cols: int,
+def _results(
     q: Tensor | None,
     q_scale: Tensor | None,
     qt: Tensor | None,
     qt_scale: Tensor | None,
     block_rows: int,
     block_cols: int,
-    given: Tensor | None,
-    amax: Tensor | None,
-    saturated: Tensor | None,
-) -> None:
-    kernels_for(x.device).cast(
-        Operand(x, x_scale, x_block_rows, x_block_cols),
+    *given_amax_saturated: Tensor | None,
+) -> tuple[Any, ...]:
+    return (
         None if q is None else Operand(q, q_scale, block_rows, block_cols),
         None if qt is None else Operand(qt, qt_scale, block_rows, block_cols),
-        given,
-        amax,
-        saturated,
+        *given_amax_saturated,
     )
+
+
+@_operator("cast", f"{_SOURCE}, {_RESULTS}")
+def cast(x: Tensor, scale: Tensor | None, block_rows: int, block_cols: int, *results: Any) -> None:
+    kernels_for(x.device).cast(Operand(x, scale, block_rows, block_cols), *_results(*results))
+
+
+@_operator(
+    "cast_produced",
+    "Tensor x, Tensor? shift, Tensor? upstream, Tensor? gain, Tensor? mean, Tensor? rstd, int kind, "
+    f"Tensor(g!)? column_sums, {_RESULTS}",
+)
+def cast_produced(*arguments: Any) -> None:
+    inputs, (kind, column_sums, *results) = arguments[:6], arguments[6:]
+    produced = Produced(Production(kind), *inputs)
+    kernels_for(produced.device).cast_produced(produced, column_sums, *_results(*results))
+
+
+@_operator("row_statistics", "Tensor x, float eps, bool centered, Tensor(a!) mean, Tensor(b!) rstd")
+def row_statistics(x: Tensor, eps: float, centered: bool, mean: Tensor, rstd: Tensor) -> None:
+    kernels_for(x.device).row_statistics(x, eps, centered, mean, rstd)
 
 
 @_operator("raise_amax", f"{_SOURCE}, Tensor(a!) amax")

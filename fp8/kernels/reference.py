@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fp8.formats import E4M3, format_of
 from fp8.kernels.operand import SEGMENT, WHOLE, AdamConstants, AdamState, Operand, block_count
+from fp8.kernels.producers import Produced
 from fp8.kernels.rounding import encode_nearest, finite_magnitude, random_bits, round_stochastic, scale_for
 
 _PIECE = 1 << 20  # elements per step of a reduction, which bounds its temporaries
@@ -98,6 +100,20 @@ class Reference:
             target.data.view(torch.uint8).copy_(codes)
         if saturated is not None:
             saturated.add_(clipped.sum())
+
+    def cast_produced(self, x: Produced, column_sums: Tensor | None, *results: Any) -> None:
+        """`cast` with these `results` as its other arguments. `column_sums` has a row for each 128 rows."""
+        source = x.values()
+        if column_sums is not None:
+            column_sums.copy_(
+                F.pad(source, (0, 0, 0, -len(source) % SEGMENT)).unflatten(0, (-1, SEGMENT)).sum(1)
+            )
+        self.cast(Operand(source), *results)
+
+    def row_statistics(self, x: Tensor, eps: float, centered: bool, mean: Tensor, rstd: Tensor) -> None:
+        x = x.float()
+        mean.copy_(x.mean(dim=1) if centered else x.new_zeros(()))
+        rstd.copy_(torch.rsqrt((x - mean[:, None]).square().mean(dim=1) + eps))
 
     def raise_amax(self, x: Operand, amax: Tensor) -> None:
         _raise_amax(amax, values(x))

@@ -16,6 +16,7 @@ from fp8.formats import E4M3, E5M2, FLOAT_DTYPES, Format
 from fp8.gemm import gemm, gemm_support
 from fp8.kernels.adamw import AdamSlot, adamw_step, sum_of_squares
 from fp8.kernels.dispatch import describe, using
+from fp8.kernels.fused_check import fused_cases
 from fp8.kernels.operand import Block
 from fp8.scaled_tensor import ScaledTensor
 
@@ -43,6 +44,7 @@ def check_kernels(device: torch.device | str) -> dict[str, Any]:
         name: _report({label: functools.partial(compare, case, device) for label, case in cases()})
         for name, cases in KERNEL_CASES.items()
     }
+    checks["fused casts"] = _report({label: functools.partial(run, device) for label, run in fused_cases()})
     for recipe, pairs in _GEMM_BLOCKS.items():
         try:
             support = gemm_support(device, recipe)

@@ -10,6 +10,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from fp8.mcore.cpu_attention import CPUAttention
+
 
 class Attention(nn.Module):
     def __init__(
@@ -39,30 +41,21 @@ class Attention(nn.Module):
         """Takes [s, b, heads, d] and a mask that is true where attention is barred. Returns [s, b, heads * d]."""
         if attention_bias is not None or packed_seq_params is not None or len(query) != len(key):
             raise ValueError("attention biases, packed sequences and key-value caches are not supported")
-        dtype = query.dtype
-        # Without BF16 instructions the CPU's 16-bit attention is several times slower than its FP32 one.
-        q, k, v = (
-            x.permute(1, 2, 0, 3) if x.is_cuda else x.permute(1, 2, 0, 3).float() for x in (query, key, value)
-        )
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         allowed = self._allowed(attention_mask, len(query), query.device)
-        groups = q.shape[1] // k.shape[1]
-        if groups > 1 and allowed is not None:  # the fused kernels that take a mask take no groups
+        causal, groups = self.causal and allowed is None, q.shape[1] // k.shape[1]
+        if groups > 1 and (allowed is not None or not q.is_cuda):  # those kernels take no groups
             k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
         dropout = self.config.attention_dropout if self.training else 0.0
+        if not q.is_cuda and q.dtype != torch.float32 and not dropout:
+            return CPUAttention.apply(q, k, v, allowed, causal, self.scale).permute(2, 0, 1, 3).flatten(2)
         # Ranks hold different heads and must drop differently. Sequence parallelism has already seen to that.
         fork = dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
             out = nn.functional.scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                attn_mask=allowed,
-                dropout_p=dropout,
-                is_causal=self.causal and allowed is None,
-                scale=self.scale,
-                enable_gqa=k.shape[1] != q.shape[1],
+                q, k, v, allowed, dropout, causal, scale=self.scale, enable_gqa=k.shape[1] != q.shape[1]
             )
-        return out.permute(2, 0, 1, 3).to(dtype).flatten(2)
+        return out.permute(2, 0, 1, 3).flatten(2)
 
     def _allowed(self, barred: Tensor | None, length: int, device: torch.device) -> Tensor | None:
         if self.window is None and (barred is None or not self.causal):

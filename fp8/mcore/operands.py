@@ -4,7 +4,6 @@ With FP8 on both the link and the GEMM, each rank casts its shard straight into 
 format, and the GEMM takes what arrives: the values are rounded once, and never exist whole in 16 bits.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,22 +12,22 @@ from torch import Tensor
 from fp8.comm import Link, Pending
 from fp8.comm.codec import Envelope
 from fp8.comm.pending import Steps
-from fp8.matmuls import FP8Matmuls
-from fp8.recipes import Block
+from fp8.matmuls import FP8Matmuls, Source
 from fp8.scaled_tensor import ScaledTensor
 
 Operand = Tensor | ScaledTensor
 
 
 def gather_operand(
-    matmuls: Any, link: Link, shard: Tensor, operand: int, record: bool
+    matmuls: Any, link: Link, shard: Source, operand: int, record: bool
 ) -> tuple[Operand, Operand]:
     """From this rank's [rows, cols], the whole [size * rows, cols] operand and this rank's part of it."""
-    if not isinstance(matmuls, FP8Matmuls):
-        return link.all_gather(shard).wait(), shard
     rows, cols = shard.shape
-    if not link.fp8:
-        whole = matmuls.cast(link.all_gather(shard).wait(), operand, record)
+    if not (link.fp8 and isinstance(matmuls, FP8Matmuls)):
+        values = shard if isinstance(shard, Tensor) else shard.values().to(shard.dtype)
+        whole = matmuls.cast(link.all_gather(values).wait(), operand, record)
+        if isinstance(whole, Tensor):
+            return whole, values
         own = whole.rows(link.rank * rows, (link.rank + 1) * rows)
         return whole, ScaledTensor(own.data.clone(), own.scale.clone(), own.block)
     envelope = Envelope(rows, cols, matmuls.format(operand), matmuls.recipe.activation_block)
@@ -53,14 +52,3 @@ def gather_again(link: Link, own: Operand, dtype: torch.dtype) -> Pending[Any]:
         return envelope.join((yield from link.gather_messages(message).steps()))
 
     return Pending(steps())
-
-
-def split_operand(operand: Operand) -> tuple[tuple[Tensor, ...], Block]:
-    """Plain tensors for `save_for_backward`, and the block that `restore_operand` needs with them."""
-    if isinstance(operand, Tensor):
-        return (operand,), None
-    return (operand.data, operand.scale), operand.block
-
-
-def restore_operand(tensors: Sequence[Tensor], block: Block) -> Operand:
-    return tensors[0] if len(tensors) == 1 else ScaledTensor(tensors[0], tensors[1], block)

@@ -22,6 +22,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from fp8.mcore.attention import Attention
+from fp8.mcore.fused import FusedLayer
 from fp8.mcore.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 from fp8.mcore.links import Links
 from fp8.mcore.norm import Norm
@@ -36,10 +37,15 @@ def block_spec(
     causal: bool = True,
     vp_stage: int | None = None,
     in_fp8: Callable[[int], bool] = lambda layer: True,
+    fused: bool = True,
+    rebuild_inputs: bool = False,
 ) -> ModuleSpec:
     """The `transformer_layer_spec` of this rank's layers and final norm. Leave `config.fp8` unset.
 
     `in_fp8` says whether a layer, counted from 0 in the whole model, has FP8 GEMMs. With no recipe none has.
+    In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
+    casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
+    where attention keeps that input anyway.
     """
     if config.fp8:
         raise ValueError(
@@ -47,24 +53,32 @@ def block_spec(
         )
     first = get_transformer_layer_offset(config, vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
-    specs = [layer_spec(links, recipe if in_fp8(layer) else None, causal=causal) for layer in layers]
+    rebuild = (rebuild_inputs or config.recompute_granularity != "selective", rebuild_inputs)
+    specs = [_layer_spec(links, recipe if in_fp8(n) else None, causal, fused, rebuild) for n in layers]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
 
-def layer_spec(links: Links, recipe: Recipe | str | None, *, causal: bool = True) -> ModuleSpec:
-    column, row = (_builder(kind, links, recipe) for kind in (ColumnParallelLinear, RowParallelLinear))
+def _layer_spec(
+    links: Links, recipe: Recipe | str | None, causal: bool, fused: bool, rebuild: tuple[bool, bool]
+) -> ModuleSpec:
+    recipe = None if recipe is None else as_recipe(recipe)
+    shared = {"recipe": recipe, "gather": links.tp_gather, "reduce": links.tp_reduce}
+    column = _builder(ColumnParallelLinear, **shared)
+    projection, fc2 = (_builder(RowParallelLinear, **shared, rebuild_input=again) for again in rebuild)
     attention = ModuleSpec(
         module=SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
-        submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=Attention, linear_proj=row),
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=column, core_attention=Attention, linear_proj=projection
+        ),
     )
-    mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=row)
+    mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=fc2)
     if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
         mlp: Any = functools.partial(MLP.as_mlp_submodule, submodules=mlp_parts)
     else:
         mlp = ModuleSpec(module=MLP, submodules=mlp_parts)
     return ModuleSpec(
-        module=TransformerLayer,
+        module=FusedLayer if fused and recipe is not None else TransformerLayer,
         submodules=TransformerLayerSubmodules(
             input_layernorm=Norm,
             self_attention=attention,
@@ -80,12 +94,6 @@ def layer_spec(links: Links, recipe: Recipe | str | None, *, causal: bool = True
     )
 
 
-def _builder(kind: type[ParallelLinear], links: Links, recipe: Recipe | str | None) -> type:
+def _builder(kind: type[ParallelLinear], **options: Any) -> type:
     """A class, because Megatron Core 0.16 builds nothing else from a spec."""
-    bound = functools.partialmethod(
-        kind.__init__,
-        recipe=None if recipe is None else as_recipe(recipe),
-        gather=links.tp_gather,
-        reduce=links.tp_reduce,
-    )
-    return type(kind.__name__, (kind,), {"__init__": bound})
+    return type(kind.__name__, (kind,), {"__init__": functools.partialmethod(kind.__init__, **options)})

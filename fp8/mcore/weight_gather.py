@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from fp8.comm import Link, Pending
@@ -36,7 +37,9 @@ class WeightGather:
     def wait_before_use(self, model: nn.Module) -> None:
         """Makes each module wait for its own weights, so that the gather can overlap the forward pass."""
         for module in model.modules():
-            needed = [self._last_bucket.get(id(param), -1) for param in module.parameters(recurse=False)]
+            # A layer may use its children's weights without calling them.
+            params = module.parameters(recurse=isinstance(module, TransformerLayer))
+            needed = [self._last_bucket.get(id(param), -1) for param in params]
             if (last := max(needed, default=-1)) >= 0:
                 module.register_forward_pre_hook(functools.partial(self._before_forward, last))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.trainer.accounting import Accountant, flops_per_token
 from megatron.trainer.checkpoint.manager import Checkpoints
+from megatron.trainer.config.gemm_choice import choose_gemms
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.console import Console
@@ -17,6 +18,7 @@ from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.engine import Engine
 from megatron.trainer.errors import UserError
 from megatron.trainer.metrics import Metrics, Row
+from megatron.trainer.models import gemm_mode
 from megatron.trainer.nonfinite import NonFiniteFinder
 from megatron.trainer.progress import starting_point
 from megatron.trainer.quantization_stats import QuantizationStats
@@ -30,6 +32,7 @@ class Trainer:
     def __init__(self, config: RunConfig, rank: Rank, tokenizer: Tokenizer, stops: StopRequests) -> None:
         self.config, self.rank, self.stops = config, rank, stops
         self.console = Console(config, rank)
+        choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.device) == "native")
         self.datasets = build_datasets(
             config.data, config.model, tokenizer, seed=config.training.seed, samples=config.samples_needed()
         )

@@ -10,6 +10,7 @@ from torch import nn
 import fp8
 from fp8.gemm import gemm_support
 from fp8.mcore import Links, block_spec
+from fp8.mcore.fused import tanh_gelu
 from fp8.mcore.models import BertModel, GPTModel
 from fp8.mcore.optimizer import DistributedAdamW, Sharding
 from fp8.mcore.parameters import StatePrecision
@@ -49,9 +50,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
     chunks = parallel.virtual_stages(model.num_layers)
     overlap = chunks is not None and parallel.overlap_p2p_comm
     full = training.recompute_granularity == "full"
-    gelu = (
-        functools.partial(nn.functional.gelu, approximate="tanh") if model.openai_gelu else nn.functional.gelu
-    )
+    gelu = tanh_gelu if model.openai_gelu else nn.functional.gelu
     te_fp8 = config.precision.uses_te and gemm_mode(config.precision, device) in ("native", "emulated")
     return TransformerConfig(
         num_layers=model.num_layers,
@@ -118,7 +117,15 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
             if precision.uses_te:
                 spec = te_layers.block_spec(shared, **place)
             else:
-                spec = block_spec(shared, links, recipe, in_fp8=lambda n: n not in plain, **place)
+                spec = block_spec(
+                    shared,
+                    links,
+                    recipe,
+                    in_fp8=lambda n: n not in plain,
+                    fused=precision.fused_casts,
+                    rebuild_inputs=precision.recompute_linear_inputs,
+                    **place,
+                )
             chunk = make(
                 config=shared,
                 transformer_layer_spec=spec,

@@ -144,3 +144,14 @@ def test_bad_arguments_are_named():
         fp8.Linear(4, 4, recipe="mx")
     with pytest.raises(ValueError, match=r"shape \(2, 8\).*takes 4"):
         fp8.Linear(4, 4)(torch.zeros(2, 8))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_torch_compile_traces_it_whole_and_changes_no_bit(recipe):
+    layer, x, dy = fp8.Linear(64, 32, recipe=recipe), torch.randn(16, 64), torch.randn(16, 32)
+    run(layer, x, dy)
+    fp8.end_step(layer)
+    eager = [tensor.clone() for tensor in run(layer, x, dy)]
+    torch.compiler.reset()
+    layer.compile(fullgraph=True, backend="aot_eager")
+    assert all(same_bits(a, b) for a, b in zip(run(layer, x, dy), eager, strict=True))

@@ -178,7 +178,7 @@ def run_with_fault(fault, trainer):
     if fault == "gradient":
         poison_a_gradient(trainer, 1)
     elif trainer.rank.links.pp.rank == 0:
-        trainer.engine.chunks[0].decoder.layers[1].mlp.activation_func = lambda x: x / 0
+        trainer.engine.chunks[0].decoder.layers[1].mlp.register_forward_pre_hook(lambda _, x: (x[0] / 0,))
     trainer.run()
 
 
@@ -186,7 +186,7 @@ def run_with_fault(fault, trainer):
     ("fault", "name"),
     [
         ("gradient", r"the gradient of decoder\.layers\.2\.input_layernorm\.weight, on rank 1"),
-        ("activation", r"the output of decoder\.layers\.1\.mlp\.linear_fc2, on rank 0"),
+        ("activation", r"the output of decoder\.layers\.1\.mlp, on rank 0"),
     ],
 )
 def test_a_run_that_keeps_skipping_stops_with_the_first_non_finite_tensor(fault, name):
@@ -197,7 +197,7 @@ def test_a_run_that_keeps_skipping_stops_with_the_first_non_finite_tensor(fault,
 
 
 def jump_in_the_second_step(trainer):
-    layer = trainer.engine.chunks[0].decoder.layers[2].mlp.linear_fc2
+    layer = trainer.engine.chunks[0].decoder.layers[2].self_attention.linear_proj
     layer.register_forward_pre_hook(
         lambda _, inputs: (inputs[0] * (1000 if trainer.progress.iteration else 1),)
     )
@@ -209,8 +209,8 @@ def test_the_statistics_single_out_the_tensor_in_trouble():
     flags = f"{TP2} --fp8-opt-level O3 --fp8-recipe delayed --train-iters 2 --fp8-stats-interval 2"
     row = with_trainer(jump_in_the_second_step, flags, 4)[0]
     stats = row["fp8_stats"]
-    assert stats["decoder.layers.2.mlp.linear_fc2.input"]["saturated"] > 0.9
-    assert row["fp8_saturated"] > 0.9 * 8 * 32 * 256
+    assert stats["decoder.layers.2.self_attention.linear_proj.input"]["saturated"] > 0.9
+    assert row["fp8_saturated"] > 0.9 * 8 * 32 * 64
     for healthy in (
         "decoder.layers.0.mlp.linear_fc1.input",
         "decoder.layers.2.mlp.linear_fc2.weight",

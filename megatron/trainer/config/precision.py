@@ -23,7 +23,9 @@ class PrecisionConfig:
         choices=["O1", "O2", "O3", "none"],
     )
     fp8_format: str | None = flag(
-        None, "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3", choices=["hybrid", "e4m3", "none"]
+        None,
+        "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3; auto is hybrid unless the layers are too small to gain",
+        choices=["hybrid", "e4m3", "auto", "none"],
     )
     fp8_recipe: str = flag(
         "tensorwise",
@@ -45,6 +47,14 @@ class PrecisionConfig:
         True,
         "cast weights for each micro-batch instead of each step, which saves up to 2 bytes a parameter",
         off=["--no-fp8-weight-cache"],
+    )
+    fused_casts: bool = flag(
+        True,
+        "compute norms and activations by themselves, not inside the FP8 casts",
+        off=["--no-fused-casts"],
+    )
+    recompute_linear_inputs: bool = flag(
+        False, "rebuild the activation's FP8 output in backward, instead of keeping it"
     )
     main_grads_dtype: str | None = flag(
         None,

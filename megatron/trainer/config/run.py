@@ -182,6 +182,7 @@ def _idle_flags(config: RunConfig, given: Mapping[str, Any]) -> list[str]:
         ),
         (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_margin fp8_amax_history_len"),
         (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_amax_compute_algo"),
+        (precision.fp8_gemms and not precision.uses_te, "our own FP8 GEMMs", "recompute_linear_inputs"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
         (

@@ -14,12 +14,16 @@ def layer_bytes(stage: Stage, in_fp8: bool) -> int:
     (_, queries), (qkv, _), (expanded, _), (_, ffn) = linear_shapes(model, stage.tp)
     # Twice: a norm's input, a linear's input, and a dropout mask.
     stream = 2 * _stream_values(stage) * (wide + operand + (model.hidden_dropout > 0))
-    attention = qkv * wide + queries * operand
-    if config.training.recompute_granularity != "selective":
-        attention += queries * wide
+    fused, rebuilt = (
+        in_fp8 and on for on in (config.precision.fused_casts, config.precision.recompute_linear_inputs)
+    )
+    # Attention's output is the projection's input, and is kept once: in FP8 if only the projection needs it.
+    keeps_output = config.training.recompute_granularity != "selective" or not in_fp8 or rebuilt
+    attention = qkv * wide + queries * (wide if keeps_output else operand)
     if model.position_embedding_type == "rope":  # the rotated queries and keys are copies
         attention += (qkv + queries) // 2 * wide
-    mlp = (expanded + 2 * ffn * model.swiglu) * wide + ffn * operand
+    mlp = (expanded + 2 * ffn * (model.swiglu and not fused)) * wide
+    mlp += ffn * ((0 if fused else wide) if rebuilt else operand)
     return stream + _tokens(stage) * (attention + mlp)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.extra import split_flags, without_a_length
 from megatron.trainer.config.flags import build, flag
+from megatron.trainer.config.gemm_choice import choose_gemms
 from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
@@ -31,6 +32,7 @@ def main(argv: list[str]) -> None:
     options, cluster = build(PlanOptions, values), build(Cluster, values)
     _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
+    choose_gemms(config, tensor_cores=True)
     vocab_size, notes = _vocabulary(config.tokenizer)
     with quiet_megatron():
         from megatron.trainer.plan import report

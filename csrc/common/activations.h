@@ -1,0 +1,49 @@
+// Activations with their derivatives, on the lane types of the including variant. They need `two_to` and
+// `multiply_add` from it. Unlike the casts, they may differ between variants in FP32's last bits.
+#pragma once
+
+#include "common/matrix.h"
+
+namespace fp8::FP8_VARIANT {
+
+constexpr float kLog2E = 1.44269504f;
+
+struct Activation {
+  F value, slope;
+};
+
+FP8_LANES F sigmoid(F x) { return 1.0f / (1.0f + two_to(x * -kLog2E)); }
+
+FP8_LANES Activation silu(F x) {
+  const F s = sigmoid(x), value = x * s;
+  return {value, multiply_add(value, 1.0f - s, s)};
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u).
+FP8_LANES Activation gelu_tanh(F x) {
+  constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  const F square = x * x, s = sigmoid(x * multiply_add(square, kCubic, kLinear)), value = x * s;
+  return {value, multiply_add(value * (1.0f - s), multiply_add(square, 3.0f * kCubic, kLinear), s)};
+}
+
+// The normal distribution's tail by Abramowitz and Stegun's 26.2.17, within 1e-7. It is a multiple of the
+// density, which the derivative needs anyway, and so stays accurate where 1 + erf cancels.
+FP8_LANES Activation gelu(F x) {
+  const F density = 0.39894228f * two_to(x * x * (-0.5f * kLog2E));
+  const F t = 1.0f / multiply_add(as_float(as_int(x) & 0x7FFFFFFF), 0.2316419f, 1.0f);
+  F series = multiply_add(t, 1.330274429f, -1.821255978f);
+  series = multiply_add(series, t, 1.781477937f);
+  series = multiply_add(series, t, -0.356563782f);
+  series = multiply_add(series, t, 0.319381530f);
+  const F tail = density * series * t, below = x < 0.0f ? tail : 1.0f - tail;
+  return {x * below, multiply_add(x, density, below)};
+}
+
+// One value of a SwiGLU's result, or with `upstream` of its gradient for the gate or for the linear half.
+FP8_LANES F swiglu(F gate, F linear) { return silu(gate).value * linear; }
+FP8_LANES F swiglu_gradient(F gate, F linear, F upstream, bool of_gate) {
+  const Activation a = silu(gate);
+  return upstream * (of_gate ? a.slope * linear : a.value);
+}
+
+}  // namespace fp8::FP8_VARIANT

@@ -1,0 +1,90 @@
+// Computes one segment of a produced matrix.
+#pragma once
+
+#include "cpu/segment.h"
+
+namespace fp8::FP8_VARIANT {
+
+template <class B, class C>
+FP8_LANES F multiply_add(F a, B b, C c) {
+  return a * b + c;
+}
+
+// Within 2e-7. The exponent's limits give 0 and Inf; a NaN gives 0, and reaches the results by other ways.
+FP8_LANES F two_to(F x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  x = lesser(greater(x, broadcast(-127.0f)), broadcast(128.0f));
+  const F shifted = x + kRounder, f = (x - (shifted - kRounder)) * 0.69314718f;
+  const F rest = f * (1.0f / 6 + f * (1.0f / 24 + f * (1.0f / 120 + f * (1.0f / 720))));
+  return (1.0f + f * (1.0f + f * (0.5f + rest))) * (F)(((U)shifted + 127) << 23);
+}
+
+}  // namespace fp8::FP8_VARIANT
+
+#include "common/activations.h"
+
+namespace fp8::FP8_VARIANT {
+
+#define FP8_EACH_VECTOR(i) for (int i = 0; i < kSegment; i += kLanes)
+
+// Fills `out` with part of a row of the input, normalized if that is asked for, plus the shift.
+static inline void read_shifted(const Producer& p, int64_t row, int64_t col, int length, float* out) {
+  alignas(64) float scratch[kSegment];
+  prefetch(address(p.input, row, col), 8 * p.input.cols * element_size(p.input.dtype),
+           kSegment * element_size(p.input.dtype));
+  if (const float* x = read_segment(p.input, row, col, length, out); x != out) memcpy(out, x, sizeof scratch);
+  if (p.kind == kNorm) {
+    const float *gain = read_segment(p.gain, 0, col, length, scratch), mean = p.mean[row], rstd = p.rstd[row];
+    FP8_EACH_VECTOR (i) store(out + i, (load<F>(out + i) - mean) * rstd * load<F>(gain + i));
+  }
+  if (!p.shift.data) return;
+  const float* shift = read_segment(p.shift, 0, col, length, scratch);
+  FP8_EACH_VECTOR (i) store(out + i, load<F>(out + i) + load<F>(shift + i));
+}
+
+// Up to a segment of a SwiGLU's result, or of one half of its gradient.
+static inline void produce_swiglu(const Producer& p, int64_t row, int64_t col, int length, float* out) {
+  alignas(64) float linear[kSegment], scratch[kSegment];
+  const int64_t half = p.input.cols / 2, first = col < half ? col : col - half;
+  read_shifted(p, row, first, length, out);
+  read_shifted(p, row, half + first, length, linear);
+  if (!p.upstream.data) {
+    FP8_EACH_VECTOR (i) store(out + i, swiglu(load<F>(out + i), load<F>(linear + i)));
+    return;
+  }
+  const float* upstream = read_segment(p.upstream, row, first, length, scratch);
+  FP8_EACH_VECTOR (i)
+    store(out + i, swiglu_gradient(load<F>(out + i), load<F>(linear + i), load<F>(upstream + i), col < half));
+}
+
+template <Activation (*Function)(F)>
+static inline void activate(const Producer& p, int64_t row, int64_t col, int length, float* out) {
+  if (!p.upstream.data) {
+    FP8_EACH_VECTOR (i) store(out + i, Function(load<F>(out + i)).value);
+    return;
+  }
+  alignas(64) float scratch[kSegment];
+  const float* upstream = read_segment(p.upstream, row, col, length, scratch);
+  FP8_EACH_VECTOR (i) store(out + i, Function(load<F>(out + i)).slope * load<F>(upstream + i));
+}
+
+// Fills a whole segment of `out`, with zeros beyond `length`.
+static inline void produce_segment(const Producer& p, int64_t row, int64_t col, int length, float* out) {
+  if (p.kind == kSwiglu) {
+    const int64_t half = p.input.cols / 2;
+    const int before = col < half ? int(smaller(length, half - col)) : length;
+    produce_swiglu(p, row, col, before, out);
+    if (before < length) {  // the segment spans both halves of the gradient
+      alignas(64) float rest[kSegment];
+      produce_swiglu(p, row, half, length - before, rest);
+      memcpy(out + before, rest, (length - before) * sizeof(float));
+    }
+  } else {
+    read_shifted(p, row, col, length, out);
+    if (p.kind == kGelu) activate<gelu>(p, row, col, length, out);
+    if (p.kind == kGeluTanh) activate<gelu_tanh>(p, row, col, length, out);
+  }
+  if (length < kSegment) memset(out + length, 0, (kSegment - length) * sizeof(float));
+}
+
+}  // namespace fp8::FP8_VARIANT

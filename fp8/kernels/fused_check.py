@@ -1,0 +1,96 @@
+"""Compares the casts that compute their values with the same norms and activations in float64."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fp8.cast import normalized, quantize, quantize_both, quantize_transposed
+from fp8.formats import E4M3, E5M2, FLOAT_DTYPES
+from fp8.kernels.operand import Block
+from fp8.kernels.producers import Produced, Production
+from fp8.scaled_tensor import ScaledTensor
+
+_ACTIVATIONS: dict[str, tuple[Production, Callable[[Tensor], Tensor]]] = {
+    "copy": (Production.COPY, lambda x: x),
+    "gelu": (Production.GELU, functional.gelu),
+    "tanh gelu": (Production.GELU_TANH, functools.partial(functional.gelu, approximate="tanh")),
+    "swiglu": (Production.SWIGLU, lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]),
+}
+KINDS = ("layer norm", "rms norm", *_ACTIVATIONS, *(f"{name} gradient" for name in list(_ACTIVATIONS)[1:]))
+_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (1, -1))
+
+
+def fused_cases() -> Iterator[tuple[str, Callable[[torch.device], None]]]:
+    """Every kind with every block. A SwiGLU's halves meet inside a segment, and every edge is ragged."""
+    for (i, kind), (j, block) in itertools.product(enumerate(KINDS), enumerate(_BLOCKS)):
+        shape = (131, 272 if kind.startswith("swiglu") else 259)
+        option = (kind, block, shape, FLOAT_DTYPES[(i + j) % 3], j != i % 3)
+        yield str(option), functools.partial(check_fused, *option)
+
+
+def check_fused(
+    kind: str,
+    block: Block | None,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    biased: bool,
+    device: torch.device,
+) -> None:
+    """Raises AssertionError unless each code is the exact value's, or rarely its neighbour."""
+    produced, exact = _example(kind, shape, dtype, biased, device)
+    format = E5M2 if kind.endswith("gradient") else E4M3
+    sums, amax = torch.empty(exact.shape[1], device=device), torch.zeros((), device=device)
+    q, qt = quantize_both(produced, format, block, amax=amax, column_sums=sums)
+    for result, values in ((q, exact), (qt, exact.T)):
+        _compare_codes(result, quantize(values.float(), format, block), 1, 0.002)
+    _compare_codes(quantize(produced, format, block), q, 0, 0)
+    _compare_codes(quantize_transposed(produced, format, block, scale=None if block else q.scale), qt, 0, 0)
+    torch.testing.assert_close(amax.cpu().double(), exact.abs().max(), rtol=1e-5, atol=0)
+    # The kernels' GELU is accurate to about 1e-7 times its input, however small its result.
+    if ((sums.cpu() - exact.sum(0)).abs() > (1e-5 * exact.abs() + 1e-6).sum(0)).any():
+        raise AssertionError("the column sums are wrong")
+
+
+def _example(
+    kind: str, shape: tuple[int, int], dtype: torch.dtype, biased: bool, device: torch.device
+) -> tuple[Produced, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator).to(dtype)
+
+    x, gain, shift = 2 * draw(*shape), draw(shape[1]), draw(shape[1])
+    if kind == "layer norm":
+        x += 30  # which a variance taken as a difference of two large sums would not survive
+        exact = functional.layer_norm(x.double(), shape[1:], gain.double(), shift.double(), 1e-2)
+        return normalized(x.to(device), gain.to(device), shift.to(device), 1e-2), exact
+    if kind == "rms norm":
+        exact = functional.rms_norm(x.double(), shape[1:], gain.double(), 1e-2)
+        return normalized(x.to(device), gain.to(device), None, 1e-2), exact
+    production, function = _ACTIVATIONS[kind.removesuffix(" gradient")]
+    produced = Produced(production, x.to(device), shift.to(device) if biased else None)
+    shifted = (x.double() + shift.double() * biased).requires_grad_()
+    with torch.enable_grad():
+        exact = function(shifted)
+    if not kind.endswith("gradient"):
+        return produced, exact.detach()
+    upstream = draw(*exact.shape)
+    return produced._replace(upstream=upstream.to(device)), torch.autograd.grad(
+        exact, shifted, upstream.double()
+    )[0]
+
+
+def _compare_codes(got: ScaledTensor, expected: ScaledTensor, units: int, share: float) -> None:
+    if not torch.equal(got.scale.cpu(), expected.scale.cpu()):
+        raise AssertionError("the scales differ")
+    codes = [x.data.cpu().view(torch.uint8).int() for x in (got, expected)]
+    first, second = (torch.where(code > 127, 128 - code, code) for code in codes)  # in the values' order
+    apart = (first - second).abs()
+    if apart.max() > units or (apart > 0).float().mean() > share:
+        raise AssertionError(f"{int((apart > 0).sum())} codes differ, by up to {int(apart.max())} units")

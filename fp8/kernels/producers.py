@@ -1,0 +1,104 @@
+"""Values that a cast computes as it reads, so that they never exist in memory in 16 bits."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.kernels.operand import check_float, check_tensor
+
+
+class Production(enum.IntEnum):
+    """In the order of `Production` in csrc/common/api.h."""
+
+    COPY = 1
+    NORM = 2
+    GELU = 3
+    GELU_TANH = 4
+    SWIGLU = 5
+
+
+class Produced(NamedTuple):
+    """A matrix that is a function of `x`, [rows, cols]. The arithmetic is FP32.
+
+    NORM is `(x - mean) * rstd * gain + shift`. The activations take `x + shift`; for SWIGLU that is the gate
+    beside the linear half, and the result is half as wide. With `upstream`, the gradient of an activation's
+    result, the matrix is the gradient of `x` instead. Vectors over columns have the dtype of `x`.
+    """
+
+    kind: Production
+    x: Tensor
+    shift: Tensor | None = None
+    upstream: Tensor | None = None
+    gain: Tensor | None = None
+    mean: Tensor | None = None  # FP32 [rows], like rstd
+    rstd: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        halved = self.kind == Production.SWIGLU and self.upstream is None
+        return torch.Size((self.x.shape[0], self.x.shape[1] // 2 if halved else self.x.shape[1]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+    def checked(self) -> tuple[Tensor | None, ...]:
+        """The tensors as the kernels take them, in the order of the fields."""
+        check_float("x", self.dtype)
+        rows, cols = self.x.shape
+        gated, norm = self.kind == Production.SWIGLU, self.kind == Production.NORM
+        if (gated and cols % 2) or any(
+            (part is not None) != norm for part in (self.gain, self.mean, self.rstd)
+        ):
+            raise ValueError(
+                "a SwiGLU needs an even width, and a norm, alone, needs a gain, a mean and an rstd"
+            )
+        expected = {
+            "shift": ((cols,), self.dtype),
+            "upstream": ((rows, cols // 2 if gated else cols), self.dtype),
+            "gain": ((cols,), self.dtype),
+            "mean": ((rows,), torch.float32),
+            "rstd": ((rows,), torch.float32),
+        }
+        for name, (shape, dtype) in expected.items():
+            if (part := getattr(self, name)) is not None:
+                check_tensor(name, part, shape, dtype, self.device)
+        return tuple(None if part is None else part.detach().contiguous() for part in self[1:])
+
+    def values(self) -> Tensor:
+        """In FP32, by plain PyTorch."""
+        x = self.x.detach().float()
+        if self.mean is not None and self.rstd is not None and self.gain is not None:
+            x = (x - self.mean[:, None]) * self.rstd[:, None] * self.gain.detach().float()
+        if self.shift is not None:
+            x = x + self.shift.detach().float()
+        if self.kind in (Production.COPY, Production.NORM):
+            return x
+        if self.kind == Production.SWIGLU:
+            gate, linear = x.chunk(2, dim=1)
+            value, slope = _activation(self.kind, gate)
+            if self.upstream is None:
+                return value * linear
+            return torch.cat([self.upstream * slope * linear, self.upstream * value], dim=1)
+        value, slope = _activation(self.kind, x)
+        return value if self.upstream is None else self.upstream * slope
+
+
+def _activation(kind: Production, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The value and the slope. torch's own GELUs cancel to noise below -5, which a small block's scale shows."""
+    if kind == Production.GELU:
+        below = torch.erfc(x * -math.sqrt(0.5)) / 2
+        return x * below, below + x * torch.exp(x * x / -2) / math.sqrt(2 * math.pi)
+    linear, cubic = (1.0, 0.0) if kind == Production.SWIGLU else (math.sqrt(8 / math.pi), 0.044715)
+    inner = linear * x * (1 + cubic * x * x)
+    gate = torch.sigmoid(inner)
+    return x * gate, gate * (1 + x * torch.sigmoid(-inner) * linear * (1 + 3 * cubic * x * x))
