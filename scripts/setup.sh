@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Makes .venv: an editable install with the kernels built and the test tools. Does nothing when that is current.
 # SETUP_PYTHON names the interpreter to make it from.
+# With --into PYTHON it installs into an existing environment instead, also offline: see --help.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+(($# == 0)) || exec bash "$root/scripts/setup_existing.sh" "$@"
 venv=$root/.venv
 stamp=$venv/.setup-stamp
 problems=()
