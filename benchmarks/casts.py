@@ -1,4 +1,4 @@
-"""Casts, decoding and decode + sum, against the same work under torch.compile and against a copy.
+"""Casts, decoding and decode + sum, against the same work under torch.compile, torchao and a copy.
 
 The copy writes to memory that already exists, and so does our cast "in place"; the rest allocate their results.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.peers import torchao_cast
 from benchmarks.timing import Work, best_seconds, common_flags, print_comparison, start
 from fp8.cast import decode_sum, quantize, quantize_both, scale_for
 from fp8.formats import E4M3
@@ -49,11 +50,17 @@ def main() -> None:
     x = torch.randn(args.shape, device=args.device).bfloat16()
     copy = torch.empty_like(x)
 
-    def run(title: str, ours: Work, peer: functools.partial[Any] | None = None) -> None:
+    def run(title: str, ours: Work, peer: functools.partial[Any] | None = None, torchao: Any = None) -> None:
         works = {"ours": ours, "copy of the BF16 tensor": lambda: copy.copy_(x)}
         if peer is not None and not args.no_compile:
             torch.compiler.reset()
             works["torch.compile"] = functools.partial(torch.compile(peer.func, dynamic=False), *peer.args)
+        if torchao is not None:
+            works["torchao"] = functools.partial(torchao, x)
+            if not args.no_compile:
+                works["torchao under torch.compile"] = functools.partial(
+                    torch.compile(torchao, dynamic=False), x
+                )
         print_comparison(title, best_seconds(works, args.device, args.rounds))
 
     q = quantize(x, E4M3, (1, 128))
@@ -64,6 +71,7 @@ def main() -> None:
             f"cast {name}",
             functools.partial(quantize, x, E4M3, block),
             functools.partial(torch_cast, x, block),
+            torchao_cast(block),
         )
     for name, block in blocks.items():
         both = functools.partial(quantize_both, x, E4M3, block)

@@ -98,11 +98,14 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], float]:
     import torch
 
     from fp8.mcore import Links
+    from megatron.trainer.config.gemm_choice import choose_gemms
     from megatron.trainer.engine import Engine
+    from megatron.trainer.models import gemm_mode
     from megatron.trainer.progress import Progress
 
     links = Links.create(config.precision.fp8_links, rank.device)
     vocabulary = config.tokenizer.vocab_size + 1
+    choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.device) == "native")
     engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary)
     shape = (config.training.micro_batch_size, config.model.seq_length)
     generator = torch.Generator().manual_seed(links.dp.rank)

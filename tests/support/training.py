@@ -64,7 +64,7 @@ cached_train = functools.cache(train)
 
 def with_trainer(function, flags, world=1, family="gpt", base=TINY, **options):
     """Returns each rank's `function(trainer)`, for a `Trainer` that is set up and has not yet run."""
-    return run_ranks(world, _call_with_trainer, function, shlex.split(f"{base} {flags}"), family, **options)
+    return run_ranks(world, call_with_trainer, function, shlex.split(f"{base} {flags}"), family, **options)
 
 
 def first_batches(trainer):
@@ -109,7 +109,7 @@ def _pretrain(argv, family):
     return output.getvalue()
 
 
-def _call_with_trainer(function, argv, family):
+def call_with_trainer(function, argv, family):
     from megatron.trainer import ranks
     from megatron.trainer.config.run import parse_run
     from megatron.trainer.data.tokenizers import build_tokenizer

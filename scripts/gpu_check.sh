@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Checks and times everything that needs a GPU, on one GPU, offline, in under 8 minutes. It goes on past a
+# failure, and writes one JSON report (--report PATH; runs/gpu_check.json).
+#   PYTHON  an interpreter with a CUDA build of torch; .venv's if there is one, else python3
+#   WHEELS  a folder of wheels that this interpreter lacks, such as megatron-core and psutil
+# It installs nothing: the kernels are built, and the wheels unpacked, in a temporary folder.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=scripts/common.sh
+source "$root/scripts/common.sh"
+[[ -n ${PYTHON:-} || ! -x $root/.venv/bin/python ]] || PYTHON=$root/.venv/bin/python
+PYTHON=${PYTHON:-python3}
+use_python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONPATH=$root:$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+if [[ -n ${WHEELS:-} ]]; then
+    for wheel in "$WHEELS"/*.whl; do
+        "$PYTHON" -m zipfile --extract "$wheel" "$scratch/site"
+    done
+fi
+"$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not (u.find_spec("megatron.core") and u.find_spec("psutil")))' ||
+    fail "$PYTHON lacks megatron-core or psutil. Put their wheels in a folder, and name it in WHEELS."
+
+capability=$("$PYTHON" -c 'import torch; torch.cuda.is_available() and print("%d%d" % torch.cuda.get_device_capability())')
+if [[ -n $capability ]]; then
+    echo "Building the kernels for sm_$capability."
+    # If that fails, the installed kernels or the reference run, and the report says which.
+    if { cmake -S "$root/csrc" -B "$scratch/build" -DFP8_CUDA_ARCHITECTURES="$capability-real" &&
+        cmake --build "$scratch/build" --parallel "$(nproc)"; } >"$scratch/build.log" 2>&1; then
+        export FP8_KERNELS_LIBRARY=$scratch/build/libfp8_kernels.so
+    else
+        tail -n 30 "$scratch/build.log" >&2
+    fi
+fi
+"$PYTHON" -m tests.gpu.check "$@"

@@ -1,0 +1,153 @@
+"""Trains small models on whatever device there is, and compares them with FP32 runs that were saved before.
+
+Arguments: the folder of those runs, and a group of `CASES`, or `reference` to make them.
+"""
+
+import contextlib
+import io
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fp8.gemm import gemm_support
+from megatron.trainer.quiet import quiet_megatron
+from tests.support.numerics import assert_same_direction
+from tests.support.training import (
+    INTERLEAVED,
+    PP2,
+    SP,
+    TINY,
+    TP2,
+    call_with_trainer,
+    first_batches,
+    whole_tensors,
+)
+
+BASE = f"{TINY} --hidden-size 256 --seq-length 64 --train-iters 4 --lr 2e-4"
+LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2"
+# name: (family, flags)
+MODELS = {
+    "gpt": ("gpt", ""),
+    "llama": ("gpt", LLAMA),
+    "bert": ("bert", ""),
+    "odd": ("gpt", "--seq-length 17"),
+}
+RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise")]
+O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
+CASES = {
+    "alone": [
+        *((model, flags) for model in MODELS for flags in ("--bf16", O3)),
+        *((model, f"{O1} {recipe}") for model in ("gpt", "odd") for recipe in RECIPES),
+        ("gpt", f"{O2} --no-fused-casts --main-grads-dtype fp8 --recompute-granularity full"),
+    ],
+    "pair": [
+        *(("gpt", f"{TP2} {SP} {O2} {recipe}") for recipe in RECIPES),
+        ("gpt", f"{TP2} {O1}"),
+        ("gpt", f"{INTERLEAVED} {O1}"),
+        ("gpt", f"{O3} {OVERLAP}"),
+    ],
+    "four": [
+        (model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")
+    ],
+}
+
+
+def gradients_and_losses(trainer):
+    engine, rows = trainer.engine, []
+    batches = first_batches(trainer)
+    engine.backward(batches, seed=0, iteration=0)
+    gradients = whole_tensors(engine, lambda state: state.read_grad(state.owns).cpu())
+    if engine.rank.device.type == "cuda" and dist.get_world_size() == 1:
+        torch.cuda.set_sync_debug_mode("error")  # forward and backward must never wait for the GPU
+        try:
+            engine.backward(batches, seed=0, iteration=0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    trainer.console.step = lambda row, *rest: rows.append(row)
+    trainer.run()
+    return gradients, [row["lm_loss"] for row in rows]
+
+
+def train(model, flags):
+    family, shape = MODELS[model]
+    shared = "--distributed-backend gloo" * (dist.get_world_size() > 1)
+    with contextlib.redirect_stdout(io.StringIO()):
+        return call_with_trainer(gradients_and_losses, f"{BASE} {shape} {shared} {flags}".split(), family)
+
+
+def compare(folder, model, flags):
+    (gradients, losses), (exact_gradients, exact_losses) = train(model, flags), torch.load(folder / model)
+    assert_same_direction(gradients, exact_gradients)
+    torch.testing.assert_close(losses, exact_losses, rtol=0.01, atol=0)
+
+
+def resume(folder):
+    """With dropout, at the layout and level that keep the most state."""
+    flags = f"{TP2} {SP} {PP2} {O3} --fp8-recipe delayed --hidden-dropout 0.1 --deterministic-mode"
+    saving = f"{flags} --save {folder}/saved --load {folder}/saved"
+    whole, first, second = (
+        call_with_trainer(losses_alone, f"{BASE} --distributed-backend gloo {words}".split(), "gpt")
+        for words in (flags, f"{saving} --exit-interval 2", saving)
+    )
+    assert first + second == whole, (first, second, whole)
+
+
+def losses_alone(trainer):
+    rows = []
+    trainer.console.step, trainer.console.say = lambda row, *rest: rows.append(row), lambda text: None
+    trainer.run()
+    return [row["lm_loss"] for row in rows]
+
+
+def is_refused(flags):
+    try:
+        gemm_support(
+            "cuda" if torch.cuda.is_available() else "cpu",
+            "blockwise" if "blockwise" in flags else "tensorwise",
+        )
+    except ValueError:
+        return True
+    return False
+
+
+def main(folder, group):
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    else:
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if group == "reference":
+        folder.mkdir()
+        for model in MODELS:
+            torch.save(train(model, ""), folder / model)
+        return 0
+    checks = {
+        f"{model} {flags}": (compare, model, flags) for model, flags in CASES[group] if not is_refused(flags)
+    }
+    failures = 0
+    for title, (check, *arguments) in {
+        **checks,
+        **({"resume": (resume,)} if group == "four" else {}),
+    }.items():
+        try:
+            check(folder, *arguments)
+            outcome = "ok"
+        except Exception:
+            from megatron.core import parallel_state
+
+            parallel_state.destroy_model_parallel()
+            outcome, failures = "FAILED\n" + traceback.format_exc(limit=-4), failures + 1
+        if dist.get_rank() == 0 or outcome != "ok":
+            print(f"{title}: {outcome}", flush=True)
+    dist.destroy_process_group()
+    return failures
+
+
+if __name__ == "__main__":
+    with quiet_megatron():
+        sys.exit(main(Path(sys.argv[1]), sys.argv[2]))
