@@ -29,7 +29,7 @@ class Host:
     def command(self, *words: str | os.PathLike[str]) -> list[str]:
         """The command line that runs `words` on this host, in the same process, with gloo on the cable."""
         inside = ["ip", "netns", "exec", self.namespace, "env", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
-        return [*inside, *map(os.fspath, words)]
+        return [*inside, *(os.fspath(word) for word in words)]
 
     def bytes_sent(self) -> int:
         """To the other host, with headers and acknowledgements. Traffic within a host takes its loopback."""

@@ -171,7 +171,8 @@ class Watchdog:
         keys = [f"state/{rank}" for rank in range(len(self._hosts))]
         before = [read(self._store, key) for key in keys]
         time.sleep(_ROLL_CALL_SECONDS)
-        silent, alive = defaultdict(list), defaultdict(list)
+        silent: dict[str, list[int]] = defaultdict(list)
+        alive: dict[str, list[int]] = defaultdict(list)
         for rank, key in enumerate(keys):
             state = read(self._store, key)
             doing = state.partition(" ")[2] or "starting"
