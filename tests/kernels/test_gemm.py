@@ -108,6 +108,8 @@ def test_padding_and_scale_layouts_keep_the_product(monkeypatch, blocks, size):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(2048, 5120, 15360), (17, 40, 2), (128, 384, 128)])
 def test_all_three_gemms_trace_on_fake_cuda_tensors(monkeypatch, recipe, tokens, inputs, outputs):
+    if recipe == "blockwise" and tensor_cores.TORCH_RELEASE < (2, 9):
+        pytest.skip("this torch has no block scales, and the recipe is refused with it")
     calls = []
 
     def checked(*args, **options):
