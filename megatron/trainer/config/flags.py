@@ -80,7 +80,8 @@ def add_flags(parser: argparse.ArgumentParser, config_type: type) -> None:
             continue
         if typing.get_origin(kind) is tuple:
             kind, common["nargs"] = typing.get_args(kind)[0], "+"
-        if field.default not in (None, ()):
+        # A default that the flag would refuse only stands for "left out".
+        if field.default not in (None, ()) and not (spec.at_least and field.default == 0):
             text += f" (default: {field.default})"
         metavar = None if spec.choices else {int: "N", float: "X"}.get(kind, "TEXT")
         group.add_argument(
