@@ -53,14 +53,15 @@ def steps(device: torch.device, shrink: int, rounds: int) -> None:
     large = (
         f"--num-layers {layers} --hidden-size {5120 // shrink} --num-attention-heads 40 --micro-batch-size 2"
     )
-    small = f"--num-layers {max(1, 24 // shrink)} --hidden-size {1024 // shrink} --num-attention-heads 16 --micro-batch-size 8"
+    small = f"--num-layers {max(1, 24 // shrink)} --hidden-size {1024 // shrink} --num-attention-heads 16"
     cases = {
         f"{layers} layers of 13B": (
             f"{large} --seq-length {2048 // shrink} --global-batch-size 16",
             ["--fp8-opt-level O3", "--fp8-opt-level O3 --fp8-recipe delayed"],
         ),
         "345M": (
-            f"{small} --seq-length {1024 // shrink} --global-batch-size 64 --vocab-size {50256 // shrink}",
+            f"{small} --seq-length {1024 // shrink} --micro-batch-size 8 --global-batch-size 64 "
+            f"--vocab-size {50256 // shrink}",
             ["--fp8-opt-level O2 --fp8-format auto", "--fp8-opt-level O2"],
         ),
     }
