@@ -49,7 +49,8 @@ def test_half_a_run_and_its_rest_equal_the_whole(saved, tmp_path, flags, world, 
 @pytest.mark.parametrize(("layout", "world"), [(TP2_PP2, 4), (SHARDED, 2)])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_level_and_recipe_resumes_exactly(saved, tmp_path, precision, layout, world):
-    flags = f"{precision} {layout} {DROPOUT} --train-iters 6 --save-interval 3"
+    length = "--num-layers 2 --global-batch-size 4 --train-iters 6 --save-interval 3"
+    flags = f"{precision} {layout} {DROPOUT} {length}"
     assert_resumes_exactly(saved(flags, world), flags, world, "gpt", tmp_path, 3)
 
 
@@ -207,13 +208,14 @@ def _bytes_read_while_loading(trainer):
 
     checkpoint, blocks = opened(trainer.config.checkpoint.load), trainer.engine.state_blocks()
     before = total()
-    live_state.load_blocks(checkpoint, blocks, 301, with_moments=True)
+    live_state.load_blocks(checkpoint, blocks, 512, with_moments=True)
     read = total() - before
     dist.barrier()
     return read / sum(12 * math.prod(block.master.shape) for block in blocks)
 
 
 def test_a_rank_reads_only_its_own_part(saved):
-    flags = "--hidden-size 512 --num-layers 1 --train-iters 1 --global-batch-size 4"
+    flags = "--hidden-size 512 --num-layers 1 --train-iters 1 --global-batch-size 4 --vocab-size 511"
     load = f"{flags} {TP2} {SHARDED} --load {saved(flags).folder}"
-    assert all(1 <= share < 1.05 for share in with_trainer(_bytes_read_while_loading, load, 4))
+    shares = with_trainer(_bytes_read_while_loading, load, 4)
+    assert min(shares) >= 1 and max(shares) < 1.05

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from megatron.trainer.checkpoint.schema import Box, Shape
 
 # Below this, skipping the unwanted columns of each row costs more in system calls than it saves.
 _SHORTEST_READ = 1024
+_SMALLEST_MAPPING = 1 << 18
 
 
 class Readable(Protocol):
@@ -50,13 +52,13 @@ class StoredTensor:
     def read(self, box: Box | None = None) -> torch.Tensor:
         """A contiguous CPU tensor, with zeros where `box` reaches beyond the last row."""
         box = box or Box.whole(self.shape)
-        result = torch.zeros(box.size, dtype=self.dtype)
+        result = _zeros(box.size, self.dtype)
         for piece in self.pieces:
             if wanted := piece.box.overlap(box):
                 extent = piece.locate()
                 with reading(extent.path), open(extent.path, "rb", buffering=0) as file:
                     for band in wanted.bands():
-                        result[band.within(box)] = _read(file.fileno(), extent, band.within(piece.box))
+                        _read(file.fileno(), extent, band.within(piece.box), result[band.within(box)])
         return result
 
     def is_whole(self) -> bool:
@@ -98,22 +100,36 @@ def _corners(box: Box) -> set[Shape]:
     return set(itertools.product(*zip(box.offset, box.end, strict=True)))
 
 
-def _read(descriptor: int, extent: Extent, index: tuple[slice, ...]) -> torch.Tensor:
-    width = extent.dtype.itemsize
-    size = [part.stop - part.start for part in index]
+def _zeros(size: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Mapped if large, so that it goes back to the system: a heap of freed bands grows with their number."""
+    nbytes = math.prod(size) * dtype.itemsize
+    if nbytes < _SMALLEST_MAPPING:
+        return torch.zeros(size, dtype=dtype)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(size)
+
+
+def _read(descriptor: int, extent: Extent, index: tuple[slice, ...], target: torch.Tensor) -> None:
+    """Fills `target`, a rectangle of a contiguous tensor, with `index` of the stored one."""
+    width, size = extent.dtype.itemsize, target.shape
     start = extent.position + width * sum(p.start * s for p, s in zip(index, extent.stride, strict=True))
-    row_bytes = size[-1] * width
-    if len(size) == 2 and extent.stride[1] == 1 and _SHORTEST_READ <= row_bytes < extent.stride[0] * width:
-        rows = torch.empty(size, dtype=extent.dtype)
-        memory = bytes_of(rows)
+    row_bytes, is_alike = size[-1] * width, target.dtype == extent.dtype and extent.stride[-1] == 1
+    if is_alike and target.is_contiguous() and target.stride() == extent.stride:
+        _fill(descriptor, bytes_of(target), start)
+    elif is_alike and len(size) == 2 and row_bytes >= _SHORTEST_READ:
+        memory = bytes_of(target.as_strided((_span(size, target.stride()),), (1,)))
         for row in range(size[0]):
-            target = memory[row * row_bytes : (row + 1) * row_bytes]
-            _fill(descriptor, target, start + row * extent.stride[0] * width)
-        return rows
-    length = 1 + sum((count - 1) * step for count, step in zip(size, extent.stride, strict=True))
-    span = torch.empty(length, dtype=extent.dtype)
-    _fill(descriptor, bytes_of(span), start)
-    return span.as_strided(size, extent.stride)
+            first = row * target.stride(0) * width
+            _fill(descriptor, memory[first : first + row_bytes], start + row * extent.stride[0] * width)
+    else:
+        span = _zeros((_span(size, extent.stride),), extent.dtype)
+        _fill(descriptor, bytes_of(span), start)
+        target.copy_(span.as_strided(size, extent.stride))
+
+
+def _span(size: Shape, stride: Shape) -> int:
+    """How many elements lie from a strided tensor's first to its last."""
+    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
 
 
 def _fill(descriptor: int, memory: memoryview, position: int) -> None:
