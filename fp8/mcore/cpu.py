@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import random
 
 _CPU = torch.device("cpu")
@@ -32,6 +33,10 @@ def enable_cpu_ranks() -> None:
         (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
     ]
+    if hasattr(RotaryEmbedding, "_get_cached_emb"):  # 0.21 keys this cache by a CUDA device
+        replacements.append(
+            (RotaryEmbedding, "_get_cached_emb", lambda rope, *args: rope._get_emb_and_scale(*args[:2]))
+        )
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
     logging.getLogger(random.__name__).addFilter(

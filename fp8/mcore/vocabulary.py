@@ -20,6 +20,9 @@ from fp8.comm import Link
 class Embedding(nn.Module):
     """Has the parameter names of Megatron's `LanguageModelEmbedding`. A size of 0 leaves that table out."""
 
+    # Tells Megatron Core 0.21 that, under sequence parallelism, the output is already this rank's part.
+    scatter_to_sequence_parallel = True
+
     def __init__(
         self, config: TransformerConfig, link: Link, padded_vocab: int, positions: int, types: int
     ) -> None:
