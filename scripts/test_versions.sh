@@ -15,7 +15,7 @@ declare -A versions=([oldest]="3.10 2.6 0.16.1" [newest]="3.12 2.13 0.21.0")
 layouts=tests/trainer/test_layouts.py
 tests=(
     tests/library
-    tests/kernels/test_{adamw,dispatch,gemm}.py
+    tests/kernels/test_{adamw,dispatch,fused,gemm}.py
     tests/comm/test_collectives.py
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-pp2-gpt]"
     "$layouts::test_fp32_is_the_same_under_every_layout[pp2-interleaved-gpt]"
@@ -23,6 +23,7 @@ tests=(
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-sp-bert]"
     "$layouts::test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer"
     "$layouts::test_bert_in_fp8_stays_within_one_percent[O3]"
+    "$layouts::test_every_fp8_gradient_points_where_fp32s_does[tp2-sp-blockwise]"
     "$layouts::test_recomputation_and_evaluation_change_no_bit[delayed]"
     "tests/trainer/test_state.py::test_overlap_changes_no_bit[blockwise]"
     tests/checkpoint/test_resume.py::test_twenty_steps_equal_ten_and_ten_in_one_folder_and_one_metrics_file

@@ -53,4 +53,4 @@ def apex_norms(device_type: str) -> ModuleType | None:
 def describe_norms(device: torch.device) -> str:
     if apex_norms(device.type) is not None:
         return "NVIDIA Apex's fused kernels"
-    return "PyTorch's" + "; NVIDIA Apex's extension was not found or did not load" * (device.type == "cuda")
+    return "PyTorch's" + " (NVIDIA Apex's extension is absent or did not load)" * (device.type == "cuda")

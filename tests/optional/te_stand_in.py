@@ -103,5 +103,6 @@ def install():
     sys.meta_path.insert(0, _EverythingElse())
     layers = importlib.import_module("transformer_engine.pytorch")
     layers.Linear, layers.LayerNormLinear = Linear, LayerNormLinear
+    layers.RMSNorm = nn.RMSNorm  # never built, but later wrappers derive from it
     importlib.reload(wrappers)
     te_layers._check_device = lambda config, device: None

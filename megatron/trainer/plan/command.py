@@ -32,8 +32,10 @@ def main(argv: list[str]) -> None:
     options, cluster = build(PlanOptions, values), build(Cluster, values)
     _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
-    choose_gemms(config, tensor_cores=True)
+    config.notices.clear()  # the trainer's remarks on its flags; that of choose_gemms bears on the plan
+    choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
     vocab_size, notes = _vocabulary(config.tokenizer)
+    notes += config.notices
     with quiet_megatron():
         from megatron.trainer.plan import report
         from megatron.trainer.plan.alternatives import best_layouts, in_precision, uses_fp8
