@@ -223,10 +223,6 @@ def _cast(
     saturated: Tensor | None,
     partial_sums: Tensor | None = None,
 ) -> None:
-    if isinstance(x, Produced):
-        kernel, source = ops.cast_produced, (*x.checked(), int(x.kind), partial_sums)
-    else:
-        kernel, source = ops.cast, tuple(operand_of(x))
     if amax is not None:
         check_tensor("amax", amax, (), torch.float32, x.device)
     if saturated is not None:
@@ -238,7 +234,11 @@ def _cast(
         return
     if q is not None and isinstance(x, ScaledTensor) and q.scale is x.scale:
         # Kernels write the new scales before they have read all of the old ones.
-        source = source._replace(scale=x.scale.clone(memory_format=torch.contiguous_format))
+        x = ScaledTensor(x.data, x.scale.clone(memory_format=torch.contiguous_format), x.block)
+    if isinstance(x, Produced):
+        kernel, source = ops.cast_produced, (*x.checked(), int(x.kind), partial_sums)
+    else:
+        kernel, source = ops.cast, tuple(operand_of(x))
     data, scale = (None, None) if q is None else (as_matrix(q.data), q.scale.contiguous())
     transposed = (None, None) if qt is None else (qt.data, qt.scale)
     block_rows, block_cols = results[0].block or (WHOLE, WHOLE)
