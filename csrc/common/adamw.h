@@ -6,21 +6,21 @@
 
 namespace fp8::FP8_VARIANT {
 
-FP8_LANES void adam_update(const AdamConstants& c, float decay, F grad, F& master, F& m, F& v) {
+FP8_LANES void update_moments(const AdamConstants& c, F grad, F& m, F& v) {
   grad = grad * c.grad_scale;
   m = m + (grad - m) * c.one_minus_beta1;
   v = v * c.beta2 + grad * c.one_minus_beta2 * grad;
-  master = master * decay - m * c.step_size / (square_root(v) * c.root_correction + c.eps);
 }
 
-// The compact moments: v in BF16, and m / sqrt(v) in E4M3.
+// `root` is that of v as it is stored.
+FP8_LANES F updated_master(const AdamConstants& c, float decay, F master, F m, F root) {
+  return master * decay - m * c.step_size / (root * c.root_correction + c.eps);
+}
+
+// The compact moments: v in BF16, and m / sqrt(v) in E4M3. Dividing by the stored v, not the exact one, lets
+// first_moment give m back without v's rounding error.
 FP8_LANES F first_moment(F ratio, F v) { return ratio * square_root(v); }
-
-FP8_LANES F stored_ratio(F m, I v_code) {
-  // Dividing by the stored v, not the exact one, lets first_moment give m back without v's rounding error.
-  const F root = square_root(as_float((I)((U)v_code << 16)));
-  return root == 0.0f ? as_float(splat(0)) : m / root;
-}
+FP8_LANES F stored_ratio(F m, F root) { return root == 0.0f ? as_float(splat(0)) : m / root; }
 
 FP8_SHARED AdamSlot prepared(AdamSlot slot) {
   slot.key = mixed_key(slot.key);

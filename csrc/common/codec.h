@@ -73,23 +73,28 @@ FP8_LANES I encode_nearest(F x, F inverse_scale, I& clipped) {
   return (m < kInfinity ? code : special) | sign_code<Fmt>(x);
 }
 
-// Rounds away from zero with probability equal to the remainder; `noise` has 16 bits.
+// The code of a magnitude that is within range, rounded up with probability equal to the remainder.
+// `noise` has 16 bits.
+template <class Fmt>
+FP8_LANES I stochastic_code(I m, U noise) {
+  U position = (U)m;
+  if constexpr (Fmt::kRebias != 0) {
+    // Halfway to the smallest normal lies in the binade below it, where a subnormal's code can be read off.
+    const I halfway = (I)((U)as_int(as_float(m) + as_float(splat(Fmt::kMinNormal))) - (1 << 23));
+    position = (U)greater(m, halfway) - Fmt::kRebias;
+  }
+  if constexpr (Fmt::kDropped >= 16) {
+    return (I)((position + (noise << (Fmt::kDropped - 16))) >> Fmt::kDropped);
+  } else {
+    return (I)((position + (noise >> (16 - Fmt::kDropped))) >> Fmt::kDropped);
+  }
+}
+
 // Finite values saturate. NaN and Inf become NaN.
 template <class Fmt>
 FP8_LANES I encode_stochastic(F x, U noise) {
-  const I m = magnitude(x);
-  I position = lesser(m, splat(Fmt::kMax));
-  if constexpr (Fmt::kRebias != 0) {
-    // Halfway to the smallest normal lies in the binade below it, where a subnormal's code can be read off.
-    const F halfway = (as_float(position) + as_float(splat(Fmt::kMinNormal))) * 0.5f;
-    position = greater(position, as_int(halfway)) - Fmt::kRebias;
-  }
-  if constexpr (Fmt::kDropped >= 16) {
-    position += (I)(noise << (Fmt::kDropped - 16));
-  } else {
-    position += (I)(noise >> (16 - Fmt::kDropped));
-  }
-  return m < kInfinity ? (position >> Fmt::kDropped) | sign_code<Fmt>(x) : splat(Fmt::kNanCode);
+  const I m = magnitude(x), code = stochastic_code<Fmt>(lesser(m, splat(Fmt::kMax)), noise);
+  return m < kInfinity ? code | sign_code<Fmt>(x) : splat(Fmt::kNanCode);
 }
 
 // The value of a code of E4M3, E5M2 or Half, with no arithmetic on FP32 subnormals, which can be slow.

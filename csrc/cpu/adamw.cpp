@@ -1,7 +1,5 @@
 // The fused AdamW step: decode, update, round and encode in one pass over memory.
-#include <type_traits>
-
-#include "cpu/segment.h"
+#include "cpu/stochastic.h"
 // The shared arithmetic needs the lane types first.
 #include "common/adamw.h"
 
@@ -34,50 +32,35 @@ void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, in
   const StateSegment firsts(slot.exp_avg, kFirst, offset, length),
       seconds(slot.exp_avg_sq, kSecond, offset, length);
   char *const p = masters.data, *const first = firsts.data, *const second = seconds.data;
-  alignas(64) float scratch[kSegment], new_master[kSegment], new_first[kSegment], new_second[kSegment];
-  alignas(64) uint32_t master_noise[kSegment], second_noise[kSegment], first_noise[kSegment];
+  alignas(64) float scratch[kSegment], new_master[kSegment], spare_first[kSegment], spare_second[kSegment];
+  float* const ms = Compact ? spare_first : reinterpret_cast<float*>(first);
+  float* const vs = Compact ? spare_second : reinterpret_cast<float*>(second);
   prefetch_ahead(address(slot.grad, row, col), element_size(slot.grad.dtype));
   const float* grads = read_segment(slot.grad, row, col, length, scratch);
 
   // Several short loops. In a single one the constants outnumber the registers, and the chain of dependent
   // roots and divisions is so long that iterations stop overlapping.
-  if constexpr (Compact || Master != kF32) {
-    for (int i = 0; i < kSegment; i += kLanes) {
-      const Noise noise = noise_at(key, index, lane_numbers() + i);
-      store(master_noise + i, noise.master);
-      if constexpr (Compact) {
-        store(second_noise + i, noise.second_moment);
-        store(first_noise + i, noise.fp8);
-      }
-    }
+  FP8_EACH_VECTOR (i) {
+    F m = load_values<kFirst>(first, i), v = load_values<kSecond>(second, i);
+    if constexpr (Compact) m = first_moment(m, v);
+    update_moments(c, load<F>(grads + i), m, v);
+    store(ms + i, m), store(vs + i, v);
   }
-  if constexpr (Compact) {
-    for (int i = 0; i < kSegment; i += kLanes)
-      store(new_first + i, first_moment(load_values<kFirst>(first, i), load_values<kSecond>(second, i)));
-  }
-  for (int i = 0; i < kSegment; i += kLanes) {
-    F master = load_values<Master>(p, i), v = load_values<kSecond>(second, i);
-    F m = Compact ? load<F>(new_first + i) : load_values<kFirst>(first, i);
-    adam_update(c, decay, load<F>(grads + i), master, m, v);
+  if constexpr (Compact) round_to_bfloat(vs, SegmentNoise(key, index, kSecondMomentNoise), second);
+  FP8_EACH_VECTOR (i) {
+    const F m = load<F>(ms + i), root = square_root(load<F>(vs + i));
+    const F master = updated_master(c, decay, load_values<Master>(p, i), m, root);
     store(Master == kF32 ? static_cast<void*>(p + 4 * i) : new_master + i, master);
-    store(Compact ? static_cast<void*>(new_first + i) : first + 4 * i, m);
-    store(Compact ? static_cast<void*>(new_second + i) : second + 4 * i, v);
+    if constexpr (Compact) store(ms + i, stored_ratio(m, root));
   }
+  if constexpr (Compact) round_to_e4m3(ms, SegmentNoise(key, index, kFp8Noise), first);
   if constexpr (Master != kF32) {
-    using Fmt = std::conditional_t<Master == kF16, Half, BFloat>;
-    for (int i = 0; i < kSegment; i += kLanes)
-      store(p + 2 * i, narrow(encode_stochastic<Fmt>(load<F>(new_master + i), load<U>(master_noise + i))));
-  }
-  if constexpr (Compact) {
-    for (int i = 0; i < kSegment; i += kLanes) {
-      const I code = encode_stochastic<BFloat>(load<F>(new_second + i), load<U>(second_noise + i));
-      store(second + 2 * i, narrow(code));
-      store(new_second + i, code);
+    const SegmentNoise noise(key, index, kMasterNoise);
+    FP8_EACH_VECTOR (i) {
+      const F x = load<F>(new_master + i);
+      store(p + 2 * i, Master == kF16 ? stochastic_half(x, noise.at(i))
+                                      : narrow(encode_stochastic<BFloat>(x, noise.at(i))));
     }
-    for (int i = 0; i < kSegment; i += kLanes)
-      store(new_first + i, stored_ratio(load<F>(new_first + i), load<I>(new_second + i)));
-    for (int i = 0; i < kSegment; i += kLanes)
-      store_bytes(first + i, encode_stochastic<E4M3>(load<F>(new_first + i), load<U>(first_noise + i)));
   }
 }
 

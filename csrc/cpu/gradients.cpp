@@ -1,14 +1,12 @@
 // Accumulating gradients in FP8, and the sum of their squares.
-#include "cpu/segment.h"
-// The shared arithmetic needs the lane types first.
-#include "common/random.h"
+#include "cpu/stochastic.h"
 
 namespace fp8::FP8_VARIANT {
 namespace {
 
 void accumulate_range(const AccumulateArgs& a, int64_t first, int64_t last) {
   alignas(64) float scratch[kSegment], total[kSegment];
-  alignas(64) uint8_t codes[kSegment];
+  alignas(64) char codes[kSegment];
   const uint64_t key = mixed_key(a.key);
   for_segments(a.acc, first, last, [&](int64_t row, int64_t col, int length) {
     prefetch_ahead(address(a.x, row, col), element_size(a.x.dtype));
@@ -19,10 +17,8 @@ void accumulate_range(const AccumulateArgs& a, int64_t first, int64_t last) {
       values = total;
     }
     const float scale = float_of(scale_bits<E4M3>(max_lane(segment_peak(values)))), inverse = 1.0f / scale;
-    for (int i = 0; i < kSegment; i += kLanes) {
-      const Noise noise = noise_at(key, row * a.acc.cols + col, lane_numbers() + i);
-      store_bytes(codes + i, encode_stochastic<E4M3>(load<F>(values + i) * inverse, noise.fp8));
-    }
+    FP8_EACH_VECTOR (i) store(total + i, load<F>(values + i) * inverse);
+    round_to_e4m3(total, SegmentNoise(key, row * a.acc.cols + col, kFp8Noise), codes);
     *scale_at(a.acc, row, col) = scale;
     memcpy(address(a.acc, row, col), codes, length);
   });

@@ -61,7 +61,7 @@ FP8_LANES U lane_numbers() {
   return load<U>(numbers);
 }
 
-// narrow and store_bytes take lanes that already fit.
+// narrow and store_bytes take lanes that already fit; pack saturates.
 #if FP8_VECTOR_BYTES == 64
 
 FP8_LANES I lesser(I a, I b) { return (I)_mm512_min_epi32((__m512i)a, (__m512i)b); }
@@ -74,6 +74,11 @@ FP8_LANES void store_bytes(void* p, I x) { store(p, _mm512_cvtepi32_epi8((__m512
 FP8_LANES void store_bytes(void* p, S x) { store(p, _mm512_cvtepi16_epi8((__m512i)x)); }
 FP8_LANES F from_half(H x) { return (F)_mm512_cvtph_ps((__m256i)x); }
 FP8_LANES H to_half(F x) { return (H)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT); }
+FP8_LANES H truncate_to_half(F x) { return (H)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_ZERO); }
+FP8_LANES S pack(I a, I b) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtsepi32_epi16((__m512i)a));
+  return (S)_mm512_inserti64x4(low, _mm512_cvtsepi32_epi16((__m512i)b), 1);
+}
 FP8_LANES bool any(I x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) != 0; }
 FP8_LANES D load_doubles(const float* p) { return (D)_mm512_cvtps_pd(load<__m256>(p)); }
 
@@ -99,6 +104,10 @@ FP8_LANES void store_bytes(void* p, S x) {
 }
 FP8_LANES F from_half(H x) { return (F)_mm256_cvtph_ps((__m128i)x); }
 FP8_LANES H to_half(F x) { return (H)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT); }
+FP8_LANES H truncate_to_half(F x) { return (H)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_ZERO); }
+FP8_LANES S pack(I a, I b) {
+  return (S)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xD8);
+}
 FP8_LANES bool any(I x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
 FP8_LANES D load_doubles(const float* p) { return (D)_mm256_cvtps_pd(load<__m128>(p)); }
 
@@ -116,6 +125,11 @@ FP8_LANES H narrow(I x) { return __builtin_convertvector(x, H); }
 FP8_LANES H load_signed_bytes(const void* p) { return __builtin_convertvector(load<SignedBytes>(p), H); }
 FP8_LANES void store_bytes(void* p, I x) { store(p, __builtin_convertvector(x, SignedBytes)); }
 FP8_LANES void store_bytes(void* p, S x) { store(p, __builtin_convertvector(x, Bytes)); }
+FP8_LANES S pack(I a, I b) {
+  const I low = splat(INT16_MIN), high = splat(INT16_MAX);
+  const H halves[] = {narrow(lesser(greater(a, low), high)), narrow(lesser(greater(b, low), high))};
+  return load<S>(halves);
+}
 FP8_LANES bool any(I x) { return (x[0] | x[1] | x[2] | x[3]) != 0; }
 FP8_LANES D load_doubles(const float* p) { return D{p[0], p[1]}; }
 

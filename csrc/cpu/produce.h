@@ -25,8 +25,6 @@ FP8_LANES F two_to(F x) {
 
 namespace fp8::FP8_VARIANT {
 
-#define FP8_EACH_VECTOR(i) for (int i = 0; i < kSegment; i += kLanes)
-
 // Fills `out` with part of a row of the input, normalized if that is asked for, plus the shift.
 static inline void read_shifted(const Producer& p, int64_t row, int64_t col, int length, float* out) {
   alignas(64) float scratch[kSegment];

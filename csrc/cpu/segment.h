@@ -5,6 +5,8 @@
 #include "cpu/lanes.h"
 #include "cpu/parallel.h"
 
+#define FP8_EACH_VECTOR(i) for (int i = 0; i < kSegment; i += kLanes)
+
 namespace fp8::FP8_VARIANT {
 
 // Far enough ahead to hide memory latency; the hardware's prefetcher stops at every page.

@@ -1,5 +1,5 @@
 // The fused AdamW step: decode, update, round and encode in one pass, for many tensors in one launch.
-#include "cuda/chunk.cuh"
+#include "cuda/noise.cuh"
 // The shared arithmetic needs the lane types first.
 #include "common/adamw.h"
 
@@ -32,23 +32,28 @@ __global__ void __launch_bounds__(kThreads) adamw_kernel(const __grid_constant__
         v = values_of(raw[3], seconds.dtype);
   const int64_t index = slot.first_index + at.row * slot.full_cols + at.col;
   U master_codes[kChunk], first_codes[kChunk], second_codes[kChunk];
+  const ChunkNoise master_noise = chunk_noise(slot.key, index, kMasterNoise);
+  const ChunkNoise first_noise = chunk_noise(slot.key, index, kFp8Noise);
+  const ChunkNoise second_noise = chunk_noise(slot.key, index, kSecondMomentNoise);
   FP8_EACH (i, kChunk) {
     if (compact) m.v[i] = first_moment(m.v[i], v.v[i]);
-    adam_update(batch.constants, slot.decay, grad.v[i], master.v[i], m.v[i], v.v[i]);
-    const Noise noise = noise_at(slot.key, index, i);
+    update_moments(batch.constants, grad.v[i], m.v[i], v.v[i]);
+    second_codes[i] =
+        U(compact ? encode_stochastic<BFloat>(v.v[i], noise_at(second_noise, i)) : as_int(v.v[i]));
+    const F root = square_root(compact ? as_float(I(second_codes[i] << 16)) : v.v[i]);
+    first_codes[i] = U(compact ? encode_stochastic<E4M3>(stored_ratio(m.v[i], root), noise_at(first_noise, i))
+                               : as_int(m.v[i]));
+    master.v[i] = updated_master(batch.constants, slot.decay, master.v[i], m.v[i], root);
     // From here on `master` is the stored value.
     if (masters.dtype == kF16) {
-      master_codes[i] = U(encode_stochastic<Half>(master.v[i], noise.master));
+      master_codes[i] = U(encode_stochastic<Half>(master.v[i], noise_at(master_noise, i)));
       master.v[i] = from_half(master_codes[i]);
     } else if (masters.dtype == kBF16) {
-      master_codes[i] = U(encode_stochastic<BFloat>(master.v[i], noise.master));
+      master_codes[i] = U(encode_stochastic<BFloat>(master.v[i], noise_at(master_noise, i)));
       master.v[i] = as_float(I(master_codes[i] << 16));
     } else {
       master_codes[i] = U(as_int(master.v[i]));
     }
-    second_codes[i] = U(compact ? encode_stochastic<BFloat>(v.v[i], noise.second_moment) : as_int(v.v[i]));
-    first_codes[i] = U(compact ? encode_stochastic<E4M3>(stored_ratio(m.v[i], I(second_codes[i])), noise.fp8)
-                               : as_int(m.v[i]));
   }
   store_codes(masters, at, master_codes);
   store_codes(firsts, at, first_codes);

@@ -1,7 +1,5 @@
 // Accumulating gradients in FP8, and the sum of their squares.
-#include "cuda/chunk.cuh"
-// The shared arithmetic needs the lane types first.
-#include "common/random.h"
+#include "cuda/noise.cuh"
 
 namespace fp8::cuda {
 namespace {
@@ -18,10 +16,8 @@ __global__ void __launch_bounds__(kThreads) accumulate_kernel(const AccumulateAr
   __syncwarp();  // the segment's old scale has been read by all of its threads
   if (leads_segment(at)) *scale_at(a.acc, at.row, at.col) = scale;
   U codes[kChunk];
-  FP8_EACH (i, kChunk) {
-    codes[i] = U(
-        encode_stochastic<E4M3>(total.v[i] * inverse, noise_at(a.key, at.row * a.acc.cols + at.col, i).fp8));
-  }
+  const ChunkNoise noise = chunk_noise(a.key, at.row * a.acc.cols + at.col, kFp8Noise);
+  FP8_EACH (i, kChunk) codes[i] = U(encode_stochastic<E4M3>(total.v[i] * inverse, noise_at(noise, i)));
   store_codes(a.acc, at, codes);
 }
 

@@ -143,14 +143,16 @@ class Reference:
                 m = m * _sqrt(v)
             m = m + (grad - m) * c.one_minus_beta1
             v = v * c.beta2 + grad * c.one_minus_beta2 * grad
-            master = s.master.float() * s.decay - m * c.step_size / (_sqrt(v) * c.root_correction + c.eps)
             if compact or s.master.dtype != torch.float32:
-                noise = random_bits(s.key, _logical_index(master, s.first_index, s.full_cols))
+                noise = random_bits(s.key, _logical_index(m, s.first_index, s.full_cols))
+            if compact:
+                v = round_stochastic(v, torch.bfloat16, noise[1])
+            root = _sqrt(v.float())
+            master = s.master.float() * s.decay - m * c.step_size / (root * c.root_correction + c.eps)
+            if s.master.dtype != torch.float32:
                 master = round_stochastic(master, s.master.dtype, noise[0])
-                if compact:
-                    v = round_stochastic(v, torch.bfloat16, noise[1])
-                    root = _sqrt(v.float())
-                    m = round_stochastic(torch.where(root == 0, 0.0, m / root), E4M3.dtype, noise[2])
+            if compact:
+                m = round_stochastic(torch.where(root == 0, 0.0, m / root), E4M3.dtype, noise[2])
             s.master.copy_(master)
             s.exp_avg.copy_(m)
             s.exp_avg_sq.copy_(v)

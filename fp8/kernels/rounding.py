@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8.formats import MIN_SCALE, Format
+from fp8.kernels.operand import SEGMENT, signed_key
 
 _LOW32 = 0xFFFFFFFF
 _LOW64 = 2**64 - 1
@@ -39,9 +40,9 @@ def encode_nearest(x: Tensor, scale: Tensor, format: Format) -> tuple[Tensor, Te
     return codes | (x.signbit().to(torch.uint8) << 7), magnitude > format.max
 
 
-def _times(x: Tensor, factor: int) -> Tensor:
-    """Product modulo 2^32 of 32-bit values held in int64. The signed factor keeps it from overflowing."""
-    return (x * (factor - 2**32 if factor >= 2**31 else factor)) & _LOW32
+def _mix(x: Tensor, shift: int, factor: int = 1) -> Tensor:
+    """(x ^ (x >> shift)) * factor on unsigned 64-bit values that are held in int64, where products wrap."""
+    return (x ^ ((x >> shift) & (_LOW64 >> shift))) * signed_key(factor)
 
 
 def random_bits(key: int, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,12 +51,14 @@ def random_bits(key: int, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for _ in range(2):
         key = (key * 0x9E3779B97F4A7C15 + 1) & _LOW64
         key ^= key >> 32
-    salt = (_times(index >> 32, 0x85EBCA6B) + (key >> 32)) & _LOW32
-    x = (_times(index & _LOW32, 0x9E3779B1) + key % 2**32) & _LOW32
-    x = _times(x ^ (x >> 16) ^ salt, 0x7FEB352D)
-    x ^= x >> 15
-    first = _times(x, 0x846CA68B)
-    return first >> 16, (first ^ (first >> 16)) & 0xFFFF, _times(x, 0xC2B2AE35) >> 16
+    streams, position = [], index % SEGMENT
+    for stream in range(3):
+        # SplitMix64 gives each run of 128 indices a quadratic.
+        x = (index // SEGMENT * 3 + stream) * signed_key(0x9E3779B97F4A7C15) + signed_key(key)
+        x = _mix(_mix(_mix(x, 30, 0xBF58476D1CE4E5B9), 27, 0x94D049BB133111EB), 31)
+        square = (x * signed_key(0x9E3779B97F4A7C15)) >> 32
+        streams.append((((square * position + (x >> 32)) * position + x) & _LOW32) >> 16)
+    return streams[0], streams[1], streams[2]
 
 
 def round_stochastic(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
