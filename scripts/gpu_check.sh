@@ -14,6 +14,8 @@ use_python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PYTHONPATH=$root:$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export CUBLAS_WORKSPACE_CONFIG=:4096:8 # --deterministic-mode needs it from a process's first GEMM on
+PATH=$PATH:/usr/local/cuda/bin
 
 if [[ -n ${WHEELS:-} ]]; then
     for wheel in "$WHEELS"/*.whl; do
@@ -24,11 +26,12 @@ fi
     fail "$PYTHON lacks megatron-core or psutil. Put their wheels in a folder, and name it in WHEELS."
 
 capability=$("$PYTHON" -c 'import torch; torch.cuda.is_available() and print("%d%d" % torch.cuda.get_device_capability())')
-if [[ -n $capability ]]; then
+if [[ -n $capability ]] && command -v nvcc >/dev/null; then
     echo "Building the kernels for sm_$capability."
     # If that fails, the installed kernels or the reference run, and the report says which.
     if { cmake -S "$root/csrc" -B "$scratch/build" -DFP8_CUDA_ARCHITECTURES="$capability-real" &&
-        cmake --build "$scratch/build" --parallel "$(nproc)"; } >"$scratch/build.log" 2>&1; then
+        cmake --build "$scratch/build" --parallel "$(nproc)"; } >"$scratch/build.log" 2>&1 &&
+        ! grep -q "without the CUDA kernels" "$scratch/build.log"; then
         export FP8_KERNELS_LIBRARY=$scratch/build/libfp8_kernels.so
     else
         tail -n 30 "$scratch/build.log" >&2

@@ -15,10 +15,15 @@ def host_name() -> str:
     return socket.gethostname() + ("" if node is None else f" (node {node})")
 
 
+def has_nccl(group: dist.ProcessGroup) -> bool:
+    # `get_backend` says "undefined" when torch was left to choose.
+    return "nccl" in dist.get_backend_config(group)
+
+
 def find_hosts(group: dist.ProcessGroup, device: torch.device) -> list[int]:
     """A number for each member's host. Every member must call it."""
     digest = hashlib.blake2b(host_name().encode(), digest_size=7).digest()
-    where = device if "nccl" in dist.get_backend(group) else "cpu"
+    where = device if has_nccl(group) else "cpu"
     hosts = torch.zeros(group.size(), dtype=torch.int64, device=where)
     hosts[group.rank()] = int.from_bytes(digest, "little")
     dist.all_reduce(hosts, group=group)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+_MOST_EVENTS = 8192
+
 
 @dataclass
 class Traffic:
@@ -54,6 +56,8 @@ class Ledger:
             yield
             end.record()
             self._events.append((wait, start, end))
+            if len(self._events) > _MOST_EVENTS:  # as in a long evaluation; the oldest ended long ago
+                self._read_events(_MOST_EVENTS // 2)
         else:
             began, self._blocking = time.perf_counter(), wait
             yield
@@ -71,8 +75,12 @@ class Ledger:
 
     def take(self) -> dict[tuple[str, str], Traffic]:
         """Returns the traffic since the last call, by (link, operation). Waits for the GPU."""
-        for wait, start, end in self._events:
+        self._read_events(len(self._events))
+        entries, self._entries = dict(self._entries), defaultdict(Traffic)
+        return entries
+
+    def _read_events(self, count: int) -> None:
+        for wait, start, end in self._events[:count]:
             end.synchronize()
             self.entry(wait.link, wait.operation).seconds += start.elapsed_time(end) / 1000
-        entries, self._entries, self._events = dict(self._entries), defaultdict(Traffic), []
-        return entries
+        self._events = self._events[count:]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp8.comm.hosts import has_nccl
 from fp8.comm.ledger import Ledger
 from fp8.comm.pending import Steps
 
@@ -29,7 +30,7 @@ class Transport:
         self.group, self.name, self.ledger = group, name, ledger
         self.rank, self.size = group.rank(), group.size()
         self.hosts = list(hosts) if hosts is not None else [0] * self.size
-        self._has_nccl = "nccl" in dist.get_backend(group)
+        self._has_nccl = has_nccl(group)
 
     def is_nccl(self, x: Tensor) -> bool:
         return self._has_nccl and x.is_cuda

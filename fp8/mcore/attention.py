@@ -44,7 +44,8 @@ class Attention(nn.Module):
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         allowed = self._allowed(attention_mask, len(query), query.device)
         causal, groups = self.causal and allowed is None, q.shape[1] // k.shape[1]
-        if groups > 1 and (allowed is not None or not q.is_cuda):  # those kernels take no groups
+        # Of the fused kernels only the GPU's unmasked 16-bit one takes groups.
+        if groups > 1 and (allowed is not None or not q.is_cuda or q.dtype == torch.float32):
             k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
         dropout = self.config.attention_dropout if self.training else 0.0
         if not q.is_cuda and q.dtype != torch.float32 and not dropout:
@@ -58,9 +59,10 @@ class Attention(nn.Module):
         return out.permute(2, 0, 1, 3).flatten(2)
 
     def _allowed(self, barred: Tensor | None, length: int, device: torch.device) -> Tensor | None:
-        if self.window is None and (barred is None or not self.causal):
+        # A window that bars nothing is dropped, since a mask rules out the fastest kernel.
+        left, right = (-1 if side >= length - 1 else side for side in self.window or (-1, -1))
+        if left < 0 and (barred is None if self.causal else right < 0):
             return None if barred is None else ~barred
-        left, right = self.window or (-1, -1)
         band = _band(length, left, 0 if self.causal else right, device)
         return band if barred is None else band & ~barred
 

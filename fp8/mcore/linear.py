@@ -153,11 +153,12 @@ class _Row(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, rebuild: bool, row: Pass) -> Tensor:
         y, kept = row.row_forward(as_rows(x), rebuild)
         ctx.row = row
-        save(ctx, kept, as_rows(x) if rebuild else None)
+        save(ctx, kept, x if rebuild else None)
         return like_batch(y, x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dw = ctx.row.row_backward(as_rows(dy), *saved(ctx))
+        kept, x = saved(ctx)
+        dx, dw = ctx.row.row_backward(as_rows(dy), kept, None if x is None else as_rows(x))
         return like_batch(dx, dy), dw, None, None

@@ -57,7 +57,8 @@ class Pass:
         dx = self._reduction(matmuls.input_grad(cast, weight, dy.dtype, self.training))
         if weight.requires_grad:
             x_t = kept if gathering is None else matmuls.retile(gathering.wait(), INPUT)
-            dx.advance()
+            if self.reduce.fp8 and not self.sequence_parallel:
+                dx.advance()  # an FP8 all-reduce is two transfers, and the GEMM can hide only one
             dw = deliver_weight_grad(matmuls, weight, dy_t, x_t)
         return dx.wait(), dw, db
 

@@ -79,7 +79,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         sequence_parallel=parallel.sequence_parallel,
         overlap_p2p_comm=overlap,
         batch_p2p_comm=not overlap,
-        deallocate_pipeline_outputs=True,
+        deallocate_pipeline_outputs=not overlap,  # for which later versions wait for each send
         recompute_granularity=training.recompute_granularity,
         recompute_method=training.recompute_method if full else None,
         recompute_num_layers=training.recompute_num_layers if full else None,

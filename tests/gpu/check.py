@@ -33,8 +33,8 @@ def commands(device, folder):
     checks = {
         "kernels and GEMMs": [*python, "tests.gpu.kernels", device],
         "one rank": [sys.executable, *cases, "alone"],
-        "two ranks over gloo": [*launcher, "2", *cases, "pair"],
-        "four ranks over gloo": [*launcher, "4", *cases, "four"],
+        "two ranks": [*launcher, "2", *cases, "pair"],
+        "four ranks": [*launcher, "4", *cases, "four"],
     }
     small = [] if device == "cuda" else ["--shrink", "32"]
     shape = ["4096", "20480"] if device == "cuda" else ["256", "256", "--no-compile"]

@@ -75,7 +75,7 @@ def gradients_and_losses(trainer):
 
 def train(model, flags):
     family, shape = MODELS[model]
-    shared = "--distributed-backend gloo" * (dist.get_world_size() > 1)
+    shared = f"--distributed-backend {dist.get_backend()}"
     with contextlib.redirect_stdout(io.StringIO()):
         return call_with_trainer(gradients_and_losses, f"{BASE} {shape} {shared} {flags}".split(), family)
 
@@ -91,7 +91,9 @@ def resume(folder):
     flags = f"{TP2} {SP} {PP2} {O3} --fp8-recipe delayed --hidden-dropout 0.1 --deterministic-mode"
     saving = f"{flags} --save {folder}/saved --load {folder}/saved"
     whole, first, second = (
-        call_with_trainer(losses_alone, f"{BASE} --distributed-backend gloo {words}".split(), "gpt")
+        call_with_trainer(
+            losses_alone, f"{BASE} --distributed-backend {dist.get_backend()} {words}".split(), "gpt"
+        )
         for words in (flags, f"{saving} --exit-interval 2", saving)
     )
     assert first + second == whole, (first, second, whole)
@@ -116,10 +118,11 @@ def is_refused(flags):
 
 
 def main(folder, group):
+    # Ranks share a GPU over gloo only if there are too few for NCCL.
+    backend = "nccl" if torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1)) else "gloo"
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
     else:
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     if group == "reference":
         folder.mkdir()
