@@ -1,0 +1,121 @@
+"""The commands that a user types, at small sizes."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.training import train
+
+ROOT = Path(__file__).parents[2]
+SMALL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --lr 3e-3"
+
+
+def shell(command, folder, **variables):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    defaults = {"PATH": path, "PYTHON": sys.executable, "RUN_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, **defaults, "GLOO_SOCKET_IFNAME": "lo", **variables}
+    words = ["bash", "-ec", command.replace("scripts/", f"{ROOT}/scripts/")]
+    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
+
+
+def losses(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [row["lm_loss"] for row in rows if "lm_loss" in row]
+
+
+def write_corpus(path):
+    """Real English that every Python has."""
+    from pydoc_data.topics import topics
+
+    path.write_text("".join(json.dumps({"text": " ".join(text.split())}) + "\n" for text in topics.values()))
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gpt", {}), ("bert", {"TP": "1"})])
+def test_a_345m_script_learns_from_its_own_sample_text(tmp_path, family, layout):
+    folder = tmp_path / "a folder; with $signs"
+    folder.mkdir()
+    done = shell(f"bash scripts/{family}345m_fp8.sh {SMALL}", folder, **layout)
+    assert done.returncode == 0, done.stderr
+    assert "No GPU was found" in done.stdout and "Warning" not in done.stderr
+    run = losses(folder)
+    assert len(run) == 20 and statistics.mean(run[-5:]) < run[0] - 1
+
+
+def test_the_readmes_commands_from_raw_text_to_training(tmp_path):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    commands = next(block for block in blocks if "train-tokenizer" in block).split("\n", 1)[1].strip()
+    write_corpus(tmp_path / "corpus.jsonl")
+    commands = commands.replace("32000", "1000").replace("TP=2 PP=2", "TP=1 PP=1")
+    done = shell(f"{commands} {SMALL} --split 9,1 --train-iters 3", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(losses(tmp_path)) == 3
+
+
+def test_berts_documented_preprocessing_trains_the_first_time(tmp_path):
+    write_corpus(tmp_path / "corpus.jsonl")
+    words = sorted(set(re.findall(r"\w+|\S", (tmp_path / "corpus.jsonl").read_text().lower())))
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+    tokenizer = f"--tokenizer-type BertWordPieceLowerCase --vocab-file {tmp_path}/vocab.txt"
+    done = shell(
+        f"megatron-fp8 preprocess --input corpus.jsonl --output-prefix c --split-sentences {tokenizer}",
+        tmp_path,
+    )
+    assert done.returncode == 0, done.stderr
+    base = f"{SMALL} --seq-length 64 --micro-batch-size 16 --train-iters 30 --fp8-opt-level O2"
+    run = train(f"{tokenizer} --data-path {tmp_path}/c_text_sentence", family="bert", base=base)
+    assert statistics.mean(run.losses[-5:]) < run.losses[0] - 1
+
+
+def test_a_layout_that_cannot_work_is_one_line_from_all_ranks(tmp_path):
+    mock = "--mock-data --tokenizer-type NullTokenizer --vocab-size 99"
+    done = shell(f"bash scripts/gpt345m_fp8.sh {mock} --num-layers 3", tmp_path)
+    assert done.returncode != 0
+    assert re.fullmatch(r"error: --num-layers 3 is not divisible by --pipeline.*\n", done.stderr)
+
+
+def test_setup_says_what_is_missing_before_it_changes_anything(tmp_path):
+    for name in ("scripts/setup.sh", "pyproject.toml", "constraints.txt", "csrc/CMakeLists.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text((ROOT / name).read_text())
+    environment = {**os.environ, "CXX": "no-such-compiler", "SETUP_PYTHON": "no-such-python"}
+    environment.pop("PYTHON", None)
+    done = subprocess.run(
+        ["bash", tmp_path / "scripts/setup.sh"], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "apt install g++" in done.stderr and "Python 3.10" in done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+HABITS = (
+    "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32 --mock-data "
+    "--tokenizer-type NullTokenizer --vocab-size 99 --bf16 --distributed-backend nccl --data-impl mmap "
+    "--log-interval 1 --eval-interval 1000 --eval-iters 1 --split 949,50,1 --lr-decay-style cosine --clip-grad 1.0"
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rates"),
+    [
+        (
+            "--micro-batch-size 8 --global-batch-size 64 --lr 0.00015 --min-lr 1.0e-5 --train-iters 500000 "
+            "--lr-decay-iters 320000 --lr-warmup-fraction .01 --weight-decay 1e-2 --fp8-hybrid "
+            "--transformer-impl local --use-mcore-models",
+            [0, 1.5e-4 / 3200],
+        ),
+        (
+            "--micro-batch-size 1 --global-batch-size 8 --lr 2.0e-4 --min-lr 2.0e-5 --train-samples 146484375 "
+            "--lr-decay-samples 131835938 --lr-warmup-samples 4096000 --weight-decay 0.1 --adam-beta1 0.9 "
+            "--adam-beta2 0.95 --init-method-std 0.0099 --attention-dropout 0.0 --hidden-dropout 0.0 --msamp "
+            "--sequence-parallel --use-flash-attn --no-gradient-accumulation-fusion --no-query-key-layer-scaling",
+            [0, 2e-4 * 8 / 4096000],
+        ),
+    ],
+)
+def test_the_reference_configurations_run_as_megatron_users_write_them(flags, rates):
+    assert train(f"{flags} --exit-interval 2", base=HABITS).column("lr") == pytest.approx(rates)
