@@ -17,6 +17,7 @@ COMMANDS = {
     "preprocess": ("data.preprocess", "main", "tokenize a corpus into .bin and .idx files"),
     "plan": ("plan.command", "main", "work out a run's memory, traffic and step time, and the best layouts"),
     "doctor": ("doctor.command", "main", "describe this machine; under torchrun, check and time the links"),
+    "compare": ("compare.command", "main", "set runs side by side, as a table and as a page or picture"),
     "inspect": ("checkpoint.inspection", "main", "describe a checkpoint and check its integrity"),
     "reshape": ("checkpoint.reshape", "main", "rewrite a checkpoint for another layout or format"),
     "import": ("checkpoint.huggingface.commands", "import_main", "read a Hugging Face model"),

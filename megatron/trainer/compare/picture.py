@@ -1,0 +1,126 @@
+"""The comparison as a picture, alone or in a page with the table."""
+
+import base64
+import html
+import io
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from megatron.trainer.compare.runs import Curve, Group
+from megatron.trainer.compare.table import LINKS, Table
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart, after black for the baseline.
+_COLOURS = ("#000000", "#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#999999")
+_POINTS = 150  # of a curve; a longer one is averaged down to this
+_STYLE = """
+body { font: 15px system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em; color: #222 }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .35em .7em; text-align: right; border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
+p { color: #555 } img { width: 100% }
+"""
+
+
+def render(groups: Sequence[Group], field: str, format: str) -> bytes:
+    figure = Figure(figsize=(12, 5.6 + 0.25 * len(groups)), layout="constrained")
+    upper, lower = figure.subfigures(2, 1, height_ratios=[4, 1.6 + 0.25 * len(groups)])
+    _draw_curves(upper, groups, field)
+    _draw_costs(lower, groups)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    image = io.BytesIO()
+    figure.savefig(image, format=format, dpi=110)
+    return image.getvalue()
+
+
+def page(groups: Sequence[Group], table: Table) -> str:
+    rows = "\n".join(
+        "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th", *["td"] * len(groups)], table.rows, strict=True)
+    )
+    image = base64.b64encode(render(groups, table.field, "svg")).decode()
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Runs compared</title><style>{_STYLE}</style>\n'
+        f"<h1>Runs compared</h1>\n<table>\n{rows}\n</table>\n<p>{html.escape(table.caption)}</p>\n"
+        f'<img alt="Loss curves and costs of the runs in the table" src="data:image/svg+xml;base64,{image}">\n</html>\n'
+    )
+
+
+def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
+    losses, gaps = figure.subplots(1, 2)
+    baseline, lines = groups[0].curve(field), []
+    for index, group in enumerate(groups):
+        style = {
+            "color": _colour(index),
+            "linestyle": ("-", "--", ":")[index // len(_COLOURS) % 3],
+            "linewidth": 1.3,
+        }
+        lines += losses.plot(*_thinned(group.curve("lm_loss") or group.curve(field)), **style)
+        own = group.curve(field)
+        gap = {step: own[step] / base - 1 for step, base in baseline.items() if base and step in own}
+        gaps.plot(*_thinned(gap), marker="o" if index and len(gap) < 30 else "", markersize=3, **style)
+    if len(groups[0].runs) > 1:
+        seeds = [[run[field][step] / base - 1 for run in groups[0].runs] for step, base in baseline.items()]
+        edges = [_thinned(dict(zip(baseline, map(edge, seeds), strict=True))) for edge in (min, max)]
+        gaps.fill_between(
+            *edges[0], edges[1][1], color="#000000", alpha=0.08, linewidth=0, label="the baseline's seeds"
+        )
+        gaps.legend(frameon=False)
+    losses.set(title="Training loss", xlabel="step")
+    gaps.set(
+        title=f"{'Validation' if field == 'valid_loss' else 'Training'} loss, relative to the baseline",
+        xlabel="step",
+    )
+    gaps.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in (losses, gaps):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.25)
+    losses.legend(lines, [_label(group) for group in groups], frameon=False, ncols=1 + len(groups) // 7)
+
+
+def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
+    seconds, memory, wire = figure.subplots(1, 3, sharey=True)
+    places, colours = range(len(groups)), [_colour(index) for index in range(len(groups))]
+    for axes, field, title in (
+        (seconds, "step_seconds", "Seconds a step"),
+        (memory, "state_bytes_per_param", "Bytes of state per parameter"),
+    ):
+        axes.bar_label(
+            axes.barh(places, [group.typical(field) or 0 for group in groups], color=colours),
+            fmt="%.3g",
+            padding=3,
+        )
+        axes.set(title=title, xmargin=0.15)
+    left = [0.0] * len(groups)
+    for link, shade in zip(LINKS, ("#1b3a57", "#4f86b5", "#a9cbe6", "#cccccc"), strict=True):
+        sizes = [group.typical(link) or 0 for group in groups]
+        wire.barh(places, sizes, left=left, color=shade, label=link)
+        left = [start + size for start, size in zip(left, sizes, strict=True)]
+    wire.set(title="Bytes sent a step", xlim=(0, 1.05 * max(*left, 1)))
+    wire.xaxis.set_major_formatter(EngFormatter("B"))
+    wire.xaxis.set_major_locator(MaxNLocator(4))
+    wire.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    seconds.set_yticks(places, [_label(group) for group in groups])
+    seconds.invert_yaxis()
+
+
+def _thinned(curve: Curve) -> tuple[list[float], list[float]]:
+    steps, width = list(curve), -(-len(curve) // _POINTS) or 1
+    windows = [steps[first : first + width] for first in range(0, len(steps), width)]
+    return [statistics.fmean(w) for w in windows], [
+        statistics.fmean(curve[step] for step in w) for w in windows
+    ]
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _label(group: Group) -> str:
+    """As plain text: matplotlib would read dollar signs as mathematics."""
+    name = "".join(character if character.isprintable() else "?" for character in group.name)
+    return (name if len(name) <= 32 else "…" + name[-31:]).replace("$", r"\$")
