@@ -7,6 +7,7 @@ The models are small and the data is made up, so that it runs anywhere in second
 
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,12 @@ import transformers
 
 import fp8
 
-SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+SIZES: dict[str, Any] = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 256,
+}
 
 
 def make_model(kind: str) -> torch.nn.Module:

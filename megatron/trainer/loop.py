@@ -1,6 +1,7 @@
 """The training loop, for GPT and BERT alike."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -33,9 +34,10 @@ class Trainer:
         self.config, self.rank, self.stops = config, rank, stops
         self.console = Console(config, rank)
         choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.device) == "native")
-        self.datasets = build_datasets(
-            config.data, config.model, tokenizer, seed=config.training.seed, samples=config.samples_needed()
+        build = functools.partial(
+            build_datasets, config.data, config.model, tokenizer, seed=config.training.seed
         )
+        self.datasets = build(samples=(planned := config.samples_needed()))
         for notice in (*config.notices, *self.datasets.notices):
             self.console.notify(notice)
         self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
@@ -45,6 +47,9 @@ class Trainer:
         saved = self.checkpoints.restore(self.engine)
         self.engine.refresh()
         self.progress = starting_point(config, saved, self.datasets.fingerprint, self.console.notify)
+        # Steps made with a larger batch have used more samples than these flags would have by now.
+        if 0 < planned[0] < (needed := self.progress.consumed_samples + self._remaining()[1]):
+            self.datasets = build(samples=(needed, planned[1], planned[2]))
         self.accountant.tally()
         # A job that may be restarted can also die before its first checkpoint, and then starts again from 0.
         restartable = config.checkpoint.load is not None and config.checkpoint.load == config.checkpoint.save

@@ -161,7 +161,8 @@ def state_after_training(trainer):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recomputation_and_evaluation_change_no_bit(recipe):
-    flags = f"{PP2} --fp8-opt-level O1 --fp8-recipe {recipe} --hidden-dropout 0.1 --attention-dropout 0.1 --train-iters 3"
+    dropout = "--hidden-dropout 0.1 --attention-dropout 0.1"
+    flags = f"{PP2} --fp8-opt-level O1 --fp8-recipe {recipe} {dropout} --train-iters 3"
     plain = with_trainer(state_after_training, flags, 2)
     for extra in ("--recompute-granularity full", "--recompute-activations --eval-interval 1 --eval-iters 1"):
         for ours, reference in zip(

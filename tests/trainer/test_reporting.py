@@ -41,6 +41,13 @@ def test_ramp_up_training_by_samples_and_skipped_iterations():
     assert run.column("lr")[:3] == pytest.approx([0, 5e-4, 1e-3 * (1 - 6 / 37)])
 
 
+def test_a_resume_with_a_smaller_batch_does_not_come_round_to_the_first_samples(tmp_path):
+    frozen = f"--lr 0 --save {tmp_path} --load {tmp_path}"  # so a loss depends on its samples alone
+    train(f"{frozen} --global-batch-size 16 --train-iters 2")
+    resumed = train(f"{frozen} --global-batch-size 8 --train-iters 4")
+    assert resumed.losses == train("--lr 0 --train-iters 6").losses[4:]
+
+
 def test_clipping_and_the_window_change_the_run():
     plain = train("--train-iters 3")
     assert train("--train-iters 3 --window-size 31,0").losses == pytest.approx(plain.losses, rel=1e-6)

@@ -27,9 +27,9 @@ p { color: #555 } img { width: 100% }
 
 def render(groups: Sequence[Group], field: str, format: str) -> bytes:
     figure = Figure(figsize=(12, 5.6 + 0.25 * len(groups)), layout="constrained")
-    upper, lower = figure.subfigures(2, 1, height_ratios=[4, 1.6 + 0.25 * len(groups)])
-    _draw_curves(upper, groups, field)
-    _draw_costs(lower, groups)
+    rows: Any = figure.subfigures(2, 1, height_ratios=[4, 1.6 + 0.25 * len(groups)])
+    _draw_curves(rows[0], groups, field)
+    _draw_costs(rows[1], groups)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     image = io.BytesIO()
