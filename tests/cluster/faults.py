@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
+
+# One rank's data is missing; all data is written; the manifest too; the folder has its name, but no tracker.
+SAVE_STAGES = ("write_data_file", "write_index", "commit", "_write_tracker")
 
 
 def before(owner, name, action, call=1):
@@ -55,34 +57,44 @@ def on_rank_one(place, action, rank):
             threading.Thread(target=hang).start()
 
 
-def slow_saves(seconds, rank=None):
-    """Waits with each rank's data written and the checkpoint not yet published."""
+def hold_in_save(stage, step, sign, rank):
+    """Stops for good at that stage of the first save from `step` on, and then makes the file `sign`."""
     from megatron.trainer.checkpoint import distributed_format
+    from megatron.trainer.checkpoint.folder import Folder
+    from megatron.trainer.checkpoint.manager import Checkpoints
 
-    before(distributed_format, "write_index", lambda: time.sleep(seconds), call=None)
+    save, iterations = Checkpoints.save, []
+
+    def noting_save(checkpoints, engine, progress):
+        checkpoints.wait()
+        iterations.append(progress.iteration)
+        save(checkpoints, engine, progress)
+
+    def hold():
+        if iterations[-1] >= step and (stage != "write_data_file" or rank == 1):
+            sign.touch()
+            hang()
+
+    Checkpoints.save = noting_save
+    before(distributed_format if stage.startswith("write") else Folder, stage, hold, call=None)
 
 
-def is_saving(folder):
-    return any(
-        name.endswith(".distcp")
-        for path in _unfinished(folder)
-        for _, _, names in os.walk(path)
-        for name in names
-    )
+def hold_after(step, rank):
+    """Keeps a run from finishing while a busy machine delays its kill."""
+    from megatron.trainer.engine import Engine
 
+    train_step = Engine.train_step
 
-def _unfinished(folder):
-    checkpoints = Path(folder, "checkpoints")
-    return (
-        [path for path in checkpoints.iterdir() if path.name.startswith(".unfinished")]
-        if checkpoints.exists()
-        else []
-    )
+    def held_step(engine, batches, progress, lr):
+        return hang() if progress.iteration >= step else train_step(engine, batches, progress, lr)
+
+    Engine.train_step = held_step
 
 
 if __name__ == "__main__":  # pretrain_gpt.py, with saves that take SAVE_SECONDS
+    from megatron.trainer.checkpoint import distributed_format
     from megatron.trainer.cli import run
     from megatron.trainer.entry import pretrain_gpt
 
-    slow_saves(float(os.environ["SAVE_SECONDS"]))
+    before(distributed_format, "write_index", lambda: time.sleep(float(os.environ["SAVE_SECONDS"])))
     run(pretrain_gpt)

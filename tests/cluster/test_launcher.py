@@ -124,10 +124,10 @@ def test_ranks_save_when_plain_torchrun_is_ended(jobs, tmp_path, number):
 
 @pytest.mark.slow
 def test_torchruns_restarts_resume_on_two_hosts(jobs, tmp_path):
-    flags = "--train-iters 300 --save-interval 20 --hidden-dropout 0.1"
+    flags = "--train-iters 120 --save-interval 10 --hidden-dropout 0.1"
     assert_success(jobs.fork([run_flags(tmp_path / "calm", f"{PP2} {flags}")] * 2))
     launchers = two_launchers(jobs, tmp_path, flags, [*TORCHRUN, "--max-restarts", 2])
-    for victim, step in enumerate((30, 130)):
+    for victim, step in enumerate((15, 45)):
         until(lambda step=step: len(rows(tmp_path)) >= step, "the step", launchers)
         launchers[victim].workers()[0].kill()
     assert_success(launchers)

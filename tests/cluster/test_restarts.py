@@ -31,6 +31,11 @@ def tensor_files(folder):
     return files
 
 
+def has_reached(step, folder, first_rank):
+    """Until its first progress line, the metrics are still those of the attempt before."""
+    return "| loss" in first_rank.output and len(rows(folder)) >= step
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_one_rank_makes_all_save_the_same_step(jobs, tmp_path, number):
     ranks = jobs.fork([run_flags(tmp_path, f"{PP2} {ENDLESS}")] * 2, hosts=2)
@@ -82,23 +87,22 @@ def test_twenty_kills_change_no_bit(jobs, tmp_path, world, flags):
     flags = f"{NOISY} {flags} --train-iters 44 --save-interval 2"
     assert_success(jobs.fork([run_flags(tmp_path / "calm", flags)] * world))
     folder, store, chance = tmp_path / "harmed", new_store(), random.Random(6)
-    argvs, kills_in_saves = [run_flags(folder, flags)] * world, 0
-    for kill, step in enumerate(sorted(chance.sample(range(1, 36), 20))):
-        moment = ("step", "save", "step", "save", "start")[kill % 5]
-        ranks = jobs.fork(argvs, store, prepare=partial(faults.slow_saves, 0.2))
-        if moment != "start":
-            # A new attempt's first progress line shows that the metrics and the folder are its own by now.
-            until(
-                lambda r=ranks, s=step: "| loss" in r[0].output and len(rows(folder)) >= s, "the step", ranks
-            )
+    argvs, stages = [run_flags(folder, flags)] * world, chance.sample(faults.SAVE_STAGES * 2, 8)
+    moments = chance.sample(["step"] * 8 + ["save"] * 8 + ["start"] * 4, 20)
+    for moment, step in zip(moments, sorted(chance.sample(range(3, 40), 20)), strict=True):
         if moment == "save":
-            until(lambda: faults.is_saving(folder), "a save", ranks)
-        time.sleep(chance.uniform(0, {"step": 0.1, "save": 0.05, "start": 0.5}[moment]))
-        for rank in chance.sample(ranks, world):
+            sign = tmp_path / f"held{step}"
+            ranks = jobs.fork(argvs, store, prepare=partial(faults.hold_in_save, stages.pop(), step, sign))
+            until(sign.exists, "a save", ranks)
+        else:
+            ranks = jobs.fork(argvs, store, prepare=partial(faults.hold_after, step + 3))
+        if moment == "step":
+            until(partial(has_reached, step, folder, ranks[0]), "the step", ranks)
+        time.sleep(chance.uniform(0, 0.5 if moment == "start" else 0.1))
+        victim, *survivors = chance.sample(ranks, world)
+        for rank in (victim, *survivors):
             rank.kill()
-        kills_in_saves += moment == "save" and faults.is_saving(folder)
+        assert victim.status() == -signal.SIGKILL, output(ranks)
     assert_success(jobs.fork(argvs, store))
-    print(f"{kills_in_saves} kills left half a checkpoint")
-    assert kills_in_saves >= 3
     assert tensor_files(folder) == tensor_files(tmp_path / "calm")
     assert losses(folder) == losses(tmp_path / "calm")
