@@ -105,4 +105,5 @@ def install():
     layers.Linear, layers.LayerNormLinear = Linear, LayerNormLinear
     layers.RMSNorm = nn.RMSNorm  # never built, but later wrappers derive from it
     importlib.reload(wrappers)
+    wrappers._te_autocast_depth = lambda: 0  # later versions ask at the end; no FP8 context is ever open here
     te_layers._check_device = lambda config, device: None
