@@ -116,8 +116,16 @@ def bytes_saved_for_backward(trainer):
     return sum(storage.nbytes() for storage in saved.values())
 
 
-# In FP32, because a CPU keeps attention's tensors in FP32 whatever the model's type.
-@pytest.mark.parametrize(("world", "flags"), [(1, ""), (1, LLAMA), (2, f"{TP2} {SP} --fp8-format hybrid")])
+# The estimate is for a GPU. On a CPU, RMSNorm is several operations and keeps a second copy of its input.
+@pytest.mark.parametrize(
+    ("world", "flags"),
+    [
+        (1, ""),
+        (1, f"{LLAMA} --normalization LayerNorm"),
+        (1, "--bf16"),
+        (2, f"{TP2} {SP} --fp8-opt-level O1"),
+    ],
+)
 def test_the_estimate_of_activations_is_within_a_tenth_of_what_autograd_saves(world, flags):
     flags += " --global-batch-size 2"
     stage = Stage(parse_run(shlex.split(f"{TINY} {flags}"), "gpt", world), VOCAB, 0)
