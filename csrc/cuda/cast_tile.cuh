@@ -10,11 +10,13 @@ constexpr int kTileRows = 4;
 constexpr int kRowGroups = kSegment / kTileRows;
 constexpr int kTileThreads = kRowGroups * kSegmentThreads;
 
-// Computing values takes more registers than two blocks on an SM could have.
+// Computing values, or converting them in software, takes more registers than two blocks on an SM could have.
 template <class Args>
 inline constexpr int kResidentBlocks = 1;
+#ifdef FP8_HARDWARE_CONVERSION
 template <>
 inline constexpr int kResidentBlocks<CastArgs> = 2;
+#endif
 
 struct Tile {
   int64_t row, col;  // of the tile's corner
@@ -29,20 +31,29 @@ FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) {
   return place_at(m, t.row + t.top + r, t.col + t.left);
 }
 
-// All of a thread's loads start before it uses the first.
-FP8_LANES void read_rows(const CastArgs& a, Tile& t) {
+// Returns the largest finite magnitude. All of a thread's loads start before it uses the first.
+FP8_LANES I read_rows(const CastArgs& a, Tile& t) {
   RawChunk raw[kTileRows];
   FP8_EACH (r, kTileRows) raw[r] = load_raw(a.x, place_in_tile(a.x, t, r));
-  FP8_EACH (r, kTileRows) t.x[r] = values_of(raw[r], a.x.dtype);
+  // Measured in a loop of its own, the rows make nvcc 12.1 spill registers.
+  I all = 0;
+  FP8_EACH (r, kTileRows) {
+    t.x[r] = values_of(raw[r], a.x.dtype);
+    all = greater(all, chunk_amax(t.x[r]));
+  }
+  return all;
 }
 
-FP8_LANES void read_rows(const ProducedCastArgs& a, Tile& t) {
+FP8_LANES I read_rows(const ProducedCastArgs& a, Tile& t) {
   const Matrix input = as_floats(a.from.input);
   RawChunk raw[kTileRows];
   FP8_EACH (r, kTileRows) raw[r] = load_raw(input, input_place(a.from, place_in_tile(a.x, t, r)));
   const ColumnTerms terms = column_terms(a.from, place_in_tile(a.x, t, 0));
   FP8_EACH (r, kTileRows)
     t.x[r] = produce_chunk(a.from, place_in_tile(a.x, t, r), values_of(raw[r], input.dtype), terms);
+  I all = 0;
+  FP8_EACH (r, kTileRows) all = greater(all, chunk_amax(t.x[r]));
+  return all;
 }
 
 FP8_LANES void sum_columns(const CastArgs&, const Tile&) {}
@@ -67,11 +78,9 @@ FP8_LANES void load_tile(const Args& a, bool measure_columns, Tile& t, int (&ama
   const U per_row = U(segments_per_row(a.x));
   t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
   t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
-  read_rows(a, t);
+  I all = read_rows(a, t);
   if (threadIdx.x <= kSegment) amax[threadIdx.x] = 0;
   __syncthreads();
-  I all = 0;
-  FP8_EACH (r, kTileRows) all = greater(all, chunk_amax(t.x[r]));
   all = group_max<32>(all);
   if (threadIdx.x % 32 == 0) atomicMax(&amax[kSegment], all);
   if (measure_columns) {
