@@ -1,17 +1,16 @@
 """Trains one small GPT in BF16 and with each part of FP8, on the same seeds and data, and compares the runs.
 
-Every run has eight ranks, TP2 x PP2 x DP2. Flags that are not listed here go to the trainer. Run it again with
-the same arguments to go on after an interruption.
+The layout is TP2 x PP2 x DP2. Flags that are not listed here go to the trainer. Run it again with the same
+arguments to go on after an interruption.
 """
 
 import argparse
-import contextlib
 import json
+import math
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+from benchmarks.ranks import last_row, pretrain_gpt
 from megatron.trainer import cli
 from megatron.trainer.errors import UserError
 
@@ -27,13 +26,13 @@ VARIANTS = {
     "O3-fp8-grads": "--fp8-opt-level O3 --main-grads-dtype fp8",
 }
 _RUN = (
-    "--num-layers 4 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --micro-batch-size 4 "
+    "--num-layers 2 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --micro-batch-size 8 "
     "--global-batch-size 16 --lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05 "
     "--adam-beta2 0.95 --weight-decay 0.1 --attention-dropout 0 --hidden-dropout 0 --split 95,5 --eval-iters 30 "
-    "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 "
-    "--use-distributed-optimizer --log-interval 100 --save-interval 100 --keep-last-checkpoints 2"
+    "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 --num-workers 0 "
+    "--use-distributed-optimizer --log-interval 100 --save-interval 200 --keep-last-checkpoints 2"
 )
-_LAUNCH = "-m megatron.trainer.launch --standalone --local-addr 127.0.0.1 --nproc-per-node 8"
+_EVALUATIONS = 4
 
 
 def main(argv: list[str]) -> None:
@@ -42,86 +41,62 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--vocab-size", type=int, default=1024)
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     args, extra = parser.parse_known_args(argv)
-    flags = [
-        *_RUN.split(),
-        "--train-iters",
-        str(args.steps),
-        "--eval-interval",
-        str(-(-args.steps // 6)),
-        *extra,
-    ]
-    _require_same_settings(args.out, [str(args.corpus.resolve()), args.vocab_size, *flags])
+    for name in ("seeds", "steps", "ranks"):
+        if getattr(args, name) < 1:
+            raise UserError(f"--{name} is {getattr(args, name)}, but it must be at least 1")
+    interval = math.ceil(args.steps / _EVALUATIONS)
+    flags = [*f"{_RUN} --train-iters {args.steps} --eval-interval {interval}".split(), *extra]
+    _require_same_settings(args.out, [str(args.corpus.resolve()), args.vocab_size, args.ranks, *flags])
     flags += _prepare_data(args.corpus, args.out, args.vocab_size)
     files = []
     for seed in range(1, args.seeds + 1):
         for name in args.variants:
             files.append(args.out / f"{name}.seed{seed}.jsonl")
-            if not _is_finished(files[-1], args.steps):
-                print(f"\n{name}, seed {seed}", flush=True)
-                _train([*flags, *VARIANTS[name].split(), "--seed", str(seed)], files[-1], args.steps)
-    for page in ("ablation.html", "ablation.png"):
-        cli.main(["compare", *map(str, files), "--output", str(args.out / page)])
+            _train([*flags, *VARIANTS[name].split(), "--seed", str(seed)], args.ranks, files[-1], args.steps)
+    cli.main(["compare", *map(str, files), "--output", str(args.out / "ablation.html")])
 
 
 def _require_same_settings(folder: Path, settings: list[object]) -> None:
-    record = folder / "settings.json"
-    if record.exists() and json.loads(record.read_text()) != settings:
-        raise UserError(
-            f"--out {folder} holds runs with another corpus or other flags; choose another folder"
-        )
+    """Until a run has begun, a mistake in them can still be corrected."""
+    record, text = folder / "settings.json", json.dumps(settings)
+    if record.exists() and record.read_text() != text:
+        if any(path.stat().st_size for path in folder.glob("*.seed*.jsonl")):
+            raise UserError(
+                f"--out {folder} holds runs with another corpus or other flags; choose another folder"
+            )
+        shutil.rmtree(folder / "data", ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    record.write_text(json.dumps(settings))
+    record.write_text(text)
 
 
 def _prepare_data(corpus: Path, folder: Path, vocab_size: int) -> list[str]:
-    model, prefix = folder / "tokenizer.model", folder / "corpus_text_document"
-    tokenizer = ["--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", str(model)]
-    if not model.exists():
-        cli.main(
-            [
-                "train-tokenizer",
-                "--input",
-                str(corpus),
-                "--vocab-size",
-                str(vocab_size),
-                "--output",
-                str(model),
-            ]
-        )
-    if not prefix.with_suffix(".idx").exists():
-        cli.main(
-            [
-                "preprocess",
-                "--input",
-                str(corpus),
-                "--output-prefix",
-                str(folder / "corpus"),
-                "--append-eod",
-                *tokenizer,
-            ]
-        )
-    return ["--data-path", str(prefix), *tokenizer]
+    model, prefix = f"{folder}/data/tokenizer.model", f"{folder}/data/corpus"
+    source = ["--input", str(corpus)]
+    tokenizer = ["--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", model]
+    if not Path(model).exists():
+        cli.main(["train-tokenizer", *source, "--vocab-size", str(vocab_size), "--output", model])
+    if not Path(f"{prefix}_text_document.idx").exists():
+        cli.main(["preprocess", *source, "--output-prefix", prefix, "--append-eod", *tokenizer])
+    return ["--data-path", f"{prefix}_text_document", *tokenizer]
 
 
-def _is_finished(metrics: Path, steps: int) -> bool:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        row = json.loads(metrics.read_text().splitlines()[-1])
-        return row["iteration"] == steps and "valid_loss" in row
-    return False
+def _train(flags: list[str], ranks: int, metrics: Path, steps: int) -> None:
+    def is_finished() -> bool:
+        row = last_row(metrics)
+        return row.get("iteration") == steps and "valid_loss" in row
 
-
-def _train(flags: list[str], metrics: Path, steps: int) -> None:
+    if is_finished():
+        return
+    print(f"\n{metrics.stem}", flush=True)
     saved = str(metrics.with_suffix(".checkpoints"))
-    outputs = ["--metrics-file", str(metrics), "--save", saved, "--load", saved]
-    subprocess.run(
-        [sys.executable, *_LAUNCH.split(), "-m", cli.__name__, "pretrain-gpt", *flags, *outputs], check=False
-    )
-    if not _is_finished(metrics, steps):
+    pretrain_gpt([*flags, "--metrics-file", str(metrics), "--save", saved, "--load", saved], ranks)
+    if not is_finished():
         raise UserError(f"{metrics.stem} stopped early; the same command goes on from its last checkpoint")
-    shutil.rmtree(saved)
+    shutil.rmtree(saved, ignore_errors=True)
 
 
 if __name__ == "__main__":

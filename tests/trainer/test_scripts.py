@@ -1,39 +1,16 @@
 """The commands that a user types, at small sizes."""
 
-import json
 import os
 import re
 import statistics
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.shell import ROOT, column, commands_in, shell, write_corpus
 from tests.support.training import train
 
-ROOT = Path(__file__).parents[2]
 SMALL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --lr 3e-3"
-
-
-def shell(command, folder, **variables):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    defaults = {"PATH": path, "PYTHON": sys.executable, "RUN_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""}
-    environment = {**os.environ, **defaults, "GLOO_SOCKET_IFNAME": "lo", **variables}
-    words = ["bash", "-ec", command.replace("scripts/", f"{ROOT}/scripts/")]
-    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
-
-
-def losses(folder):
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return [row["lm_loss"] for row in rows if "lm_loss" in row]
-
-
-def write_corpus(path):
-    """Real English that every Python has."""
-    from pydoc_data.topics import topics
-
-    path.write_text("".join(json.dumps({"text": " ".join(text.split())}) + "\n" for text in topics.values()))
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gpt", {}), ("bert", {"TP": "1"})])
@@ -43,18 +20,30 @@ def test_a_345m_script_learns_from_its_own_sample_text(tmp_path, family, layout)
     done = shell(f"bash scripts/{family}345m_fp8.sh {SMALL}", folder, **layout)
     assert done.returncode == 0, done.stderr
     assert "No GPU was found" in done.stdout and "Warning" not in done.stderr
-    run = losses(folder)
+    run = column(folder / "metrics.jsonl")
     assert len(run) == 20 and statistics.mean(run[-5:]) < run[0] - 1
 
 
 def test_the_readmes_commands_from_raw_text_to_training(tmp_path):
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    blocks = commands_in("README.md")
     commands = next(block for block in blocks if "train-tokenizer" in block).split("\n", 1)[1].strip()
     write_corpus(tmp_path / "corpus.jsonl")
     commands = commands.replace("32000", "1000").replace("TP=2 PP=2", "TP=1 PP=1")
     done = shell(f"{commands} {SMALL} --split 9,1 --train-iters 3", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert len(losses(tmp_path)) == 3
+    assert len(column(tmp_path / "metrics.jsonl")) == 3
+
+
+def test_getting_started_from_raw_text_to_an_exported_model(tmp_path):
+    write_corpus(tmp_path / "corpus.txt")
+    commands = "".join(commands_in("docs/getting-started.md"))
+    commands = commands.replace("--train-iters 200", "--train-iters 40").replace("interval 100", "interval 20")
+    done = shell(commands, tmp_path, HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stderr
+    bf16, fp8 = (column(tmp_path / f"runs/{name}/metrics.jsonl") for name in ("bf16", "fp8"))
+    assert fp8 == pytest.approx(bf16, rel=0.01) and len(fp8) == 40 and fp8[-1] < fp8[0] - 1
+    assert "Runs compared" in (tmp_path / "runs/comparison.html").read_text()
+    assert re.search(r"^It was.", done.stdout, re.MULTILINE | re.DOTALL)
 
 
 def test_berts_documented_preprocessing_trains_the_first_time(tmp_path):

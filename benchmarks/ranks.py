@@ -1,0 +1,45 @@
+"""Runs the trainer on ranks of this host, many times over. CPU ranks are forked with their imports done."""
+
+import json
+import multiprocessing
+import os
+from pathlib import Path
+from typing import Any
+
+from megatron.trainer import cli
+from megatron.trainer.quiet import quiet_megatron
+
+with quiet_megatron():
+    import torch
+    import torch.distributed as dist
+    from torch.multiprocessing import ProcessExitedException, start_processes
+
+    import megatron.trainer.attempt  # noqa: F401
+
+
+def pretrain_gpt(flags: list[str], ranks: int) -> bool:
+    """Whether it succeeded. If not, the ranks have said why."""
+    multiprocessing.set_forkserver_preload([__name__])
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
+    try:
+        start_processes(_rank, (ranks, store.port, flags), ranks, start_method=method)
+    except ProcessExitedException:
+        return False
+    return True
+
+
+def last_row(metrics: Path) -> dict[str, Any]:
+    """Empty if the file is missing or its last line is torn."""
+    try:
+        return json.loads(metrics.read_text().splitlines()[-1])
+    except (OSError, ValueError, IndexError):
+        return {}
+
+
+def _rank(rank: int, ranks: int, port: int, flags: list[str]) -> None:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    os.environ.update({name: str(value) for name, value in (place | store).items()})
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    cli.main(["pretrain-gpt", *flags])
