@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import math
 import platform
 import time
@@ -14,6 +15,7 @@ import torch
 from fp8.kernels import describe
 
 Work = Callable[[], object]
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
 
 def common_flags(description: str | None) -> argparse.ArgumentParser:
@@ -28,6 +30,9 @@ def start(args: argparse.Namespace) -> None:
     """Apply the common flags and print what is being measured."""
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
+    # Freed memory is kept, as on a GPU. Otherwise whoever allocates its result is timed on page faults.
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     if args.device.type == "cuda":
         hardware = torch.cuda.get_device_name(args.device)
     else:

@@ -1,4 +1,6 @@
 // The fused AdamW step: decode, update, round and encode in one pass over memory.
+#include <type_traits>
+
 #include "cpu/stochastic.h"
 // The shared arithmetic needs the lane types first.
 #include "common/adamw.h"
@@ -22,7 +24,7 @@ struct StateSegment {
   }
 };
 
-template <DType Master, bool Compact>
+template <DType Master, bool Compact, class Noise>
 void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, int64_t col, int length) {
   constexpr DType kFirst = Compact ? kE4M3 : kF32, kSecond = Compact ? kBF16 : kF32;
   const int64_t offset = row * slot.grad.cols + col, index = slot.first_index + row * slot.full_cols + col;
@@ -46,34 +48,32 @@ void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, in
     update_moments(c, load<F>(grads + i), m, v);
     store(ms + i, m), store(vs + i, v);
   }
-  if constexpr (Compact) round_to_bfloat(vs, SegmentNoise(key, index, kSecondMomentNoise), second);
+  if constexpr (Compact) round_to_bfloat(vs, Noise(key, index, kSecondMomentNoise), second);
   FP8_EACH_VECTOR (i) {
     const F m = load<F>(ms + i), root = square_root(load<F>(vs + i));
     const F master = updated_master(c, decay, load_values<Master>(p, i), m, root);
     store(Master == kF32 ? static_cast<void*>(p + 4 * i) : new_master + i, master);
     if constexpr (Compact) store(ms + i, stored_ratio(m, root));
   }
-  if constexpr (Compact) round_to_e4m3(ms, SegmentNoise(key, index, kFp8Noise), first);
-  if constexpr (Master != kF32) {
-    const SegmentNoise noise(key, index, kMasterNoise);
-    FP8_EACH_VECTOR (i) {
-      const F x = load<F>(new_master + i);
-      store(p + 2 * i, Master == kF16 ? stochastic_half(x, noise.at(i))
-                                      : narrow(encode_stochastic<BFloat>(x, noise.at(i))));
-    }
-  }
+  if constexpr (Compact) round_to<E4M3>(ms, Noise(key, index, kFp8Noise), first);
+  if constexpr (Master != kF32)
+    round_to<std::conditional_t<Master == kF16, Half, BFloat>>(new_master, Noise(key, index, kMasterNoise),
+                                                               p);
 }
 
 template <DType Master>
-auto updater(bool compact) {
-  return compact ? update_segment<Master, true> : update_segment<Master, false>;
+auto updater(const AdamSlot& slot) {
+  if (slot.exp_avg_dtype != kE4M3) return update_segment<Master, false, SegmentNoise<false>>;
+  const bool aligned =
+      slot.first_index % kSegment == 0 && (slot.grad.rows == 1 || slot.full_cols % kSegment == 0);
+  return aligned ? update_segment<Master, true, SegmentNoise<true>>
+                 : update_segment<Master, true, SegmentNoise<false>>;
 }
 
 void update_range(const AdamConstants& c, const AdamSlot& slot, int64_t first, int64_t last) {
-  const bool compact = slot.exp_avg_dtype == kE4M3;
-  const auto update = slot.master_dtype == kF32   ? updater<kF32>(compact)
-                      : slot.master_dtype == kF16 ? updater<kF16>(compact)
-                                                  : updater<kBF16>(compact);
+  const auto update = slot.master_dtype == kF32   ? updater<kF32>(slot)
+                      : slot.master_dtype == kF16 ? updater<kF16>(slot)
+                                                  : updater<kBF16>(slot);
   const Matrix master = shaped_like(slot.grad, slot.master, slot.master_dtype);
   const Matrix weight = shaped_like(slot.grad, slot.weight, slot.weight_dtype);
   alignas(64) float scratch[kSegment];

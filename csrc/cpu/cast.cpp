@@ -6,7 +6,7 @@
 namespace fp8::FP8_VARIANT {
 namespace {
 
-constexpr int64_t kTilesPerTask = 8;
+constexpr int64_t kTilesPerTask = 8, kBatch = 8;
 
 template <class T>
 int32_t range_amax(const Matrix& x, int64_t first, int64_t last) {
@@ -61,24 +61,35 @@ void measure_bands(const CastArgs& a, int64_t first, int64_t last) {
 template <class Fmt, class T>
 void cast_range(const CastArgs& args, int64_t first, int64_t last) {
   const CastArgs a = args;  // a local copy, which stores of bytes cannot alias
-  alignas(64) T scratch[kSegment];
+  alignas(64) T scratch[kBatch][kSegment];
   alignas(64) uint8_t spare[kSegment];
   I peak = {};
   int64_t clipped = 0;
-  for_segments(a.x, first, last, [&](int64_t row, int64_t col, int length) {
-    prefetch_ahead(address(a.x, row, col), sizeof(T) == 2 ? 2 : element_size(a.x.dtype));
-    const T* values = read_segment(a.x, row, col, length, scratch);
-    float* scale = scale_at(a.q, row, col);
-    if (a.scaling == kPerSegment || a.amax) {
-      const I here = segment_peak(values);
-      peak = greater(peak, here);
-      if (a.scaling == kPerSegment) *scale = float_of(scale_bits<Fmt>(max_lane(here)));
-    }
-    uint8_t* target = static_cast<uint8_t*>(a.q.data) + row * a.q.cols + col;
-    prefetch_ahead(target, 1);
-    clipped += encode_segment<Fmt>(values, UniformScale<Fmt>{*scale}, length == kSegment ? target : spare);
-    if (length != kSegment) memcpy(target, spare, length);
-  });
+  const T* values[kBatch];
+  // A scale is the end of a long chain of dependent operations. Those of a batch overlap, and then its
+  // encodings.
+  for (; first < last; first += kBatch) {
+    const int64_t end = smaller(first + kBatch, last);
+    int i = 0;
+    for_segments(a.x, first, end, [&](int64_t row, int64_t col, int length) {
+      values[i] = read_segment(a.x, row, col, length, scratch[i]);
+      if (a.scaling == kPerSegment || a.amax) {
+        const I here = segment_peak(values[i]);
+        peak = greater(peak, here);
+        if (a.scaling == kPerSegment) *scale_at(a.q, row, col) = float_of(scale_bits<Fmt>(max_lane(here)));
+      }
+      ++i;
+    });
+    i = 0;
+    for_segments(a.x, first, end, [&](int64_t row, int64_t col, int length) {
+      uint8_t* target = static_cast<uint8_t*>(a.q.data) + row * a.q.cols + col;
+      prefetch_ahead(address(a.x, row, col), sizeof(T) == 2 ? 2 : element_size(a.x.dtype));
+      prefetch_ahead(target, 1);
+      const UniformScale<Fmt> scale{*scale_at(a.q, row, col)};
+      clipped += encode_segment<Fmt>(values[i++], scale, length == kSegment ? target : spare);
+      if (length != kSegment) memcpy(target, spare, length);
+    });
+  }
   if (a.amax) atomic_raise(a.amax, max_lane(peak));
   if (a.saturated && clipped) __atomic_fetch_add(a.saturated, clipped, __ATOMIC_RELAXED);
 }

@@ -18,7 +18,7 @@ void accumulate_range(const AccumulateArgs& a, int64_t first, int64_t last) {
     }
     const float scale = float_of(scale_bits<E4M3>(max_lane(segment_peak(values)))), inverse = 1.0f / scale;
     FP8_EACH_VECTOR (i) store(total + i, load<F>(values + i) * inverse);
-    round_to_e4m3(total, SegmentNoise(key, row * a.acc.cols + col, kFp8Noise), codes);
+    round_to<E4M3>(total, SegmentNoise<false>(key, row * a.acc.cols + col, kFp8Noise), codes);
     *scale_at(a.acc, row, col) = scale;
     memcpy(address(a.acc, row, col), codes, length);
   });

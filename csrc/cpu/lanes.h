@@ -74,10 +74,9 @@ FP8_LANES void store_bytes(void* p, I x) { store(p, _mm512_cvtepi32_epi8((__m512
 FP8_LANES void store_bytes(void* p, S x) { store(p, _mm512_cvtepi16_epi8((__m512i)x)); }
 FP8_LANES F from_half(H x) { return (F)_mm512_cvtph_ps((__m256i)x); }
 FP8_LANES H to_half(F x) { return (H)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT); }
-FP8_LANES H truncate_to_half(F x) { return (H)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_ZERO); }
 FP8_LANES S pack(I a, I b) {
-  const __m512i low = _mm512_castsi256_si512(_mm512_cvtsepi32_epi16((__m512i)a));
-  return (S)_mm512_inserti64x4(low, _mm512_cvtsepi32_epi16((__m512i)b), 1);
+  const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+  return (S)_mm512_permutexvar_epi64(order, _mm512_packs_epi32((__m512i)a, (__m512i)b));
 }
 FP8_LANES bool any(I x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) != 0; }
 FP8_LANES D load_doubles(const float* p) { return (D)_mm512_cvtps_pd(load<__m256>(p)); }
@@ -104,7 +103,6 @@ FP8_LANES void store_bytes(void* p, S x) {
 }
 FP8_LANES F from_half(H x) { return (F)_mm256_cvtph_ps((__m128i)x); }
 FP8_LANES H to_half(F x) { return (H)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT); }
-FP8_LANES H truncate_to_half(F x) { return (H)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_ZERO); }
 FP8_LANES S pack(I a, I b) {
   return (S)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xD8);
 }

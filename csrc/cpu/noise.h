@@ -7,13 +7,16 @@
 
 namespace fp8::FP8_VARIANT {
 
+// For 128 indices from `index` on. They lie in two runs, or if `Aligned` in one, whose bits then stay in
+// registers.
+template <bool Aligned>
 class SegmentNoise {
  public:
-  // For 128 indices from `index` on, which lie in one run or in two.
-  SegmentNoise(uint64_t key, int64_t index, Stream stream) : first_(int(index % kSegment)) {
+  SegmentNoise(uint64_t key, int64_t index, Stream stream) : first_(Aligned ? 0 : int(index % kSegment)) {
     for (int start = 0; start < first_ + kSegment; start += kSegment) {
       const NoiseRun run = noise_run(key, index + start, stream);
-      U bits = quadratic(run, lane_numbers()), step = quadratic(run, lane_numbers() + kLanes) - bits;
+      U bits = quadratic(run, lane_numbers());
+      U step = lane_numbers() * run.square * (2 * kLanes) + (kLanes * run.square + run.linear) * kLanes;
       const uint32_t growth = 2 * kLanes * kLanes * run.square;
       for (int i = 0; i < kSegment; i += kLanes, bits += step, step += growth) store(bits_ + start + i, bits);
     }

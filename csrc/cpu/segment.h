@@ -10,7 +10,7 @@
 namespace fp8::FP8_VARIANT {
 
 // Far enough ahead to hide memory latency; the hardware's prefetcher stops at every page.
-constexpr int kPrefetchSegments = 12;
+constexpr int kPrefetchSegments = 24;
 
 FP8_LANES float float_of(int32_t bits) { return load<float>(&bits); }
 FP8_LANES int32_t bits_of(float x) { return load<int32_t>(&x); }

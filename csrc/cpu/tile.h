@@ -47,8 +47,8 @@ template <class T>
 struct Tile {
   alignas(64) T values[kSegment][kSegment];
   alignas(64) T column_peaks[kSegment] = {};
-  int32_t row_amax[kSegment];
-  int32_t amax = 0;
+  int32_t row_amax[kSegment];  // only where rows have scales of their own
+  int32_t amax;
   int64_t row, col;
   int height, width;
 
@@ -58,12 +58,16 @@ struct Tile {
         col(index % segments_per_row(a.x) * kSegment),
         height(int(smaller(kSegment, a.x.rows - row))),
         width(int(smaller(kSegment, a.x.cols - col))) {
+    const bool measure_rows = a.scaling == kPerSegment || a.scaling == kPerBand;
+    I peak = {};
     for (int r = 0; r < height; ++r) {
       read_row(a, row + r, col, width, values[r]);
-      row_amax[r] = max_lane(segment_peak(values[r]));
-      amax = greater(amax, row_amax[r]);
+      const I here = segment_peak(values[r]);
+      peak = greater(peak, here);
+      if (measure_rows) row_amax[r] = max_lane(here);
       if (measure_columns) raise_columns(values[r]);
     }
+    amax = max_lane(peak);
   }
 
   int32_t column_amax(int c) const {
