@@ -42,6 +42,9 @@ class StockEngine:
         self._ddp = DistributedDataParallel(config, reduction, wrapped)
         options = OptimizerConfig(
             lr=run.schedule.lr,
+            adam_beta1=run.training.adam_beta1,
+            adam_beta2=run.training.adam_beta2,
+            adam_eps=run.training.adam_eps,
             weight_decay=run.training.weight_decay,
             clip_grad=run.training.clip_grad,
             bf16=config.bf16,

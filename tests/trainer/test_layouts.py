@@ -58,15 +58,19 @@ def test_fp32_is_the_same_for_other_models_and_schedules(model, world, layout):
     assert_same_run(train(f"{model} {layout}", world), cached_train(model, 1, "gpt"))
 
 
-def stock_then_ours(trainer):
+def stock_steps(trainer):
     from benchmarks.stock import StockEngine
 
     stock, size = StockEngine(trainer.engine), trainer.config.training.global_batch_size
     with trainer.batches(trainer.datasets.train) as data:
         steps = [stock.train_step(data.take(step * size, size)) for step in range(20)]
+    return Run(steps, ""), {name: param.detach().clone() for name, param in stock.model.named_parameters()}
+
+
+def stock_then_ours(trainer):
+    _, weights = stock_steps(trainer)
     trainer.run()
-    weights = {name: param.detach().clone() for name, param in stock.model.named_parameters()}
-    return Run(steps, ""), weights, whole_tensors(trainer.engine, lambda state: state.master)
+    return weights, whole_tensors(trainer.engine, lambda state: state.master)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +83,13 @@ def stock_then_ours(trainer):
     ],
 )
 def test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer(family, world, flags):
-    # At the 345M model's rate. At 1e-3 stock Megatron Core ends 6e-5 from itself after a one-ulp change of weights.
-    flags += " --train-iters 20 --lr 1.5e-4"
-    stock, weights, ours = with_trainer(stock_then_ours, flags, world, family)[0]
-    run = train(flags, world, family)
+    usual = f"{flags} --train-iters 20 --lr 1.5e-4"  # the 345M model's rate
+    stock, run = with_trainer(stock_steps, usual, world, family)[0][0], train(usual, world, family)
     assert run.losses == pytest.approx(stock.losses, rel=1e-5)
     assert run.column("grad_norm") == pytest.approx(stock.column("grad_norm"), rel=1e-5)
+    # A few gradients happen to be near the usual eps, 1e-8. Adam's step there turns on their last FP32 bits, which
+    # differ with the order of a sum, so the weights themselves are compared under a larger eps.
+    weights, ours = with_trainer(stock_then_ours, f"{flags} --train-iters 20 --adam-eps 1e-6", world, family)[0]
     for name, weight in weights.items():
         if weight.dim() == 2:  # the keys' bias has no true gradient, so Adam moves it by rounding noise
             assert (ours[name] - weight).norm() <= 1e-5 * weight.norm(), name

@@ -22,7 +22,7 @@ def test_a_run_says_what_runs_how_far_it_is_and_what_it_sent():
         r"GEMMs +FP8 hybrid, tensorwise scaling, emulated",
         r"links +tp FP8 gathers and BF16 reductions, pp FP8, dp unused",
         r"step 1/3 \| loss \d\.\d+ .* tokens/s .* TFLOP/s .* left",
-        r"pp +send +48 +[\d.]+ kB",
+        r"pp +send +64 +[\d.]+ kB",  # 16 in each step, and 8 in each of two evaluations
     ):
         assert re.search(f"^{line}", run.output, re.MULTILINE), line
     *steps, evaluation = run.rows
