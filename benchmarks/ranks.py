@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron.trainer import cli
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.imports import heavy_imports
 
-with quiet_megatron():
+with heavy_imports():
     import torch
     import torch.distributed as dist
     from torch.multiprocessing import ProcessExitedException, start_processes

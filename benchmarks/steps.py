@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.namespaces import Host
+from megatron.trainer.imports import heavy_imports
+from megatron.trainer.quiet import quiet_megatron
 
 STOCK = "STOCK"  # among a variant's flags, runs it on stock Megatron Core
 _COMMON = (
@@ -56,9 +58,7 @@ def measure(
 
 
 def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
-    from megatron.trainer.quiet import quiet_megatron
-
-    with quiet_megatron():
+    with heavy_imports():
         import torch
 
         from megatron.trainer import memory, ranks

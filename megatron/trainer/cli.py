@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from megatron.trainer.errors import UserError
+from megatron.trainer.imports import heavy_imports
 from megatron.trainer.notices import say_once
 
 # name: (module under megatron.trainer, its function of the remaining arguments, summary)
@@ -59,7 +60,9 @@ def _dispatch(argv: list[str]) -> None:
         print(metadata.version("megatron-fp8"))
     elif argv[0] in COMMANDS:
         module, function, _ = COMMANDS[argv[0]]
-        getattr(importlib.import_module(f"megatron.trainer.{module}"), function)(argv[1:])
+        with heavy_imports():
+            command = getattr(importlib.import_module(f"megatron.trainer.{module}"), function)
+        command(argv[1:])
     else:
         raise UserError(f"unknown command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
 

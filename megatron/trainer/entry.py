@@ -5,7 +5,7 @@ import time
 
 from megatron.trainer.config.run import RunConfig, parse_flags, parse_run
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.imports import heavy_imports
 from megatron.trainer.stopping import StopRequests
 
 
@@ -28,7 +28,7 @@ def pretrain(argv: list[str], family: str) -> None:
     with stops.listening():
         # Alone, a wrong path is best reported at once. Among others, only when they can be told of it.
         tokenizer = build_tokenizer(config.tokenizer) if config.world_size == 1 else None
-        with quiet_megatron():
+        with heavy_imports():
             from megatron.trainer.attempt import train
         train(config, tokenizer, stops)
 
@@ -38,7 +38,7 @@ def _model_ranks(values: dict) -> int:
 
 
 def _build_data_cache(config: RunConfig) -> None:
-    with quiet_megatron():
+    with heavy_imports():
         from megatron.trainer.data.datasets import build_data_cache
     tokenizer, samples = build_tokenizer(config.tokenizer), config.samples_needed()
     print(build_data_cache(config.data, config.model, tokenizer, seed=config.training.seed, samples=samples))

@@ -20,6 +20,7 @@ import psutil
 from megatron.trainer.config.flags import Parser
 from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.errors import UserError
+from megatron.trainer.imports import heavy_imports
 from megatron.trainer.stopping import PATIENT_LAUNCHER
 
 # What the launcher gets, and what its ranks then get. A closed terminal is also a reason to save.
@@ -103,7 +104,8 @@ class Supervisor:
 
 def main() -> None:
     supervisor = Supervisor(_timeout_seconds(sys.argv[1:]) + _REPORT_SECONDS)
-    from torch.distributed import run
+    with heavy_imports():
+        from torch.distributed import run
 
     arguments = run.parse_args(sys.argv[1:])
     if arguments.nproc_per_node.isdigit() and (ranks := int(arguments.nproc_per_node)):

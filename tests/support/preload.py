@@ -4,9 +4,9 @@ import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.imports import heavy_imports
 
-with quiet_megatron():
+with heavy_imports():
     import megatron.core.transformer.multi_token_prediction
     import pytest  # noqa: F401
 

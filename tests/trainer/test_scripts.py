@@ -37,7 +37,9 @@ def test_the_readmes_commands_from_raw_text_to_training(tmp_path):
 def test_getting_started_from_raw_text_to_an_exported_model(tmp_path):
     write_corpus(tmp_path / "corpus.txt")
     commands = "".join(commands_in("docs/getting-started.md"))
-    commands = commands.replace("--train-iters 200", "--train-iters 40").replace("interval 100", "interval 20")
+    commands = commands.replace("--train-iters 200", "--train-iters 40").replace(
+        "interval 100", "interval 20"
+    )
     done = shell(commands, tmp_path, HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
     bf16, fp8 = (column(tmp_path / f"runs/{name}/metrics.jsonl") for name in ("bf16", "fp8"))

@@ -12,7 +12,7 @@ from megatron.trainer.config.flags import build
 from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.errors import UserError
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.imports import heavy_imports
 
 
 def main(argv: list[str]) -> None:
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     options = build(DoctorOptions, values)
     has_model = "hidden_size" in values or "use_checkpoint_args" in values
     config = _config(values, trainer_argv, has_model)
-    with quiet_megatron():
+    with heavy_imports():
         from fp8.comm import LinkError
         from megatron.trainer import ranks
         from megatron.trainer.doctor.examination import examine

@@ -12,8 +12,8 @@ from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
 from megatron.trainer.errors import UserError
+from megatron.trainer.imports import heavy_imports
 from megatron.trainer.plan.cluster import Cluster
-from megatron.trainer.quiet import quiet_megatron
 
 DEFAULT_VOCAB_SIZE = 50257  # GPT-2's
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
     vocab_size, notes = _vocabulary(config.tokenizer)
     notes += config.notices
-    with quiet_megatron():
+    with heavy_imports():
         from megatron.trainer.plan import report
         from megatron.trainer.plan.alternatives import best_layouts, in_precision, uses_fp8
         from megatron.trainer.plan.run import make_plan
