@@ -17,13 +17,13 @@ CASES = {
     "tp": (
         "--tensor-model-parallel-size 2 --micro-batch-size 4 --global-batch-size 8",
         "--fp8-comm tp",
-        (50, 200, 1000, 4000),
+        (25, 100, 400, 1600),
     ),
     "pp": (
         "--pipeline-model-parallel-size 2 --untie-embeddings-and-output-weights --micro-batch-size 2 "
         "--global-batch-size 16",
         "--fp8-comm pp",
-        (8, 32, 200, 1000),
+        (2, 8, 32, 128),
     ),
     "dp": (
         f"{_DP} --micro-batch-size 4 --global-batch-size 8",
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--links", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument(
-        "--rounds", type=int, default=3, help="timed steps on a limited link; 5x on an unlimited one"
+        "--rounds", type=int, default=3, help="timed steps on a limited link, 8x as many on an unlimited one; the fastest counts"
     )
     parser.add_argument("--plot", type=Path, help="a PNG to write; needs matplotlib")
     args = parser.parse_args()
@@ -55,9 +55,9 @@ def _sweep(link: str, rounds: int) -> Timings:
     timings: Timings = {}
     for rate in (None, *rates):
         with two_hosts(None if rate is None else f"{rate}mbit") as cable:
-            timings[rate] = measure(f"{_MODEL} {run}", variants, rounds if rate else 5 * rounds, cable.hosts)
-        ours, bf16, stock = (timings[rate][name]["seconds"] for name in variants)
-        on_link = max(0.0, 1 - timings[None]["BF16"]["seconds"] / bf16)
+            timings[rate] = measure(f"{_MODEL} {run}", variants, rounds if rate else 8 * rounds, cable.hosts)
+        ours, bf16, stock = (timings[rate][name]["fastest"] for name in variants)
+        on_link = max(0.0, 1 - timings[None]["BF16"]["fastest"] / bf16)
         print(
             f"{link} {f'{rate} Mbit/s' if rate else 'unlimited':>12}: FP8 {ours:.3f} s, BF16 {bf16:.3f} s "
             f"({on_link:.0%} of it due to the limit), stock {stock:.3f} s; "
@@ -80,15 +80,16 @@ def _plot(results: dict[str, Timings], path: Path) -> None:
         for name, (colour, marker) in styles.items():
             axes.loglog(
                 places,
-                [timings[rate][name]["seconds"] for rate in (*rates, None)],
+                [timings[rate][name]["fastest"] for rate in (*rates, None)],
                 color=colour,
                 marker=marker,
                 label=name,
             )
         axes.minorticks_off()
+        low, high = axes.get_ylim()
         axes.set_xticks(places, [*map(str, rates), "no limit"])
         axes.set_yticks(
-            ticks := [t for t in (0.25, 0.5, 1, 2, 4, 8) if t < axes.get_ylim()[1]], map(str, ticks)
+            ticks := [t for t in (0.25, 0.5, 1, 2, 4, 8) if low < t < high], map(str, ticks)
         )
         axes.set(title=f"{link.upper()}2", xlabel="link rate (Mbit/s)", ylabel="seconds per step")
         axes.grid(alpha=0.3)

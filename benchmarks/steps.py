@@ -29,7 +29,7 @@ _COMMON = (
 def measure(
     flags: str, variants: Mapping[str, str], rounds: int, hosts: Sequence[Host] = (), threads: int = 1
 ) -> dict[str, dict[str, float]]:
-    """For each variant: its median `seconds` a step, the `waiting` on links in them, and its `peak_bytes`.
+    """For each variant: its median `seconds` a step, its `fastest` step, and its `peak_bytes`.
 
     It runs one rank on each of `hosts`, or a single rank here. Variants must share their layout, and all are
     held at once, so only a variant that is measured alone has a `peak_bytes` of its own.
@@ -73,17 +73,17 @@ def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
             steps = {
                 name: _stepper(configure(extra), rank, STOCK in extra) for name, extra in variants.items()
             }
-        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
+        samples: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(rounds + 1):
             for name, step in steps.items():
                 rank.links.world.all_reduce_exact(torch.zeros(1, device=rank.device)).item()
                 began = time.perf_counter()
-                waiting = step()
-                samples[name].append((time.perf_counter() - began, waiting))
+                step()
+                samples[name].append(time.perf_counter() - began)
         report = {
             name: {
-                "seconds": statistics.median(seconds for seconds, _ in timed),
-                "waiting": statistics.median(waiting for _, waiting in timed),
+                "seconds": statistics.median(timed),
+                "fastest": min(timed),
                 "peak_bytes": memory.peak_bytes(rank.device),
             }
             for name, (_, *timed) in samples.items()  # the first step warms up
@@ -91,8 +91,7 @@ def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
     print(json.dumps(report))
 
 
-def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], float]:
-    """A function that makes one step, and returns how long our links were waited for."""
+def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
     import dataclasses
 
     import torch
@@ -126,13 +125,13 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], float]:
             widen_cpu_matmuls()
         peer = StockEngine(engine)
 
-    def step() -> float:
+    def step() -> None:
         if peer is None:
             engine.train_step(batches, progress, config.schedule.lr)
         else:
             peer.train_step(batches)
         progress.iteration = progress.optimizer_steps = progress.iteration + 1
-        return sum(traffic.seconds for traffic in links.ledger.take().values())
+        links.ledger.take()  # as the trainer does, or its CUDA events would pile up
 
     return step
 

@@ -82,5 +82,7 @@ def _rank_main(rank, world, hosts, folder, cwd, function, args, kwargs):
         (folder / f"text{rank}").write_text(str(error) if user else f"rank {rank}: {traceback.format_exc()}")
         (folder / f"text{rank}").rename(folder / f"failure{time.time_ns()}{'.user' * user}")
         os._exit(1)
+    for helper in multiprocessing.active_children():  # Megatron's checkpoint writer leaves one
+        helper.kill()
     sys.stdout.flush()
     os._exit(0)
