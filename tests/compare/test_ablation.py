@@ -9,6 +9,7 @@ ABLATION = (
 )
 
 
+@pytest.mark.slow
 def test_an_interrupted_ablation_goes_on_and_keeps_its_settings(tmp_path):
     def ablation(flags):
         return shell(f"{ABLATION} {flags}", tmp_path, PYTHONPATH=str(ROOT))

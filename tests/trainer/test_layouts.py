@@ -89,7 +89,9 @@ def test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer(family,
     assert run.column("grad_norm") == pytest.approx(stock.column("grad_norm"), rel=1e-5)
     # A few gradients happen to be near the usual eps, 1e-8. Adam's step there turns on their last FP32 bits, which
     # differ with the order of a sum, so the weights themselves are compared under a larger eps.
-    weights, ours = with_trainer(stock_then_ours, f"{flags} --train-iters 20 --adam-eps 1e-6", world, family)[0]
+    weights, ours = with_trainer(stock_then_ours, f"{flags} --train-iters 20 --adam-eps 1e-6", world, family)[
+        0
+    ]
     for name, weight in weights.items():
         if weight.dim() == 2:  # the keys' bias has no true gradient, so Adam moves it by rounding noise
             assert (ours[name] - weight).norm() <= 1e-5 * weight.norm(), name

@@ -13,7 +13,9 @@ from tests.support.training import train
 SMALL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --lr 3e-3"
 
 
-@pytest.mark.parametrize(("family", "layout"), [("gpt", {}), ("bert", {"TP": "1"})])
+@pytest.mark.parametrize(
+    ("family", "layout"), [("gpt", {}), pytest.param("bert", {"TP": "1"}, marks=pytest.mark.slow)]
+)
 def test_a_345m_script_learns_from_its_own_sample_text(tmp_path, family, layout):
     folder = tmp_path / "a folder; with $signs"
     folder.mkdir()
