@@ -13,8 +13,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from megatron.trainer.compare.runs import Curve, Group
 from megatron.trainer.compare.table import LINKS, Table
 
-# Okabe and Ito's colours, which most colour-blind readers can tell apart, after black for the baseline.
-_COLOURS = ("#000000", "#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#999999")
+# Okabe and Ito's colours, which most colour-blind readers can tell apart, and two more. The baseline is black.
+_COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#882255", "#999999")
 _POINTS = 150  # of a curve; a longer one is averaged down to this
 _STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -56,7 +56,7 @@ def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
     for index, group in enumerate(groups):
         style = {
             "color": _colour(index),
-            "linestyle": ("-", "--", ":")[index // len(_COLOURS) % 3],
+            "linestyle": ("-", "--", ":")[max(index - 1, 0) // len(_COLOURS) % 3],
             "linewidth": 1.3,
         }
         lines += losses.plot(*_thinned(group.curve("lm_loss") or group.curve(field)), **style)
@@ -77,7 +77,7 @@ def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
     )
     gaps.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (losses, gaps):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)
     losses.legend(lines, [_label(group) for group in groups], frameon=False, ncols=1 + len(groups) // 7)
 
@@ -94,7 +94,7 @@ def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
             fmt="%.3g",
             padding=3,
         )
-        axes.set(title=title, xmargin=0.15)
+        axes.set(title=title, xmargin=0.2)
     left = [0.0] * len(groups)
     for link, shade in zip(LINKS, ("#1b3a57", "#4f86b5", "#a9cbe6", "#cccccc"), strict=True):
         sizes = [group.typical(link) or 0 for group in groups]
@@ -117,7 +117,7 @@ def _thinned(curve: Curve) -> tuple[list[float], list[float]]:
 
 
 def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    return _COLOURS[(index - 1) % len(_COLOURS)] if index else "#000000"
 
 
 def _label(group: Group) -> str:
