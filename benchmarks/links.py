@@ -38,7 +38,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--links", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument(
-        "--rounds", type=int, default=3, help="timed steps on a limited link, 8x as many on an unlimited one; the fastest counts"
+        "--rounds",
+        type=int,
+        default=3,
+        help="timed steps on a limited link, 8x as many on an unlimited one; the fastest counts",
     )
     parser.add_argument("--plot", type=Path, help="a PNG to write; needs matplotlib")
     args = parser.parse_args()
@@ -88,9 +91,7 @@ def _plot(results: dict[str, Timings], path: Path) -> None:
         axes.minorticks_off()
         low, high = axes.get_ylim()
         axes.set_xticks(places, [*map(str, rates), "no limit"])
-        axes.set_yticks(
-            ticks := [t for t in (0.25, 0.5, 1, 2, 4, 8) if low < t < high], map(str, ticks)
-        )
+        axes.set_yticks(ticks := [t for t in (0.25, 0.5, 1, 2, 4, 8) if low < t < high], map(str, ticks))
         axes.set(title=f"{link.upper()}2", xlabel="link rate (Mbit/s)", ylabel="seconds per step")
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
