@@ -20,18 +20,19 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-
 add_library(fp8_kernels SHARED binding.cpp)
 
 function(add_variant name)
-  add_library(${name} OBJECT common/backend.cpp ${ARGN})
+  add_library(${name} OBJECT ${ARGN})
   target_compile_definitions(${name} PRIVATE FP8_VARIANT=${name})
   target_compile_definitions(fp8_kernels PRIVATE FP8_WITH_${name})
   target_link_libraries(fp8_kernels PRIVATE ${name})
 endfunction()
 
 function(add_cpu_variant name vector_bytes)
-  add_variant(${name} cpu/cast.cpp cpu/decode.cpp cpu/gradients.cpp cpu/adamw.cpp cpu/statistics.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
+  add_variant(${name} ${sources})
   target_compile_definitions(${name} PRIVATE FP8_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE ${ARGN})
   # The intrinsics' header takes longer to parse than the kernels, so it is read once.
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 if(FP8_CPU)
@@ -53,7 +54,8 @@ if(FP8_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
-  add_variant(cuda cuda/cast_produced.cu cuda/cast.cu cuda/decode.cu cuda/gradients.cu cuda/adamw.cu)
+  file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu)
+  add_variant(cuda ${sources})
   string(APPEND CMAKE_CUDA_FLAGS " --fmad=false ${FP8_CUDA_FLAGS}")
   # A private copy of the runtime cannot clash with torch's, and lets the library load without a GPU.
   set_target_properties(fp8_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static

@@ -1,44 +1,27 @@
-// The two exported functions. Python finds everything else through a Backend table.
+// What Python asks of the library before it looks a kernel up by name; see common/backend.h.
 #include <string.h>
-
-#include "common/api.h"
-
-namespace fp8 {
-namespace portable {
-extern const Backend backend;
-}
-namespace avx2 {
-extern const Backend backend;
-}
-namespace avx512 {
-extern const Backend backend;
-}
-namespace cuda {
-extern const Backend backend;
-}
-}  // namespace fp8
 
 #define FP8_EXPORT extern "C" __attribute__((visibility("default")))
 
-// Raised, here and in fp8/kernels/library.py, with every change to common/api.h.
-FP8_EXPORT int fp8_interface_version() { return 2; }
+// Raised, here and in fp8/kernels/library.py, with every change to a kernel's arguments.
+FP8_EXPORT int fp8_interface_version() { return 3; }
 
-// Null if the variant was not built, or if this CPU cannot run it.
-FP8_EXPORT const fp8::Backend* fp8_backend(const char* name) {
+// Whether the variant was built and this CPU can run it.
+FP8_EXPORT bool fp8_variant_runs(const char* name) {
 #ifdef FP8_WITH_portable
-  if (!strcmp(name, "portable")) return &fp8::portable::backend;
+  if (!strcmp(name, "portable")) return true;
 #endif
 #ifdef FP8_WITH_avx2
   // Every CPU with AVX2 also has F16C.
-  if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2")) return &fp8::avx2::backend;
+  if (!strcmp(name, "avx2")) return __builtin_cpu_supports("avx2");
 #endif
 #ifdef FP8_WITH_avx512
-  if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    return &fp8::avx512::backend;
+  if (!strcmp(name, "avx512"))
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
 #endif
 #ifdef FP8_WITH_cuda
-  if (!strcmp(name, "cuda")) return &fp8::cuda::backend;
+  if (!strcmp(name, "cuda")) return true;
 #endif
-  return nullptr;
+  return false;
 }

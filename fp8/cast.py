@@ -6,35 +6,36 @@ even. Finite values beyond the range saturate; NaN stays NaN; Inf stays Inf in E
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8.formats import E4M3, MIN_SCALE, Format, format_of
-from fp8.kernels import ops
+from fp8.formats import E4M3, MIN_SCALE, Format
+from fp8.kernels import casts, decoding, gradients
 from fp8.kernels.operand import (
     SEGMENT,
     WHOLE,
     Block,
     as_matrix,
-    block_count,
-    check_float,
     check_tensor,
     checked_block,
     matrix_shape,
-    scale_shape,
     signed_key,
-    write_back,
 )
 from fp8.kernels.producers import Produced, Production
 from fp8.kernels.rounding import scale_for
-from fp8.scaled_tensor import ScaledTensor, operand_of
+from fp8.kernels.statistics import row_statistics
+from fp8.scaled_tensor import ScaledTensor
 
 __all__ = [
     "accumulate",
     "decode_sum",
     "finite_amax",
+    "joined",
+    "new_guess",
+    "new_partial_sums",
     "normalized",
     "quantize",
     "quantize_both",
@@ -52,15 +53,25 @@ def quantize(
     out: ScaledTensor | None = None,
     amax: Tensor | None = None,
     saturated: Tensor | None = None,
+    partial_sums: Tensor | None = None,
+    guess: Tensor | None = None,
+    agree: Callable[[Tensor], Any] | None = None,
 ) -> ScaledTensor:
     """Cast `x` with one scale per `block`. A `ScaledTensor` is re-tiled, as if decoded to FP32 first.
 
     `scale` (0-dim FP32, for `block=None`) is copied and used instead of a fresh one. `out` receives the
     result. `amax` (0-dim FP32) is raised to the largest finite |x|, and `saturated` (0-dim int64) is
-    increased by the number of finite values clipped.
+    increased by the number of finite values clipped. `partial_sums` is made by `new_partial_sums`.
+
+    `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast. With it,
+    `agree` is handed the scale that `x` needs as FP32 [1], and may raise it in place to what other ranks need.
     """
-    q = _destination(x.shape, x.device, format, block, out)
-    _cast(x, q, None, _checked_scale(scale, q), amax, saturated)
+    q = ScaledTensor.empty(x.shape, format, block, x.device) if out is None else _checked(out, format, block)
+    if agree is not None:
+        needed = quantize(x, format).scale.view(1)
+        agree(needed)
+        scale = needed[0]
+    _cast(x, q, None, scale, amax, saturated, partial_sums)
     return q
 
 
@@ -74,23 +85,23 @@ def quantize_both(
     saturated: Tensor | None = None,
     out: ScaledTensor | None = None,
     column_sums: Tensor | None = None,
+    partial_sums: Tensor | None = None,
+    guess: Tensor | None = None,
 ) -> tuple[ScaledTensor, ScaledTensor]:
     """`quantize` of `x` (into `out`) and of its transposed matrix, with `block` applied to each.
 
     Write `(1, -1)` for one scale per row of each result. A clipped value is counted once. `column_sums`
     (FP32 [cols]) receives the sums of the values before rounding, which is the gradient of a bias.
     """
-    q = _destination(x.shape, x.device, format, block, out)
-    qt = _destination(matrix_shape(x.shape)[::-1], x.device, format, block, None)
-    if column_sums is None:
-        _cast(x, q, qt, _checked_scale(scale, q), amax, saturated)
-        return q, qt
-    if not isinstance(x, Produced):
-        x = Produced(Production.COPY, as_matrix(x if isinstance(x, Tensor) else x.dequantize()))
-    partial_sums = column_sums.new_empty(block_count(x.shape[0], SEGMENT), x.shape[1])
-    check_tensor("column_sums", column_sums, x.shape[1:], torch.float32, x.device)
-    _cast(x, q, qt, _checked_scale(scale, q), amax, saturated, partial_sums)
-    torch.sum(partial_sums, 0, out=column_sums)
+    shape, device = x.shape, x.device
+    q = ScaledTensor.empty(shape, format, block, device) if out is None else _checked(out, format, block)
+    qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device)
+    if column_sums is not None and partial_sums is None:
+        partial_sums = new_partial_sums(shape, device)
+    _cast(x, q, qt, scale, amax, saturated, partial_sums)
+    if column_sums is not None and partial_sums is not None:
+        check_tensor("column_sums", column_sums, partial_sums.shape[1:], torch.float32, device)
+        torch.sum(partial_sums, 0, out=column_sums)
     return q, qt
 
 
@@ -102,41 +113,55 @@ def quantize_transposed(
     scale: Tensor | None = None,
     amax: Tensor | None = None,
     saturated: Tensor | None = None,
+    out: ScaledTensor | None = None,
 ) -> ScaledTensor:
     """`quantize` of the transposed matrix of `x`.
 
     An FP8 `x` that already has this format, and a block of None or (128, 128), keeps its codes and scales.
     """
-    qt = _destination(matrix_shape(x.shape)[::-1], x.device, format, block, None)
-    given = _checked_scale(scale, qt)
-    symmetric = qt.block is None or qt.block == (SEGMENT, SEGMENT)
-    if (
-        given is None
-        and symmetric
+    if out is None:
+        qt = ScaledTensor.empty(matrix_shape(x.shape)[::-1], format, block, x.device)
+    else:
+        qt = _checked(out, format, block)
+    keeps_scales = (
+        scale is None
         and isinstance(x, ScaledTensor)
-        and (x.format, x.block) == (format, qt.block)
-    ):
-        given = x.scale.contiguous()
-    _cast(x, None, qt, given, amax, saturated)
+        and (x.data.dtype, x.block) == (format.dtype, qt.block)
+        and qt.block in (None, (SEGMENT, SEGMENT))
+    )
+    _cast(x, None, qt, scale, amax, saturated, None, keeps_scales)
     return qt
+
+
+def new_guess(device: torch.device) -> Tensor:
+    """The memory of one place in a model where tensors are cast with one scale."""
+    return torch.zeros(8, dtype=torch.float32, device=device)
+
+
+def new_partial_sums(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Room for the column sums of each 128 rows of a cast's values, before rounding."""
+    rows, cols = matrix_shape(shape)
+    return torch.empty(-(-rows // SEGMENT), cols, dtype=torch.float32, device=device)
 
 
 def normalized(x: Tensor, gain: Tensor, shift: Tensor | None, eps: float) -> Produced:
     """LayerNorm of the rows of a matrix, or without `shift` RMSNorm, for a cast to compute."""
-    check_float("x", x.dtype)
     x = as_matrix(x)
-    mean, rstd = (torch.empty(len(x), dtype=torch.float32, device=x.device) for _ in range(2))
-    if x.numel():
-        ops.row_statistics(x, eps, shift is not None, mean, rstd)
+    mean = torch.empty(x.shape[0], dtype=torch.float32, device=x.device)
+    rstd = torch.empty_like(mean)
+    row_statistics(x, eps, shift is not None, mean, rstd)
     return Produced(Production.NORM, x, shift, gain=gain, mean=mean, rstd=rstd)
+
+
+def joined(query: Tensor, key: Tensor, value: Tensor) -> Tensor | Produced:
+    """Three [rows, groups, width] tensors side by side in each group, as a matrix for a cast to read."""
+    return torch.cat([query, key, value], dim=2).flatten(1)
 
 
 def finite_amax(x: Tensor | ScaledTensor) -> Tensor:
     """The largest finite |x| as a 0-dim FP32 tensor; 0 if there is none."""
-    source = operand_of(x)
     amax = torch.zeros((), dtype=torch.float32, device=x.device)
-    if source.data.numel():
-        ops.raise_amax(*source, amax)
+    casts.raise_amax(*_source(x), amax)
     return amax
 
 
@@ -152,23 +177,13 @@ def decode_sum(
 
     `data` is float8 [k, n] and `scale` FP32 [k, ceil(n / 128)]; their rows may be any distance apart.
     """
-    format_of(data.dtype)
     if data.dim() != 2:
         raise ValueError(f"data must be [messages, values]; got shape {tuple(data.shape)}")
-    count, size = data.shape
-    check_tensor("scale", scale, (count, block_count(size, SEGMENT)), torch.float32, data.device)
     if out is None:
-        out = torch.empty(size, dtype=dtype, device=data.device)
-    else:
-        check_tensor("out", out, (size,), out.dtype, data.device)
-    check_float("the sum", out.dtype)
+        out = torch.empty(data.shape[1], dtype=dtype, device=data.device)
+    decoding.decode_sum(data, scale, float(multiplier), out)
     if data.numel() == 0:
         out.detach().zero_()
-        return out
-    target = as_matrix(out)
-    data, scale = (t if t.stride(1) == 1 else t.contiguous() for t in (data, scale))
-    ops.decode_sum(data, scale, float(multiplier), target)
-    write_back(out, target)
     return out
 
 
@@ -179,39 +194,23 @@ def accumulate(acc: ScaledTensor, x: Tensor | ScaledTensor, *, key: int, overwri
     """
     if acc.format != E4M3 or acc.block != (1, SEGMENT):
         raise ValueError(f"acc must be E4M3 with block (1, 128); got {acc.format} with block {acc.block}")
-    source, target = operand_of(x), operand_of(acc)
-    check_tensor("x", source.data, target.data.shape, source.data.dtype, acc.device)
-    if source.data.numel():
-        assert target.scale is not None
-        ops.accumulate(*source, target.data, target.scale, signed_key(key), overwrite)
-        write_back(acc.data, target.data)
-        write_back(acc.scale, target.scale)
+    gradients.accumulate(*_source(x), acc.data, acc.scale, signed_key(key), overwrite)
 
 
-def _destination(
-    shape: Sequence[int], device: torch.device, format: Format, block: Block | None, out: ScaledTensor | None
-) -> ScaledTensor:
+def _source(x: Tensor | ScaledTensor) -> tuple[Tensor, Tensor | None, int, int]:
+    if isinstance(x, Tensor):
+        return x, None, WHOLE, WHOLE
+    return x.data, x.scale, *(x.block or (WHOLE, WHOLE))
+
+
+def _checked(out: ScaledTensor, format: Format, block: Block | None) -> ScaledTensor:
     if not isinstance(format, Format):
         raise TypeError(f"format must be fp8.E4M3 or fp8.E5M2, not {format!r}")
-    block = checked_block(block)
-    if out is None:
-        data = torch.empty(shape, dtype=format.dtype, device=device)
-        scale = torch.empty(scale_shape(shape, block), dtype=torch.float32, device=device)
-        return ScaledTensor(data, scale, block)
-    if out.block != block:
+    if out.block != block and out.block != checked_block(block):
         raise ValueError(f"out has block {out.block}, but the cast was asked for block {block}")
-    check_tensor("out.data", out.data, shape, format.dtype, device)
-    out.check()
+    if out.data.dtype != format.dtype:
+        raise ValueError(f"out.data must be {format.dtype}; got {out.data.dtype}")
     return out
-
-
-def _checked_scale(scale: Tensor | None, q: ScaledTensor) -> Tensor | None:
-    if scale is None:
-        return None
-    if q.block is not None:
-        raise ValueError(f"a given scale covers the whole tensor and needs block=None; got block {q.block}")
-    check_tensor("scale", scale, (), torch.float32, q.device)
-    return scale.detach() if scale.requires_grad else scale
 
 
 def _cast(
@@ -221,28 +220,34 @@ def _cast(
     given: Tensor | None,
     amax: Tensor | None,
     saturated: Tensor | None,
-    partial_sums: Tensor | None = None,
+    partial_sums: Tensor | None,
+    keeps_scales: bool = False,
 ) -> None:
-    if amax is not None:
-        check_tensor("amax", amax, (), torch.float32, x.device)
-    if saturated is not None:
-        check_tensor("saturated", saturated, (), torch.int64, x.device)
-    results = [result for result in (q, qt) if result is not None]
-    if 0 in x.shape:
-        for result in results:
-            result.scale.fill_(MIN_SCALE if given is None or given.dim() else given)
-        return
-    if q is not None and isinstance(x, ScaledTensor) and q.scale is x.scale:
-        # Kernels write the new scales before they have read all of the old ones.
-        x = ScaledTensor(x.data, x.scale.clone(memory_format=torch.contiguous_format), x.block)
+    first: Any = q or qt
+    if given is not None and first.block is not None:
+        raise ValueError(
+            f"a given scale covers the whole tensor and needs block=None; got block {first.block}"
+        )
+    if isinstance(x, ScaledTensor):
+        given = x.scale if keeps_scales else given
+        if q is not None and q.scale is x.scale:
+            # Kernels write the new scales before they have read all of the old ones.
+            x = ScaledTensor(x.data, x.scale.clone(memory_format=torch.contiguous_format), x.block)
+    results = (
+        *((None, None) if q is None else (q.data, q.scale)),
+        *((None, None) if qt is None else (qt.data, qt.scale)),
+        *(first.block or (WHOLE, WHOLE)),
+        given,
+        amax,
+        saturated,
+    )
+    if partial_sums is not None and not isinstance(x, Produced):
+        x = Produced(Production.COPY, as_matrix(x if isinstance(x, Tensor) else x.dequantize()))
     if isinstance(x, Produced):
-        kernel, source = ops.cast_produced, (*x.checked(), int(x.kind), partial_sums)
+        casts.cast_produced(*x[1:], int(x.kind), partial_sums, *results)
     else:
-        kernel, source = ops.cast, tuple(operand_of(x))
-    data, scale = (None, None) if q is None else (as_matrix(q.data), q.scale.contiguous())
-    transposed = (None, None) if qt is None else (qt.data, qt.scale)
-    block_rows, block_cols = results[0].block or (WHOLE, WHOLE)
-    kernel(*source, data, scale, *transposed, block_rows, block_cols, given, amax, saturated)
-    if q is not None and data is not None and scale is not None:
-        write_back(q.data, data)
-        write_back(q.scale, scale)
+        casts.cast(*_source(x), *results)
+    if first.data.numel() == 0:
+        for result in (q, qt):
+            if result is not None:
+                result.scale.fill_(MIN_SCALE if given is None or given.dim() else given)

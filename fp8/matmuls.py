@@ -12,6 +12,8 @@ An optimizer can take charge of a weight by setting attributes on it:
 - `fp8_users`, a set. Matmuls join it, and may then keep the weight's casts until it calls their `end_step`.
 - `quantized`, a `ScaledTensor` that is the weight. The parameter itself then holds no values.
 - `accumulate_grad`, a function that takes the gradient in autograd's place, and `grad_precision`, its dtype.
+- `accumulate_with(add, *operands)`, which calls `add(total, overwrite, *operands)` to have the gradient added
+  to a plain tensor of the weight's shape, or written over it.
 """
 
 from collections.abc import Callable

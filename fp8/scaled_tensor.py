@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fp8.formats import Format, format_of
-from fp8.kernels import ops
+from fp8.formats import E4M3, E5M2, Format, format_of
+from fp8.kernels.decoding import decode
 from fp8.kernels.operand import (
     WHOLE,
     Block,
@@ -20,8 +21,9 @@ from fp8.kernels.operand import (
     checked_block,
     matrix_shape,
     scale_shape,
-    write_back,
 )
+
+_DTYPES = (E4M3.dtype, E5M2.dtype)
 
 
 @dataclass(eq=False)
@@ -37,14 +39,29 @@ class ScaledTensor:
     block: Block | None = None
 
     def __post_init__(self) -> None:
-        self.block = checked_block(self.block)
-        self.check()
+        data, scale = self.data, self.scale
+        shape: tuple[int, ...] = ()
+        if self.block is not None:
+            self.block = checked_block(self.block)
+            shape = scale_shape(data.shape, self.block)
+        if data.dtype not in _DTYPES:
+            format_of(data.dtype)
+        if scale.shape != shape or scale.dtype != torch.float32 or scale.device != data.device:
+            check_tensor("scale", scale, shape, torch.float32, data.device)
 
     def check(self) -> None:
         """Raise unless the scales fit the data."""
-        format_of(self.data.dtype)
-        shape = scale_shape(self.data.shape, self.block)
-        check_tensor("scale", self.scale, shape, torch.float32, self.data.device)
+        self.__post_init__()
+
+    @classmethod
+    def empty(
+        cls, shape: Sequence[int], format: Format, block: Block | None, device: torch.device
+    ) -> ScaledTensor:
+        if not isinstance(format, Format):
+            raise TypeError(f"format must be fp8.E4M3 or fp8.E5M2, not {format!r}")
+        scales = () if block is None else scale_shape(shape, checked_block(block))
+        data = torch.empty(shape, dtype=format.dtype, device=device)
+        return cls(data, torch.empty(scales, dtype=torch.float32, device=device), block)
 
     @property
     def format(self) -> Format:
@@ -66,14 +83,8 @@ class ScaledTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32, out: Tensor | None = None) -> Tensor:
         """The values, rounded once to `dtype`, or written to `out` in its own dtype."""
         if out is None:
-            out = torch.empty(self.shape, dtype=dtype, device=self.device)
-        else:
-            check_tensor("out", out, self.shape, out.dtype, self.device)
-        check_float("the decoded tensor", out.dtype)
-        if out.numel():
-            target = as_matrix(out)
-            ops.decode(*operand_of(self), target)
-            write_back(out, target)
+            out = torch.empty(self.data.shape, dtype=dtype, device=self.data.device)
+        decode(self.data, self.scale, *(self.block or (WHOLE, WHOLE)), out)
         return out
 
     def rows(self, start: int, stop: int) -> ScaledTensor:

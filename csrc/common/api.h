@@ -1,5 +1,5 @@
 // The library's C interface. Every field is 8 bytes wide or a pair of floats, so the structs have no
-// padding and fp8/kernels/native.py can pack them. The caller has checked shapes, and nothing is empty.
+// padding and fp8/kernels/launch.py can pack them. The caller has checked shapes, and nothing is empty.
 #pragma once
 
 #include <stdint.h>
@@ -117,19 +117,6 @@ struct Context {
   int64_t threads;
   void* stream;  // CUDA
   int64_t device;
-};
-
-// Kernels return null, or an error message.
-struct Backend {
-  const char* (*cast)(const CastArgs&, const Context&);
-  const char* (*raise_amax)(const AmaxArgs&, const Context&);
-  const char* (*decode)(const DecodeArgs&, const Context&);
-  const char* (*decode_sum)(const DecodeSumArgs&, const Context&);
-  const char* (*accumulate)(const AccumulateArgs&, const Context&);
-  const char* (*adamw)(const AdamArgs&, const Context&);
-  const char* (*add_squares)(const SquaresArgs&, const Context&);
-  const char* (*cast_produced)(const ProducedCastArgs&, const Context&);
-  const char* (*row_statistics)(const StatisticsArgs&, const Context&);
 };
 
 }  // namespace fp8

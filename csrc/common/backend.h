@@ -1,18 +1,11 @@
-// The entry points of one build of the kernels. FP8_VARIANT names it: portable, avx2, avx512 or cuda.
+// How one build of the kernels exports them. FP8_VARIANT names it: portable, avx2, avx512 or cuda.
 #pragma once
 
 #include "common/matrix.h"
 
-namespace fp8::FP8_VARIANT {
+#define FP8_PASTE(variant, name) fp8_##variant##_##name
+#define FP8_SYMBOL(variant, name) FP8_PASTE(variant, name)
 
-const char* cast(const CastArgs&, const Context&);
-const char* raise_amax(const AmaxArgs&, const Context&);
-const char* decode(const DecodeArgs&, const Context&);
-const char* decode_sum(const DecodeSumArgs&, const Context&);
-const char* accumulate(const AccumulateArgs&, const Context&);
-const char* adamw(const AdamArgs&, const Context&);
-const char* add_squares(const SquaresArgs&, const Context&);
-const char* cast_produced(const ProducedCastArgs&, const Context&);
-const char* row_statistics(const StatisticsArgs&, const Context&);
-
-}  // namespace fp8::FP8_VARIANT
+// Begins the definition of fp8_VARIANT_name(arguments, context), which returns null or an error message.
+#define FP8_KERNEL(name) \
+  extern "C" __attribute__((visibility("default"))) const char* FP8_SYMBOL(FP8_VARIANT, name)

@@ -90,7 +90,7 @@ void update_range(const AdamConstants& c, const AdamSlot& slot, int64_t first, i
 
 }  // namespace
 
-const char* adamw(const AdamArgs& a, const Context& context) {
+FP8_KERNEL(adamw)(const AdamArgs& a, const Context& context) {
   const AdamSlot* slots = reinterpret_cast<const AdamSlot*>(&a + 1);
   for (int64_t i = 0; i < a.count; ++i) {
     const AdamSlot slot = prepared(slots[i]);

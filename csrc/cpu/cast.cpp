@@ -150,7 +150,7 @@ void cast_as(Args a, const Context& context) {
 
 }  // namespace
 
-const char* cast(const CastArgs& a, const Context& context) {
+FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   const bool e4m3 = (a.q.data ? a.q : a.qt).dtype == kE4M3;
   if (a.x.dtype == kBF16) {
     e4m3 ? cast_as<E4M3, uint16_t>(a, context) : cast_as<E5M2, uint16_t>(a, context);
@@ -160,13 +160,13 @@ const char* cast(const CastArgs& a, const Context& context) {
   return nullptr;
 }
 
-const char* cast_produced(const ProducedCastArgs& a, const Context& context) {
+FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3, float>(a, context)
                                          : cast_as<E5M2, float>(a, context);
   return nullptr;
 }
 
-const char* raise_amax(const AmaxArgs& a, const Context& context) {
+FP8_KERNEL(raise_amax)(const AmaxArgs& a, const Context& context) {
   atomic_raise(a.amax, tensor_amax(a.x, context));
   return nullptr;
 }

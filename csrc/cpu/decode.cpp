@@ -31,7 +31,7 @@ void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
 
 }  // namespace
 
-const char* decode(const DecodeArgs& args, const Context& context) {
+FP8_KERNEL(decode)(const DecodeArgs& args, const Context& context) {
   DecodeArgs a = args;
   flatten_if_possible(a.x, a.out);
   parallel_for(context, segment_count(a.x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
@@ -48,7 +48,7 @@ const char* decode(const DecodeArgs& args, const Context& context) {
   return nullptr;
 }
 
-const char* decode_sum(const DecodeSumArgs& a, const Context& context) {
+FP8_KERNEL(decode_sum)(const DecodeSumArgs& a, const Context& context) {
   parallel_for(context, segment_count(a.first), kSegmentsPerTask, [&](int64_t first, int64_t last) {
     a.first.dtype == kE4M3 ? sum_range<kE4M3>(a, first, last) : sum_range<kE5M2>(a, first, last);
   });

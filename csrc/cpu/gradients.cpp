@@ -46,7 +46,7 @@ double range_squares(const Matrix& x, int64_t first, int64_t last) {
 
 }  // namespace
 
-const char* accumulate(const AccumulateArgs& args, const Context& context) {
+FP8_KERNEL(accumulate)(const AccumulateArgs& args, const Context& context) {
   AccumulateArgs a = args;
   flatten_if_possible(a.acc, a.x);
   parallel_for(context, segment_count(a.acc), kSegmentsPerTask,
@@ -54,7 +54,7 @@ const char* accumulate(const AccumulateArgs& args, const Context& context) {
   return nullptr;
 }
 
-const char* add_squares(const SquaresArgs& a, const Context& context) {
+FP8_KERNEL(add_squares)(const SquaresArgs& a, const Context& context) {
   const Matrix* tensors = reinterpret_cast<const Matrix*>(&a + 1);
   for (int64_t t = 0; t < a.count; ++t) {
     Matrix x = tensors[t];

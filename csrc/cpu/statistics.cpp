@@ -26,7 +26,7 @@ float row_moment(const Matrix& x, int64_t row, float center) {
 
 }  // namespace
 
-const char* row_statistics(const StatisticsArgs& a, const Context& context) {
+FP8_KERNEL(row_statistics)(const StatisticsArgs& a, const Context& context) {
   parallel_for(
       context, a.x.rows, ceil_div(kSegmentsPerTask, segments_per_row(a.x)), [&](int64_t row, int64_t last) {
         for (; row < last; ++row) {

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) adamw_kernel(const __grid_constant__
 
 }  // namespace
 
-const char* adamw(const AdamArgs& a, const Context& context) {
+FP8_KERNEL(adamw)(const AdamArgs& a, const Context& context) {
   const AdamSlot* slots = reinterpret_cast<const AdamSlot*>(&a + 1);
   Queue queue(context);
   for (int64_t next = 0; next < a.count;) {

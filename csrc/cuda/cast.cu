@@ -40,13 +40,13 @@ void cast_as(Queue& queue, CastArgs a) {
 
 }  // namespace
 
-const char* cast(const CastArgs& a, const Context& context) {
+FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   Queue queue(context);
   (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
   return queue.error();
 }
 
-const char* raise_amax(const AmaxArgs& a, const Context& context) {
+FP8_KERNEL(raise_amax)(const AmaxArgs& a, const Context& context) {
   Queue queue(context);
   measure_tensor<E4M3>(queue, a.x, nullptr, a.amax);
   return queue.error();

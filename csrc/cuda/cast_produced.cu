@@ -44,14 +44,14 @@ void cast_produced_as(Queue& queue, ProducedCastArgs a) {
 
 }  // namespace
 
-const char* cast_produced(const ProducedCastArgs& a, const Context& context) {
+FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   Queue queue(context);
   (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_produced_as<E4M3>(queue, a)
                                          : cast_produced_as<E5M2>(queue, a);
   return queue.error();
 }
 
-const char* row_statistics(const StatisticsArgs& a, const Context& context) {
+FP8_KERNEL(row_statistics)(const StatisticsArgs& a, const Context& context) {
   Queue queue(context);
   queue.launch(statistics_kernel, ceil_div(a.x.rows, kRowsPerBlock), kThreads, a);
   return queue.error();

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) decode_sum_kernel(const DecodeSumArg
 
 }  // namespace
 
-const char* decode(const DecodeArgs& args, const Context& context) {
+FP8_KERNEL(decode)(const DecodeArgs& args, const Context& context) {
   DecodeArgs a = args;
   flatten_if_possible(a.x, a.out);
   Queue queue(context);
@@ -41,7 +41,7 @@ const char* decode(const DecodeArgs& args, const Context& context) {
   return queue.error();
 }
 
-const char* decode_sum(const DecodeSumArgs& a, const Context& context) {
+FP8_KERNEL(decode_sum)(const DecodeSumArgs& a, const Context& context) {
   Queue queue(context);
   queue.launch(decode_sum_kernel, group_count(a.first), kThreads, a);
   return queue.error();

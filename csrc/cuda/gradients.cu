@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) squares_kernel(const __grid_constant
 
 }  // namespace
 
-const char* accumulate(const AccumulateArgs& args, const Context& context) {
+FP8_KERNEL(accumulate)(const AccumulateArgs& args, const Context& context) {
   AccumulateArgs a = args;
   a.key = mixed_key(a.key);
   flatten_if_possible(a.acc, a.x);
@@ -60,7 +60,7 @@ const char* accumulate(const AccumulateArgs& args, const Context& context) {
   return queue.error();
 }
 
-const char* add_squares(const SquaresArgs& a, const Context& context) {
+FP8_KERNEL(add_squares)(const SquaresArgs& a, const Context& context) {
   const Matrix* tensors = reinterpret_cast<const Matrix*>(&a + 1);
   Queue queue(context);
   for (int64_t next = 0; next < a.count;) {

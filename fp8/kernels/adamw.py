@@ -10,20 +10,18 @@ import torch
 from torch import Tensor
 
 from fp8.formats import E4M3
-from fp8.kernels import ops
+from fp8.kernels.gradients import PARTIAL_SUMS, add_squares
 from fp8.kernels.operand import (
-    AdamConstants,
-    AdamState,
     as_matrix,
     check_float,
     check_tensor,
     signed_key,
     write_back,
 )
+from fp8.kernels.update import AdamConstants, AdamState, adamw
 from fp8.scaled_tensor import ScaledTensor, operand_of
 
 _MOMENT_DTYPES = ((torch.float32, torch.float32), (E4M3.dtype, torch.bfloat16))
-_PARTIAL_SUMS = 1024  # fixed, so that the order of additions does not depend on threads or on the GPU
 
 
 @dataclass
@@ -76,7 +74,7 @@ def adamw_step(
     for _, state in work:
         by_device.setdefault(state.master.device, []).append(state)
     for states in by_device.values():
-        ops.adamw(states, constants)
+        adamw(*map(list, zip(*states, strict=True)), list(constants))
     for slot, state in work:
         write_back(slot.master, state.master)
         write_back(slot.exp_avg, state.exp_avg)
@@ -94,8 +92,9 @@ def sum_of_squares(tensors: Iterable[Tensor | ScaledTensor]) -> Tensor:
     devices = {x.data.device for x in operands} or {torch.device("cpu")}
     if len(devices) > 1:
         raise ValueError(f"the tensors must be on one device; got {sorted(map(str, devices))}")
-    partials = torch.zeros(_PARTIAL_SUMS, dtype=torch.float64, device=devices.pop())
-    ops.add_squares([x for x in operands if x.data.numel()], partials)
+    partials = torch.zeros(PARTIAL_SUMS, dtype=torch.float64, device=devices.pop())
+    if operands := [x for x in operands if x.data.numel()]:
+        add_squares(*map(list, zip(*operands, strict=True)), partials)
     return partials.sum()
 
 
@@ -131,4 +130,6 @@ def _state_of(slot: AdamSlot, lr: float) -> AdamState:
     first_index = slot.row_offset * full_cols + slot.col_offset
     decay = 1.0 - lr * slot.weight_decay
     key = signed_key(slot.key)
-    return AdamState(master, grad, exp_avg, exp_avg_sq, weight, slot.amax, key, first_index, full_cols, decay)
+    return AdamState(
+        master, *grad, exp_avg, exp_avg_sq, weight, slot.amax, key, first_index, full_cols, decay
+    )

@@ -5,19 +5,31 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from fp8.kernels.library import find_backend
-from fp8.kernels.native import Native
-from fp8.kernels.reference import Reference
+from fp8.kernels.library import variant_runs
 
 _VARIANTS = {"cpu": ("avx512", "avx2", "portable"), "cuda": ("cuda",)}  # best first
-_chosen: dict[str, Reference] = {}
 
 
-def kernels_for(device: torch.device) -> Reference:
+@dataclass
+class Kernels:
+    """What runs on one kind of device: a native `variant`, or with None the references."""
+
+    variant: str | None
+    description: str
+    turned_off: set[str] = field(default_factory=set)
+    prepared: dict[Any, Callable[[Any], None]] = field(default_factory=dict)  # by kernel and shapes
+
+
+_chosen: dict[str, Kernels] = {}
+
+
+def kernels_for(device: torch.device) -> Kernels:
     kind = device.type
     if kind not in _chosen:
         _chosen[kind] = _choose(device)
@@ -31,7 +43,14 @@ def describe(device: torch.device | str) -> str:
 
 def native_variants(device: torch.device | str) -> list[str]:
     """The variants that can run on `device`, best first. Raises OSError if there is no library."""
-    return [name for name in _VARIANTS.get(torch.device(device).type, ()) if find_backend(name) is not None]
+    return [name for name in _VARIANTS.get(torch.device(device).type, ()) if variant_runs(name)]
+
+
+def turn_off(device: torch.device | str, kernel: str) -> None:
+    """From now on the reference stands in for this native kernel on this kind of device."""
+    kernels = kernels_for(torch.device(device))
+    kernels.turned_off.add(kernel)
+    kernels.prepared.clear()
 
 
 @contextlib.contextmanager
@@ -39,7 +58,7 @@ def using(device: torch.device | str, variant: str) -> Iterator[None]:
     """Run a native variant or "reference" on this kind of device, in all threads. For checks and benchmarks."""
     kind = torch.device(device).type
     previous = _chosen.get(kind)
-    _chosen[kind] = Reference("requested") if variant == "reference" else _native(variant)
+    _chosen[kind] = _reference("requested") if variant == "reference" else _native(variant)
     try:
         yield
     finally:
@@ -49,17 +68,20 @@ def using(device: torch.device | str, variant: str) -> Iterator[None]:
             _chosen[kind] = previous
 
 
-def _native(variant: str) -> Native:
-    backend = find_backend(variant)
-    if backend is None:
+def _reference(reason: str) -> Kernels:
+    return Kernels(None, f"PyTorch reference ({reason})")
+
+
+def _native(variant: str) -> Kernels:
+    if not variant_runs(variant):
         raise ValueError(f"the {variant} kernels were not built, or this machine cannot run them")
-    return Native(variant, backend)
+    return Kernels(variant, f"native ({variant})")
 
 
-def _choose(device: torch.device) -> Reference:
+def _choose(device: torch.device) -> Kernels:
     wanted = os.environ.get("FP8_KERNELS", "")
     if wanted == "reference":
-        return Reference("FP8_KERNELS=reference")
+        return _reference("FP8_KERNELS=reference")
     try:
         variants = native_variants(device)
     except OSError as error:
@@ -78,6 +100,6 @@ def _choose(device: torch.device) -> Reference:
     return _native(variants[0])
 
 
-def _fall_back(device: torch.device, reason: str) -> Reference:
+def _fall_back(device: torch.device, reason: str) -> Kernels:
     warnings.warn(f"fp8: using the slow PyTorch reference kernels on {device.type}: {reason}", stacklevel=2)
-    return Reference(reason)
+    return _reference(reason)

@@ -6,34 +6,17 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 _FILE = "libfp8_kernels.so"
-_INTERFACE_VERSION = 2  # fp8_interface_version in csrc/binding.cpp
+_INTERFACE_VERSION = 3  # fp8_interface_version in csrc/binding.cpp
 _REBUILD = "install the package again to build it"
 
-Kernel = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p)
-
-
-class Backend(ctypes.Structure):
-    """`fp8::Backend` of csrc/common/api.h."""
-
-    _fields_ = tuple(
-        (name, Kernel)
-        for name in (
-            "cast",
-            "raise_amax",
-            "decode",
-            "decode_sum",
-            "accumulate",
-            "adamw",
-            "add_squares",
-            "cast_produced",
-            "row_statistics",
-        )
-    )
+# Takes the packed arguments and the packed context, and returns None or an error message.
+NativeFunction = Callable[[bytes, bytes], bytes | None]
 
 
 def _installed_path() -> Path:
@@ -52,15 +35,20 @@ def open_library() -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     if not hasattr(library, "fp8_interface_version") or library.fp8_interface_version() != _INTERFACE_VERSION:
         raise OSError(f"{path} is from another version; {_REBUILD}")
-    library.fp8_backend.argtypes = [ctypes.c_char_p]
-    library.fp8_backend.restype = ctypes.POINTER(Backend)
+    library.fp8_variant_runs.argtypes, library.fp8_variant_runs.restype = [ctypes.c_char_p], ctypes.c_bool
     return library
 
 
-def find_backend(variant: str) -> Backend | None:
-    """None if the variant was not built or this CPU cannot run it."""
-    pointer = open_library().fp8_backend(variant.encode())
-    return pointer.contents if pointer else None
+def variant_runs(variant: str) -> bool:
+    """False if the variant was not built or this CPU cannot run it."""
+    return open_library().fp8_variant_runs(variant.encode())
+
+
+def find_function(variant: str, kernel: str) -> NativeFunction:
+    """What `FP8_KERNEL(kernel)` defined in one variant; see csrc/common/backend.h."""
+    function = getattr(open_library(), f"fp8_{variant}_{kernel}")
+    function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_char_p], ctypes.c_char_p
+    return function
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8.formats import FLOAT_DTYPES
+from fp8.formats import FLOAT_DTYPES, format_of
 
 Block = tuple[int, int]
 WHOLE = -1  # a block side that spans its whole dimension
@@ -17,39 +17,12 @@ SEGMENT = 128  # values per scale in messages and in blockwise GEMMs
 
 
 class Operand(NamedTuple):
-    """`data` is contiguous [rows, cols]; `scale` is contiguous with one FP32 per block, or None."""
+    """`data` is read as [rows, cols]; `scale` has one FP32 per block, or is None."""
 
     data: Tensor
     scale: Tensor | None = None
     block_rows: int = WHOLE
     block_cols: int = WHOLE
-
-
-class AdamState(NamedTuple):
-    """One slot of an AdamW step, checked and laid out as contiguous matrices of one shape."""
-
-    master: Tensor
-    grad: Operand
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    weight: Tensor | None
-    amax: Tensor | None
-    key: int
-    first_index: int  # logical index of element [0, 0]
-    full_cols: int
-    decay: float  # 1 - lr * weight_decay
-
-
-class AdamConstants(NamedTuple):
-    """Worked out once in double precision; every kernel rounds them to FP32 alike."""
-
-    grad_scale: float
-    one_minus_beta1: float
-    beta2: float
-    one_minus_beta2: float
-    eps: float
-    step_size: float  # lr / (1 - beta1^step)
-    root_correction: float  # 1 / sqrt(1 - beta2^step)
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -87,6 +60,13 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.view(matrix_shape(x.shape))
 
 
+def matrix_operand(
+    data: Tensor, scale: Tensor | None = None, rows: int = WHOLE, cols: int = WHOLE
+) -> Operand:
+    """A kernel's arguments as its reference takes them."""
+    return Operand(as_matrix(data), scale, rows, cols)
+
+
 def write_back(target: Tensor, written: Tensor) -> None:
     """Finish a write to `as_matrix(target)`, which was a copy if `target` is strided."""
     if not target.is_contiguous():
@@ -107,6 +87,16 @@ def check_tensor(
             f"{name} must be {dtype} of shape {tuple(shape)} on {device}; "
             f"got {x.dtype} of shape {tuple(x.shape)} on {x.device}"
         )
+
+
+def check_operand(name: str, x: Operand) -> None:
+    """Raise unless `x` is plain floats, or FP8 with scales that fit it."""
+    if x.scale is None:
+        check_float(name, x.data.dtype)
+        return
+    format_of(x.data.dtype)
+    block = None if x.block_rows == WHOLE else checked_block((x.block_rows, x.block_cols))
+    check_tensor(f"{name}.scale", x.scale, scale_shape(x.data.shape, block), torch.float32, x.data.device)
 
 
 def signed_key(key: int) -> int:

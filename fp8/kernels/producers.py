@@ -51,8 +51,8 @@ class Produced(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.x.dtype
 
-    def checked(self) -> tuple[Tensor | None, ...]:
-        """The tensors as the kernels take them, in the order of the fields."""
+    def check(self) -> None:
+        """Raise unless the tensors fit the kind and each other."""
         check_float("x", self.dtype)
         rows, cols = self.x.shape
         gated, norm = self.kind == Production.SWIGLU, self.kind == Production.NORM
@@ -72,7 +72,6 @@ class Produced(NamedTuple):
         for name, (shape, dtype) in expected.items():
             if (part := getattr(self, name)) is not None:
                 check_tensor(name, part, shape, dtype, self.device)
-        return tuple(None if part is None else part.detach().contiguous() for part in self[1:])
 
     def values(self) -> Tensor:
         """In FP32, by plain PyTorch."""

@@ -1,7 +1,7 @@
 """The links of one rank, on Megatron Core's process groups."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 
 from fp8.comm import Ledger, Link
 from fp8.comm.hosts import find_hosts
+from fp8.target import Target
 
 FP8_LINKS = ("tp", "tp-gather", "pp", "dp")
 
@@ -27,12 +28,17 @@ class Links:
     tied: Link | None  # the two copies of a tied embedding; None between the first and last stages
     stage: Link  # all ranks of this pipeline stage; never FP8
     world: Link  # never FP8
+    target: Target = field(default_factory=Target)  # what this rank's layers are built for
 
     @classmethod
-    def create(cls, fp8: Collection[str], device: torch.device) -> "Links":
-        """`fp8` names those of `FP8_LINKS` that carry FP8. Every rank must call it, after `parallel_state` is up."""
+    def create(cls, fp8: Collection[str], device: torch.device, target: Target | None = None) -> "Links":
+        """`fp8` names those of `FP8_LINKS` that carry FP8. Every rank must call it, after `parallel_state` is up.
+
+        `target` is that of `device`, unless a dry run or a start-up check knows better.
+        """
         if unknown := set(fp8) - set(FP8_LINKS):
             raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(FP8_LINKS)}")
+        target = target or Target.of(device)
         world: Any = dist.group.WORLD
         ledger, hosts = Ledger(), find_hosts(world, device)
 
@@ -55,4 +61,5 @@ class Links:
             tied=None if embedding is None else link(embedding, "other", "pp" in fp8),
             stage=link(parallel_state.get_tensor_and_data_parallel_group(), "other"),
             world=link(world, "other"),
+            target=target,
         )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class GradientReducer:
         self.begin_step(())
         for state in states:
             state.param.accumulate_grad = functools.partial(self._accumulate, state)
+            if isinstance(state.grad, Tensor):
+                state.param.accumulate_with = functools.partial(self._accumulate_with, state)
             state.param.register_post_accumulate_grad_hook(_hand_over)
 
     def begin_step(self, key: tuple[int, ...]) -> None:
@@ -87,16 +89,28 @@ class GradientReducer:
             self._sum_owned_rows(self._tied, links.tied)
 
     def _accumulate(self, state: ParameterState, grad: Tensor) -> None:
-        buckets = self._buckets_of[state]
-        if any(bucket not in self._waiting for bucket in buckets):
-            raise RuntimeError(
-                f"{state.placement.name} got a gradient after its reduction began; run all micro-batches but "
-                "the last under no_sync(), and call begin_step() before each step"
-            )
+        self._check_open(state)
         state.add_grad(grad, (*self._key, self._links.dp.rank))
+        self._arrived(state)
+
+    def _accumulate_with(self, state: ParameterState, add: Callable[..., None], *operands: Any) -> None:
+        self._check_open(state)
+        add(state.grad, state.contributions == 0, *operands)
+        state.contributions += 1
+        self._arrived(state)
+
+    def _check_open(self, state: ParameterState) -> None:
+        for bucket in self._buckets_of[state]:
+            if bucket not in self._waiting:
+                raise RuntimeError(
+                    f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
+                    "but the last under no_sync(), and call begin_step() before each step"
+                )
+
+    def _arrived(self, state: ParameterState) -> None:
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied:
-            for bucket in buckets:
+            for bucket in self._buckets_of[state]:
                 self._waiting[bucket].discard(state)
                 if not self._waiting[bucket]:
                     self._launch(bucket)

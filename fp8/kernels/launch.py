@@ -1,0 +1,199 @@
+"""Calling a kernel. Its arguments are checked and packed once for each shape; a call then only patches pointers.
+
+Each kernel is also a `torch.library` operator in the namespace `megatron_fp8`, which writes into tensors that
+the caller allocated. Plain eager calls skip the dispatcher, which would cost more than a small cast does.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from fp8.kernels import dispatch
+from fp8.kernels.fields import Field
+from fp8.kernels.library import NativeFunction, find_function, team_launcher
+
+_LIBRARY = torch.library.Library("megatron_fp8", "DEF")
+_CONTEXT = struct.Struct("PqPq")
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MOST_PREPARED = 4096  # bounds the memory of a program whose shapes never repeat
+# OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
+_IMPORTING_PROCESS = os.getpid()
+
+Launch = Callable[[Sequence[Any]], None]
+KERNELS: dict[str, Kernel] = {}
+
+
+class Cost(NamedTuple):
+    """What one call asks of a GPU: its launches, memsets included, and the bytes that they read and write."""
+
+    launches: int
+    bytes: int
+
+
+class Kernel:
+    """One operation, which `FP8_KERNEL(name)` defines in every native variant. Call it with `schema`'s arguments.
+
+    These functions take the same arguments:
+    - `layout` raises for arguments that do not fit, and returns the fields of the kernel's struct, or None if
+      only the reference can do this case. It may look at a tensor's shape and dtype, but not at its values.
+    - `reference` does the work in plain PyTorch.
+    - `cost` says what the CUDA version does. Without it, that is one launch that touches every tensor once.
+
+    All tensors are on the device of the first argument, and nothing runs if that is empty. They reach the
+    functions contiguous, unless the kernel is `strided` and takes them as they lie. A kernel whose numbers change
+    with every call is `per_call`, and is not kept prepared.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        *,
+        layout: Callable[..., list[Field] | None],
+        reference: Callable[..., None],
+        cost: Callable[..., Cost] | None = None,
+        strided: bool = False,
+        per_call: bool = False,
+    ) -> None:
+        self.name, self.layout, self.reference, self.cost = name, layout, reference, cost or _one_pass
+        self._strided, self._per_call, self._has_lists = strided, per_call, "[]" in schema
+        self._writes = ["!" in argument for argument in schema.split(", ")]
+        _LIBRARY.define(f"{name}({schema}) -> ()")
+        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *args: None, "Meta")
+        self._operator = getattr(torch.ops.megatron_fp8, name).default
+        KERNELS[name] = self
+
+    def __call__(self, *args: Any) -> None:
+        first = args[0] if isinstance(args[0], Tensor) else args[0][0]
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or type(first) not in _PLAIN_TENSORS
+            or first.is_meta
+        ):
+            self._operator(*[x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in args])
+        else:
+            self._run(*args)
+
+    def _run(self, *args: Any) -> None:
+        flat = _flattened(args) if self._has_lists else args
+        kernels = dispatch.kernels_for(flat[0].device)
+        if self._per_call:
+            self._prepare(kernels, args)(flat)
+            return
+        key: list[Any] = [self.name]
+        for x in flat:
+            key.append((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x)
+        if self._has_lists:
+            key += [len(x) for x in args if isinstance(x, (list, tuple))]
+        launch = kernels.prepared.get(signature := tuple(key))
+        if launch is None:
+            if len(kernels.prepared) >= _MOST_PREPARED:
+                kernels.prepared.clear()
+            launch = kernels.prepared[signature] = self._prepare(kernels, args)
+        launch(flat)
+
+    def _prepare(self, kernels: dispatch.Kernels, args: Sequence[Any]) -> Launch:
+        """The launch takes the flattened arguments, and keeps none of these."""
+        lengths = [len(x) if isinstance(x, (list, tuple)) else None for x in args]
+        flat = _flattened(args)
+        writes = _flattened([w if n is None else [w] * n for w, n in zip(self._writes, lengths, strict=True)])
+        tensors = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
+        written = [i for i in tensors if writes[i]]
+        if not self._strided and (strided := [i for i in tensors if not flat[i].is_contiguous()]):
+            return _through_copies(self._run, lengths, strided, written)
+        # Each tensor becomes an object of its own, so that a field tells which argument it points to.
+        flat = [x.detach() if isinstance(x, Tensor) else x for x in flat]
+        fields = self.layout(*_nested(flat, lengths))
+        if len(devices := {flat[i].device for i in tensors}) > 1:
+            raise ValueError(f"the tensors must be on one device; got {sorted(map(str, devices))}")
+        if not flat[0].numel():
+            return lambda flat: None
+        if fields is None or kernels.variant is None or self.name in kernels.turned_off:
+            return _in_pytorch(self.reference, lengths)
+        function = find_function(kernels.variant, self.name)
+        return _NativeLaunch(function, fields, {id(flat[i]): i for i in tensors}, written, flat[0].device)
+
+
+class _NativeLaunch:
+    def __init__(
+        self,
+        function: NativeFunction,
+        fields: list[Field],
+        positions: dict[int, int],
+        written: list[int],
+        device: torch.device,
+    ) -> None:
+        self._function, self._written, self._device = function, written, device
+        self._gpu = device.index if device.type == "cuda" else None
+        self._team_launcher = team_launcher()
+        self._words, self._pointers = array("q"), []
+        for field in fields:
+            if isinstance(field, Tensor):
+                self._pointers.append((len(self._words), positions[id(field)]))
+                self._words.append(0)
+            elif isinstance(field, float):
+                self._words.frombytes(struct.pack("d", field))
+            elif isinstance(field, tuple):
+                self._words.frombytes(struct.pack("2f", *field))
+            else:
+                self._words.append(field or 0)
+
+    def __call__(self, args: Sequence[Any]) -> None:
+        words, written = self._words[:], []
+        for word, position in self._pointers:
+            words[word] = args[position].data_ptr()
+        if self._gpu is None:
+            threads = torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
+            context = _CONTEXT.pack(self._team_launcher, threads, 0, 0)
+        else:
+            context = _CONTEXT.pack(0, 0, torch._C._cuda_getCurrentRawStream(self._gpu), self._gpu)
+        error = self._function(words.tobytes(), context)
+        if error is not None:
+            raise RuntimeError(f"an FP8 kernel failed on {self._device}: {error.decode()}")
+        for position in self._written:
+            written.append(args[position])
+        # Autograd and caches notice in-place writes by the version, which a raw pointer bypasses.
+        increment_version(written)
+
+
+def _in_pytorch(reference: Callable[..., None], lengths: list[int | None]) -> Launch:
+    def launch(args: Sequence[Any]) -> None:
+        reference(*_nested([x.detach() if isinstance(x, Tensor) else x for x in args], lengths))
+
+    return launch
+
+
+def _through_copies(
+    run: Callable[..., None], lengths: list[int | None], strided: list[int], written: list[int]
+) -> Launch:
+    def launch(args: Sequence[Any]) -> None:
+        copies = [x.detach().contiguous() if i in strided else x for i, x in enumerate(args)]
+        run(*_nested(copies, lengths))
+        for i in strided:
+            if i in written:
+                args[i].detach().copy_(copies[i])
+
+    return launch
+
+
+def _one_pass(*args: Any) -> Cost:
+    return Cost(1, sum(x.nbytes for x in _flattened(args) if isinstance(x, Tensor)))
+
+
+def _flattened(args: Sequence[Any]) -> list[Any]:
+    return [item for x in args for item in (x if isinstance(x, (list, tuple)) else (x,))]
+
+
+def _nested(flat: Sequence[Any], lengths: list[int | None]) -> list[Any]:
+    items = iter(flat)
+    return [next(items) if n is None else [next(items) for _ in range(n)] for n in lengths]

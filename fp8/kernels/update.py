@@ -1,0 +1,106 @@
+"""The kernel of an AdamW step. `fp8.kernels.adamw` describes the state and checks it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.formats import E4M3
+from fp8.kernels.fields import DTYPES, Field, matrix, readable
+from fp8.kernels.launch import Kernel
+from fp8.kernels.operand import Operand
+from fp8.kernels.reference import logical_index, raise_to_amax, values
+from fp8.kernels.rounding import random_bits, round_stochastic
+
+
+class AdamState(NamedTuple):
+    """One slot of an AdamW step, checked and laid out as contiguous matrices of one shape."""
+
+    master: Tensor
+    grad: Tensor
+    grad_scale: Tensor | None
+    grad_block_rows: int
+    grad_block_cols: int
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    weight: Tensor | None
+    amax: Tensor | None
+    key: int
+    first_index: int  # logical index of element [0, 0]
+    full_cols: int
+    decay: float  # 1 - lr * weight_decay
+
+    @property
+    def gradient(self) -> Operand:
+        return Operand(self.grad, self.grad_scale, self.grad_block_rows, self.grad_block_cols)
+
+
+class AdamConstants(NamedTuple):
+    """Worked out once in double precision; every kernel rounds them to FP32 alike."""
+
+    grad_scale: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+    step_size: float  # lr / (1 - beta1^step)
+    root_correction: float  # 1 / sqrt(1 - beta2^step)
+
+
+def _layout(*args: Any) -> list[Field] | None:
+    states, constants = list(map(AdamState, *args[:-1])), [*args[-1], 0.0]
+    if not all(readable(s.gradient) for s in states):
+        return None
+    fields: list[Field] = [*zip(constants[::2], constants[1::2], strict=True), len(states)]
+    for s in states:
+        fields += [*matrix(s.gradient), s.master, s.exp_avg, s.exp_avg_sq, s.weight, s.amax]
+        fields += [0 if x is None else DTYPES[x.dtype] for x in (s.master, s.exp_avg, s.weight)]
+        fields += [s.key, s.first_index, s.full_cols, (s.decay, 0.0)]
+    return fields
+
+
+def _reference(*args: Any) -> None:
+    c = AdamConstants(*args[-1])
+    for s in map(AdamState, *args[:-1]):
+        grad = values(s.gradient) * c.grad_scale
+        m, v = s.exp_avg.float(), s.exp_avg_sq.float()
+        compact = s.exp_avg.dtype == E4M3.dtype
+        if compact:
+            m = m * _sqrt(v)
+        m = m + (grad - m) * c.one_minus_beta1
+        v = v * c.beta2 + grad * c.one_minus_beta2 * grad
+        if compact or s.master.dtype != torch.float32:
+            noise = random_bits(s.key, logical_index(m, s.first_index, s.full_cols))
+        if compact:
+            v = round_stochastic(v, torch.bfloat16, noise[1])
+        root = _sqrt(v.float())
+        master = s.master.float() * s.decay - m * c.step_size / (root * c.root_correction + c.eps)
+        if s.master.dtype != torch.float32:
+            master = round_stochastic(master, s.master.dtype, noise[0])
+        if compact:
+            m = round_stochastic(torch.where(root == 0, 0.0, m / root), E4M3.dtype, noise[2])
+        s.master.copy_(master)
+        s.exp_avg.copy_(m)
+        s.exp_avg_sq.copy_(v)
+        if s.weight is not None:
+            s.weight.copy_(master)
+        raise_to_amax(s.amax, master.float())
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    """Correctly rounded, which the vector math library behind torch's FP32 root does not promise."""
+    return x.double().sqrt().float()
+
+
+# Takes a list for each field of `AdamState`, and then the `AdamConstants`.
+adamw = Kernel(
+    "adamw",
+    "Tensor(a!)[] master, Tensor[] grad, Tensor?[] grad_scale, int[] grad_block_rows, int[] grad_block_cols, "
+    "Tensor(b!)[] exp_avg, Tensor(c!)[] exp_avg_sq, Tensor(d!)?[] weight, Tensor(e!)?[] amax, "
+    "int[] key, int[] first_index, int[] full_cols, float[] decay, float[] constants",
+    layout=_layout,
+    reference=_reference,
+    per_call=True,
+)
