@@ -14,6 +14,8 @@ from torch import Tensor
 
 from fp8.formats import E4M3, MIN_SCALE, Format
 from fp8.kernels import casts, decoding, gradients
+from fp8.kernels.cast_results import CASTS, GUESS_WORDS, MISSES, NEEDED, SCALE, SETTLE, TRY
+from fp8.kernels.heads import Heads
 from fp8.kernels.operand import (
     SEGMENT,
     WHOLE,
@@ -33,7 +35,7 @@ __all__ = [
     "accumulate",
     "decode_sum",
     "finite_amax",
-    "joined",
+    "guess_counts",
     "new_guess",
     "new_partial_sums",
     "normalized",
@@ -45,7 +47,7 @@ __all__ = [
 
 
 def quantize(
-    x: Tensor | ScaledTensor | Produced,
+    x: Tensor | ScaledTensor | Produced | Heads,
     format: Format,
     block: Block | None = None,
     *,
@@ -64,19 +66,18 @@ def quantize(
     increased by the number of finite values clipped. `partial_sums` is made by `new_partial_sums`.
 
     `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast. With it,
-    `agree` is handed the scale that `x` needs as FP32 [1], and may raise it in place to what other ranks need.
+    `agree` is handed the bits of the scale that `x` needs, as int32 [1], and may raise them in place to what
+    other ranks need.
     """
     q = ScaledTensor.empty(x.shape, format, block, x.device) if out is None else _checked(out, format, block)
-    if agree is not None:
-        needed = quantize(x, format).scale.view(1)
-        agree(needed)
-        scale = needed[0]
-    _cast(x, q, None, scale, amax, saturated, partial_sums)
+    if agree is not None and guess is None:
+        guess = new_guess(x.device)
+    _cast(x, q, None, scale, amax, saturated, partial_sums, guess, agree)
     return q
 
 
 def quantize_both(
-    x: Tensor | ScaledTensor | Produced,
+    x: Tensor | ScaledTensor | Produced | Heads,
     format: Format,
     block: Block | None = None,
     *,
@@ -98,7 +99,7 @@ def quantize_both(
     qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device)
     if column_sums is not None and partial_sums is None:
         partial_sums = new_partial_sums(shape, device)
-    _cast(x, q, qt, scale, amax, saturated, partial_sums)
+    _cast(x, q, qt, scale, amax, saturated, partial_sums, guess)
     if column_sums is not None and partial_sums is not None:
         check_tensor("column_sums", column_sums, partial_sums.shape[1:], torch.float32, device)
         torch.sum(partial_sums, 0, out=column_sums)
@@ -106,7 +107,7 @@ def quantize_both(
 
 
 def quantize_transposed(
-    x: Tensor | ScaledTensor | Produced,
+    x: Tensor | ScaledTensor | Produced | Heads,
     format: Format,
     block: Block | None = None,
     *,
@@ -129,13 +130,24 @@ def quantize_transposed(
         and (x.data.dtype, x.block) == (format.dtype, qt.block)
         and qt.block in (None, (SEGMENT, SEGMENT))
     )
-    _cast(x, None, qt, scale, amax, saturated, None, keeps_scales)
+    _cast(x, None, qt, scale, amax, saturated, None, keeps_scales=keeps_scales)
     return qt
 
 
 def new_guess(device: torch.device) -> Tensor:
-    """The memory of one place in a model where tensors are cast with one scale."""
-    return torch.zeros(8, dtype=torch.float32, device=device)
+    """The memory of one place in a model where tensors are cast with one scale, one after the other.
+
+    A cast tries the last scale while it measures, and reads its input a second time only if that was wrong.
+    """
+    guess = torch.zeros(len(GUESS_WORDS), dtype=torch.int32, device=device)
+    guess.view(torch.float32)[SCALE].fill_(1.0)
+    return guess
+
+
+def guess_counts(guess: Tensor) -> tuple[int, int]:
+    """How many casts have used a guess, and for how many it was wrong. Waits for the device."""
+    words = guess.tolist()
+    return words[CASTS], words[MISSES]
 
 
 def new_partial_sums(shape: Sequence[int], device: torch.device) -> Tensor:
@@ -151,11 +163,6 @@ def normalized(x: Tensor, gain: Tensor, shift: Tensor | None, eps: float) -> Pro
     rstd = torch.empty_like(mean)
     row_statistics(x, eps, shift is not None, mean, rstd)
     return Produced(Production.NORM, x, shift, gain=gain, mean=mean, rstd=rstd)
-
-
-def joined(query: Tensor, key: Tensor, value: Tensor) -> Tensor | Produced:
-    """Three [rows, groups, width] tensors side by side in each group, as a matrix for a cast to read."""
-    return torch.cat([query, key, value], dim=2).flatten(1)
 
 
 def finite_amax(x: Tensor | ScaledTensor) -> Tensor:
@@ -214,13 +221,15 @@ def _checked(out: ScaledTensor, format: Format, block: Block | None) -> ScaledTe
 
 
 def _cast(
-    x: Tensor | ScaledTensor | Produced,
+    x: Tensor | ScaledTensor | Produced | Heads,
     q: ScaledTensor | None,
     qt: ScaledTensor | None,
     given: Tensor | None,
     amax: Tensor | None,
     saturated: Tensor | None,
     partial_sums: Tensor | None,
+    guess: Tensor | None = None,
+    agree: Callable[[Tensor], Any] | None = None,
     keeps_scales: bool = False,
 ) -> None:
     first: Any = q or qt
@@ -240,13 +249,23 @@ def _cast(
         given,
         amax,
         saturated,
+        guess,
     )
-    if partial_sums is not None and not isinstance(x, Produced):
+    if partial_sums is not None and isinstance(x, (Tensor, ScaledTensor)):
         x = Produced(Production.COPY, as_matrix(x if isinstance(x, Tensor) else x.dequantize()))
+    source: tuple[Any, ...]
     if isinstance(x, Produced):
-        casts.cast_produced(*x[1:], int(x.kind), partial_sums, *results)
+        kernel, source = casts.cast_produced, (*x[1:], int(x.kind), partial_sums)
+    elif isinstance(x, Heads):
+        kernel, source = casts.cast_heads, (*x, partial_sums)
     else:
-        casts.cast(*_source(x), *results)
+        kernel, source = casts.cast, _source(x)
+    if guess is None or agree is None:
+        kernel(*source, *results, 0 if guess is None else TRY | SETTLE)
+    else:
+        kernel(*source, *results, TRY)
+        agree(guess[NEEDED : NEEDED + 1])
+        kernel(*source, *results, SETTLE)
     if first.data.numel() == 0:
         for result in (q, qt):
             if result is not None:

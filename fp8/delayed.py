@@ -27,6 +27,7 @@ class AmaxHistory:
         self.saturated = torch.zeros((), dtype=torch.int64, device=device)
         # A row with no history has no scale to trust, and is cast by its present amax.
         self.known = [False, False]
+        self.shared = False  # whether `advance` always gives all ranks of the layer the same scales
 
 
 def advance(layers: Sequence[AmaxHistory], share: Callable[[Tensor], None] | None = None) -> None:

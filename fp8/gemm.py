@@ -1,14 +1,21 @@
-"""The FP8 matrix product: on tensor cores where the GPU has them, decoded to FP32 elsewhere."""
+"""The matrix products: FP8 on tensor cores where the GPU has them and decoded to FP32 elsewhere, and 16-bit."""
 
 from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8.formats import E4M3
-from fp8.kernels import tensor_cores
-from fp8.kernels.operand import SEGMENT, WHOLE, check_float, check_tensor
+from fp8.kernels import cublaslt, tensor_cores
+from fp8.kernels.operand import SEGMENT, WHOLE, as_matrix, check_float, check_tensor, matrix_shape
+from fp8.kernels.tensor_cores import target_of
 from fp8.scaled_tensor import ScaledTensor, operand_of
+from fp8.target import FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
 
 _RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise")
 _ROW, _STRIP, _TILE = (1, WHOLE), (1, SEGMENT), (SEGMENT, SEGMENT)
@@ -18,25 +25,31 @@ _RECIPE_OF_BLOCKS = {
     (_STRIP, _TILE): "blockwise",
     (_STRIP, _STRIP): "blockwise",
 }
+_LT_SCALING = {None: cublaslt.PER_TENSOR, _ROW: cublaslt.PER_ROW, _STRIP: cublaslt.PER_SEGMENT}
 # Values of the taller operand that are decoded at a time: 16 MB, which the allocator reuses without page faults.
 _PANEL = 1 << 22
+_MOST_ROUTES = 4096  # bounds the memory of a program whose shapes never repeat
+
+# Takes `gemm`'s arguments in their order, without the target.
+Route = Callable[..., Tensor]
+_routes: dict[tuple[Any, ...], Route] = {}
 
 
-def gemm_support(device: torch.device | str, recipe_name: str) -> str:
+def gemm_support(device: torch.device | str | Target, recipe_name: str) -> str:
     """How `gemm` runs: "native", "emulated" (CPUs), or "absent" (GPUs without FP8 tensor cores).
 
     Raises ValueError for a recipe that an FP8 GPU cannot run.
     """
     if recipe_name not in _RECIPES:
         raise ValueError(f"unknown FP8 recipe {recipe_name!r}; choose from {', '.join(_RECIPES)}")
-    device = torch.device(device)
-    if device.type != "cuda":
+    target = device if isinstance(device, Target) else target_of(device)
+    if not target.gpu:
         return "emulated"
-    major, minor = torch.cuda.get_device_capability(device)
-    if torch.version.hip or (major, minor) < (8, 9):
+    if target.capability < (8, 9) or TENSOR_CORES in target.turned_off:
         return "absent"
+    major, minor = target.capability
     if recipe_name == "blockwise" and (
-        major != 9 or tensor_cores.TORCH_RELEASE < (2, 9) or tensor_cores.CUDA_RELEASE < (12, 9)
+        major != 9 or target.torch_release < (2, 9) or target.cuda_release < (12, 9)
     ):
         raise ValueError(
             "the blockwise recipe needs compute capability 9.0 and torch 2.9 or later built for CUDA 12.9 or "
@@ -51,12 +64,83 @@ def gemm(
     out_dtype: torch.dtype,
     bias: Tensor | None = None,
     fast_accumulate: bool = False,
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    target: Target | None = None,
 ) -> Tensor:
     """`a @ b.T + bias` as a contiguous [m, n], for `a` [m, k] and `b` [n, k] of any size.
 
     The blocks are both None, both (1, -1), or (1, 128) with (128, 128) or (1, 128). `b` is E4M3.
     `fast_accumulate` lets tensor cores keep a shorter accumulator, except with block scales.
+    The result is written to `out` if that is given, or with `accumulate` added to it.
     """
+    target = target or target_of(a.data.device)
+    if bias is not None:
+        bias = bias.detach()
+    if torch.compiler.is_dynamo_compiling() or type(a.data) is not Tensor:
+        route = _route(a, b, out_dtype, bias, out, accumulate, target, laid_out=False)
+        return route(a, b, out_dtype, bias, fast_accumulate, out, accumulate)
+    # The arguments are checked, and the way to the GPU's library is chosen, once for each shape.
+    key: list[Any] = [a.block, b.block, out_dtype, accumulate, target]
+    laid_out = True
+    for x in (a.data, a.scale, b.data, b.scale, bias, out):
+        key.append(x if x is None else (x.shape, x.dtype, x.device))
+        laid_out &= x is None or (x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0)
+    if (signature := (*key, laid_out)) not in _routes:
+        if len(_routes) >= _MOST_ROUTES:
+            _routes.clear()
+        _routes[signature] = _route(a, b, out_dtype, bias, out, accumulate, target, laid_out)
+    return _routes[signature](a, b, out_dtype, bias, fast_accumulate, out, accumulate)
+
+
+def plain_gemm(
+    a: Tensor,
+    b: Tensor,
+    target: Target,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """`gemm` for floats of one dtype, with any strides. `out` may be wider; without it the result has their dtype."""
+    if out is None:
+        out = a.new_empty(a.shape[0], b.shape[0])
+    if not target.gpu:
+        # Without BF16 instructions a CPU multiplies BF16 up to 70 times slower than FP32, and sums in FP32 anyway.
+        a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
+    widen = {}
+    if out.dtype != a.dtype:
+        if not (out.dtype == torch.float32 and bias is None and accumulates_wide(target)):
+            return _store(torch.nn.functional.linear(a, b, bias), out, accumulate)
+        widen = {"out_dtype": out.dtype}
+    if accumulate:
+        return torch.addmm(out if bias is None else out.add_(bias), a, b.T, out=out, **widen)
+    return torch.mm(a, b.T, out=out, **widen) if bias is None else torch.addmm(bias, a, b.T, out=out)
+
+
+def accumulates_wide(target: Target) -> bool:
+    return target.gpu and target.torch_release >= (2, 8) and WIDE_ACCUMULATION not in target.turned_off
+
+
+def accumulates_fp8(target: Target, block: tuple[int, int] | None) -> bool:
+    """Whether cuBLASLt can add the product of two operands with these blocks to its output."""
+    fits = block is None or (
+        block in _LT_SCALING and target.capability[0] == 9 and target.cuda_release >= (12, 9)
+    )
+    return target.gpu and fits and FP8_ACCUMULATION not in target.turned_off
+
+
+def _route(
+    a: ScaledTensor,
+    b: ScaledTensor,
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    out: Tensor | None,
+    accumulate: bool,
+    target: Target,
+    laid_out: bool,
+) -> Route:
+    """`laid_out` says that all tensors are contiguous, and start at multiples of 16 bytes."""
     if (a.block, b.block) not in _RECIPE_OF_BLOCKS:
         pairs = ", ".join(f"{left} x {right}" for left, right in _RECIPE_OF_BLOCKS)
         raise ValueError(f"no FP8 GEMM takes blocks {a.block} x {b.block}; use one of {pairs}")
@@ -69,33 +153,108 @@ def gemm(
     if bias is not None:
         check_float("bias", bias.dtype)
         check_tensor("bias", bias, (n,), bias.dtype, a.device)
-        bias = bias.detach()
-    if gemm_support(a.device, _RECIPE_OF_BLOCKS[a.block, b.block]) == "native" and m and n and k:
-        capability = torch.cuda.get_device_capability(a.device)
-        return tensor_cores.scaled_mm(left, right, out_dtype, bias, fast_accumulate, capability)
-    a, b = ScaledTensor(left.data, a.scale, a.block), ScaledTensor(right.data, b.scale, b.block)
-    if torch.is_autocast_enabled(a.device.type):
-        with torch.autocast(a.device.type, enabled=False):
-            return _emulate(a, b, out_dtype, bias)
-    return _emulate(a, b, out_dtype, bias)
+    if out is not None:
+        check_tensor("out", out, (m, n), out_dtype, a.device)
+    elif accumulate:
+        raise ValueError("accumulate adds the product to out, and there is none")
+    if gemm_support(target, _RECIPE_OF_BLOCKS[a.block, b.block]) != "native" or not (m and n and k):
+        return _emulated
+    padded = functools.partial(_padded, target.capability)
+    if not laid_out or a.data.dim() != 2 or b.data.dim() != 2 or m % 16 or n % 16 or k % 16:
+        return padded
+    if accumulate:
+        whole_segments = a.block != _STRIP or k % SEGMENT == 0
+        fits = bias is None and whole_segments and accumulates_fp8(target, b.block)
+        return _Accumulating(padded) if fits else padded
+    fused_bias = bias is None or bias.dtype == out_dtype != torch.float32
+    return _direct if a.block is None and fused_bias else padded
 
 
-def _emulate(a: ScaledTensor, b: ScaledTensor, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
-    """Decode the shorter operand whole and the taller one in panels."""
-    (m, k), n = a.shape, b.shape[0]
-    bias = None if bias is None else bias.float()
+def _direct(
+    a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
+) -> Tensor:
+    into = {} if out is None else {"out": out}
+    return torch._scaled_mm(
+        a.data, b.data.t(), a.scale, b.scale, bias=bias, out_dtype=dtype, use_fast_accum=fast, **into
+    )
+
+
+def _padded(
+    capability: tuple[int, int],
+    a: ScaledTensor,
+    b: ScaledTensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    fast: bool,
+    out: Tensor | None,
+    accumulate: bool,
+) -> Tensor:
+    into = None if accumulate else out
+    product = tensor_cores.scaled_mm(operand_of(a), operand_of(b), dtype, bias, fast, capability, into)
+    return product if out is None or product is out else _store(product, out, accumulate)
+
+
+class _Accumulating:
+    def __init__(self, otherwise: Route) -> None:
+        self._otherwise, self._refused = otherwise, False
+
+    def __call__(
+        self,
+        a: ScaledTensor,
+        b: ScaledTensor,
+        dtype: torch.dtype,
+        bias: None,
+        fast: bool,
+        out: Tensor,
+        accumulate: bool,
+    ) -> Tensor:
+        if not self._refused:
+            a_scale, b_scale = a.scale, b.scale
+            if a.block == _STRIP:
+                a_scale, b_scale = a_scale.t().contiguous(), b_scale.t().contiguous()
+            try:
+                cublaslt.add_product(out, a.data, a_scale, b.data, b_scale, _LT_SCALING[a.block])
+                return out
+            except cublaslt.Refused as refusal:
+                self._refused = True
+                warnings.warn(
+                    f"fp8: a {tuple(out.shape)} product is added after its GEMM: {refusal}", stacklevel=2
+                )
+        return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
+
+
+def _emulated(
+    a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
+) -> Tensor:
+    """Decodes the shorter operand whole and the taller one in panels."""
+    if torch.is_autocast_enabled(device := a.data.device.type):
+        with torch.autocast(device, enabled=False):
+            return _emulated(a, b, dtype, bias, fast, out, accumulate)
+    if not (a.data.dim() == b.data.dim() == 2 and a.data.is_contiguous() and b.data.is_contiguous()):
+        a, b = (ScaledTensor(as_matrix(x.data), x.scale, x.block) for x in (a, b))
+    (m, k), n = matrix_shape(a.data.shape), b.data.shape[0]
+    if out is None:
+        out = torch.empty(m, n, dtype=dtype, device=a.data.device)
     height = max(4, _PANEL // max(k, 1) // SEGMENT) * SEGMENT
     if max(m, n) <= height:
-        return torch.nn.functional.linear(a.dequantize(), b.dequantize(), bias).to(out_dtype)
-    out = torch.empty(m, n, dtype=out_dtype, device=a.device)
+        return _store_product(a.dequantize(), b.dequantize(), bias, out, accumulate)
     tall, whole = (a, b.dequantize()) if m >= n else (b, a.dequantize())
     for start in range(0, max(m, n), height):
-        stop = min(start + height, max(m, n))
-        panel = tall.rows(start, stop).dequantize()
+        part = slice(start, min(start + height, max(m, n)))
+        panel = tall.rows(part.start, part.stop).dequantize()
         if m >= n:
-            out[start:stop] = torch.nn.functional.linear(panel, whole, bias)
+            _store_product(panel, whole, bias, out[part], accumulate)
         else:
-            out[:, start:stop] = torch.nn.functional.linear(
-                whole, panel, None if bias is None else bias[start:stop]
-            )
+            _store_product(whole, panel, None if bias is None else bias[part], out[:, part], accumulate)
     return out
+
+
+def _store_product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> Tensor:
+    return _store(torch.nn.functional.linear(a, b, None if bias is None else bias.float()), out, accumulate)
+
+
+def _store(product: Tensor, out: Tensor, accumulate: bool) -> Tensor:
+    """`product` is a temporary. The sum is rounded once."""
+    if accumulate and product.itemsize <= out.itemsize:
+        return out.add_(product)
+    return out.copy_(product.add_(out) if accumulate else product)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fp8.delayed import GRADIENT, INPUT
-from fp8.matmuls import FP8Matmuls, deliver_weight_grad
+from fp8.matmuls import FP8Matmuls
 from fp8.recipes import Recipe, as_recipe
 from fp8.scaled_tensor import ScaledTensor
+from fp8.weights import deliver_weight_grad
 
 
 class Linear(nn.Linear):

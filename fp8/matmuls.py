@@ -6,14 +6,7 @@
 
 FP8 tensor cores want both operands contiguous along the summed dimension, so each of x, weight and dy is
 needed once as it is and once transposed. `FP8Matmuls` and `PlainMatmuls` have the same methods, and a layer
-is written once for both.
-
-An optimizer can take charge of a weight by setting attributes on it:
-- `fp8_users`, a set. Matmuls join it, and may then keep the weight's casts until it calls their `end_step`.
-- `quantized`, a `ScaledTensor` that is the weight. The parameter itself then holds no values.
-- `accumulate_grad`, a function that takes the gradient in autograd's place, and `grad_precision`, its dtype.
-- `accumulate_with(add, *operands)`, which calls `add(total, overwrite, *operands)` to have the gradient added
-  to a plain tensor of the weight's shape, or written over it.
+is written once for both. Without a `target` they work for the device of their tensors.
 """
 
 from collections.abc import Callable
@@ -23,27 +16,38 @@ import torch
 from torch import Tensor
 
 from fp8 import delayed
-from fp8.cast import quantize, quantize_both, quantize_transposed
+from fp8.cast import new_guess, new_partial_sums, quantize, quantize_both, quantize_transposed
 from fp8.delayed import GRADIENT, INPUT, AmaxHistory
 from fp8.formats import E4M3, Format
-from fp8.gemm import gemm
+from fp8.gemm import gemm, plain_gemm
+from fp8.kernels.heads import Heads
 from fp8.kernels.producers import Produced
+from fp8.kernels.tensor_cores import target_of
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
+from fp8.target import Target
+from fp8.weights import WeightCache, deliver_weight_grad
 
-Source = Tensor | Produced  # only FP8Matmuls take the second
+__all__ = ["FP8Matmuls", "PlainMatmuls", "Probe", "Source", "deliver_weight_grad"]
+
+Source = Tensor | Produced | Heads  # only FP8Matmuls take the last two
 # Sees what is cast, by the operand's name, beside what it became.
 Probe = Callable[[str, Tensor, ScaledTensor], None]
 _OPERAND_NAMES = {INPUT: "input", GRADIENT: "gradient"}
 
 
-class FP8Matmuls:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+class FP8Matmuls(WeightCache):
+    """Casts with one fresh scale guess it; see `new_guess`. Unless `exclusive` promises that the layer never runs
+    on two threads or streams at once, only a training step's do.
+    """
+
+    def __init__(self, recipe: Recipe, target: Target | None = None, exclusive: bool = False) -> None:
+        super().__init__(recipe.cache_weights)
+        self.recipe, self.target, self._exclusive = recipe, target, exclusive
         self.amax: AmaxHistory | None = None
         self.probe: Probe | None = None
-        self._casts: dict[bool, ScaledTensor] = {}  # by "is transposed"
-        self._cast_of: tuple[int, int] | None = None
+        self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
+        self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
 
     def history(self, device: torch.device) -> AmaxHistory | None:
         """The state of delayed scaling, made at first use; None under the other recipes."""
@@ -52,141 +56,179 @@ class FP8Matmuls:
         return self.amax
 
     def format(self, operand: int) -> Format:
-        return E4M3 if operand == INPUT else self.recipe.gradient_format
+        return self._formats[operand]
 
-    def cast(self, x: Source, operand: int, record: bool, out: ScaledTensor | None = None) -> ScaledTensor:
-        """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale."""
-        block = self.recipe.activation_block
-        cast = quantize(x, self.format(operand), block, out=out, **self._scaling(x, operand, record))
-        self._show(_OPERAND_NAMES[operand], x, cast, record)
+    def new_sums(self, x: Source) -> Tensor:
+        """Room for a cast's `partial_sums`: rows that add up to the sums of the columns, a bias's gradient."""
+        return new_partial_sums(x.shape, x.device)
+
+    def cast(
+        self,
+        x: Source,
+        operand: int,
+        record: bool,
+        out: ScaledTensor | None = None,
+        partial_sums: Tensor | None = None,
+        agree: Callable[[Tensor], Any] | None = None,
+    ) -> ScaledTensor:
+        """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale.
+
+        `agree` takes the maximum, in place, over the ranks that must end with the same scale per tensor.
+        """
+        scaling = self._scaling(x, operand, record, agree)
+        cast = quantize(x, self._formats[operand], self._block, out=out, partial_sums=partial_sums, **scaling)
+        if record and self.probe is not None:
+            self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
         return cast
 
     def cast_both(
-        self, x: Source, operand: int, record: bool, column_sums: Tensor | None = None
+        self,
+        x: Source,
+        operand: int,
+        record: bool,
+        column_sums: Tensor | None = None,
+        partial_sums: Tensor | None = None,
     ) -> tuple[ScaledTensor, ScaledTensor]:
-        """Also the transposed operand, and into `column_sums` what a bias's gradient is."""
-        block, scaling = self.recipe.activation_block, self._scaling(x, operand, record)
-        cast, transposed = quantize_both(x, self.format(operand), block, column_sums=column_sums, **scaling)
-        self._show(_OPERAND_NAMES[operand], x, cast, record)
+        """Also the transposed operand."""
+        options = self._scaling(x, operand, record) | {
+            "column_sums": column_sums,
+            "partial_sums": partial_sums,
+        }
+        cast, transposed = quantize_both(x, self._formats[operand], self._block, **options)
+        if record and self.probe is not None:
+            self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
         return cast, transposed
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
         """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
-        block = self.recipe.activation_block
-        scale = x.scale if isinstance(x, ScaledTensor) and block is None else scale
-        return quantize_transposed(x, self.format(operand), block, scale=scale)
+        scale = x.scale if isinstance(x, ScaledTensor) and self._block is None else scale
+        return quantize_transposed(x, self._formats[operand], self._block, scale=scale)
 
     def output(
-        self, x: ScaledTensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, training: bool
+        self,
+        x: ScaledTensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        training: bool,
+        out: Tensor | None = None,
     ) -> Tensor:
-        fast = self.recipe.name != "blockwise"
-        return gemm(x, self._weight(weight, False, training), dtype, bias, fast_accumulate=fast)
+        cast = getattr(weight, "quantized", None) or self._cached(weight, False, training, training)
+        return gemm(x, cast, dtype, bias, self.recipe.name != "blockwise", out=out, target=self.target)
 
-    def input_grad(self, dy: ScaledTensor, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
-        return gemm(dy, self._weight(weight, True, training), dtype)
+    def input_grad(
+        self, dy: ScaledTensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
+    ) -> Tensor:
+        return gemm(dy, self._cached(weight, True, training, False), dtype, out=out, target=self.target)
 
     def weight_grad(self, dy_t: ScaledTensor, x_t: ScaledTensor, dtype: torch.dtype) -> Tensor:
-        return gemm(dy_t, x_t, dtype)
+        return gemm(dy_t, x_t, dtype, target=self.target)
 
-    @property
-    def cached_bytes(self) -> int:
-        return sum(cast.nbytes for cast in self._casts.values())
-
-    def drop_casts(self) -> None:
-        self._casts = {}
+    def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: ScaledTensor, x_t: ScaledTensor) -> None:
+        gemm(dy_t, x_t, total.dtype, out=total, accumulate=not overwrite, target=self.target)
 
     def end_step(self) -> None:
-        """To be called when the weight has been updated."""
-        self.drop_casts()
+        super().end_step()
         if self.amax is not None:
             delayed.advance([self.amax])
 
-    def _scaling(self, x: Source, operand: int, record: bool) -> dict[str, Any]:
-        amax = self.history(x.device)
-        if amax is None:
+    def _scaling(
+        self, x: Source, operand: int, record: bool, agree: Callable[[Tensor], Any] | None = None
+    ) -> dict[str, Any]:
+        if self._block is not None:
             return {}
-        scaling = {"scale": amax.scale[operand]} if amax.known[operand] else {}
-        return {**scaling, "amax": amax.observed[operand], "saturated": amax.saturated} if record else scaling
+        device, scaling = x.device, {}
+        if (amax := self.history(device)) is not None:
+            scaling = {"amax": amax.observed[operand], "saturated": amax.saturated} if record else {}
+            if amax.known[operand]:
+                scale = amax.scale[operand]
+                if agree is not None and not amax.shared:
+                    scale = scale.clone()
+                    agree(scale.view(1).view(torch.int32))
+                return {**scaling, "scale": scale}
+        if not (record or self._exclusive) or torch.compiler.is_dynamo_compiling():
+            return scaling if agree is None else {**scaling, "agree": agree}
+        if (operand, device) not in self.guesses:
+            self.guesses[operand, device] = new_guess(device)
+        return {
+            **scaling,
+            "guess": self.guesses[operand, device],
+            **({} if agree is None else {"agree": agree}),
+        }
 
-    def _weight(self, weight: Tensor, transposed: bool, training: bool) -> ScaledTensor:
-        held: ScaledTensor | None = getattr(weight, "quantized", None)
-        if held is not None and not transposed:
-            return held
-        # Optimizers that write through `.data` leave no trace on a tensor, so a cast is kept only for one
-        # that has promised to say when it steps. Evaluation often swaps weights in the same way.
-        users = None if torch.compiler.is_compiling() else getattr(weight, "fp8_users", None)
-        if users is not None:
-            users.add(self)
-        if users is None or not (training and self.recipe.cache_weights):
-            return self._cast_weight(weight, held, transposed, training)
-        if self._cast_of != (identity := (weight.data_ptr(), weight._version)):
-            self._casts, self._cast_of = {}, identity
-        if transposed not in self._casts:
-            self._casts[transposed] = self._cast_weight(weight, held, transposed, training)
-        return self._casts[transposed]
-
-    def _cast_weight(
-        self, weight: Tensor, held: ScaledTensor | None, transposed: bool, show: bool
-    ) -> ScaledTensor:
-        block = self.recipe.weight_block
+    def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, show: bool) -> ScaledTensor:
+        block, held = self.recipe.weight_block, getattr(weight, "quantized", None)
         if held is not None:
-            return quantize_transposed(held, E4M3, block, scale=held.scale if block is None else None)
+            return quantize_transposed(
+                held, E4M3, block, scale=held.scale if block is None else None, out=out
+            )
         if transposed:
-            return quantize_transposed(weight.detach(), E4M3, block)
-        cast = quantize(weight.detach(), E4M3, block)
-        self._show("weight", weight, cast, show)
+            return quantize_transposed(weight.detach(), E4M3, block, out=out)
+        cast = quantize(weight.detach(), E4M3, block, out=out)
+        if show and self.probe is not None:
+            self.probe("weight", weight, cast)
         return cast
 
-    def _show(self, name: str, x: Source, cast: ScaledTensor, wanted: bool) -> None:
-        if wanted and self.probe is not None:
-            self.probe(name, x if isinstance(x, Tensor) else x.values(), cast)
 
-
-class PlainMatmuls:
+class PlainMatmuls(WeightCache):
     """The same three products with no FP8. An operand's transposed form is a view."""
+
+    def __init__(self, target: Target | None = None, cache_weights: bool = True) -> None:
+        super().__init__(cache_weights)
+        self.target = target
+
+    def new_sums(self, x: Tensor) -> Tensor:
+        return x.new_empty(1, x.shape[1], dtype=torch.float32)
 
     def cast(self, x: Tensor, operand: int, record: bool) -> Tensor:
         return x
 
     def cast_both(
-        self, x: Tensor, operand: int, record: bool, column_sums: Tensor | None = None
+        self,
+        x: Tensor,
+        operand: int,
+        record: bool,
+        column_sums: Tensor | None = None,
+        partial_sums: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if column_sums is not None:
-            torch.sum(x, 0, dtype=torch.float32, out=column_sums)
+        for sums in (column_sums, partial_sums):
+            if sums is not None:
+                torch.sum(x, 0, dtype=torch.float32, out=sums.view(-1))
         return x, x.T
 
     def retile(self, x: Tensor, operand: int) -> Tensor:
         return x.T
 
     def output(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, training: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        training: bool,
+        out: Tensor | None = None,
     ) -> Tensor:
-        bias = None if bias is None else _widen(bias.to(dtype))
-        return torch.nn.functional.linear(_widen(x), _widen(_values(weight, dtype)), bias).to(dtype)
+        bias = None if bias is None else bias.detach().to(dtype)
+        return plain_gemm(x, self._values(weight, dtype, training), self._target(x), bias, out)
 
-    def input_grad(self, dy: Tensor, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
-        return (_widen(dy) @ _widen(_values(weight, dtype))).to(dtype)
+    def input_grad(
+        self, dy: Tensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
+    ) -> Tensor:
+        return plain_gemm(dy, self._values(weight, dtype, training).T, self._target(dy), out=out)
 
     def weight_grad(self, dy_t: Tensor, x_t: Tensor, dtype: torch.dtype) -> Tensor:
-        """In `dtype`, or narrower if that is all the device's product gives."""
-        product = _widen(dy_t) @ _widen(x_t).T
-        return product.to(dtype) if product.dtype.itemsize > dtype.itemsize else product
+        return plain_gemm(dy_t, x_t, self._target(x_t), out=x_t.new_empty(len(dy_t), len(x_t), dtype=dtype))
 
+    def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Tensor, x_t: Tensor) -> None:
+        plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)
 
-def deliver_weight_grad(matmuls: Any, weight: Tensor, dy_t: Any, x_t: Any) -> Tensor | None:
-    """Computes the weight's gradient. Returns it for autograd, unless an optimizer takes it directly."""
-    accumulate = getattr(weight, "accumulate_grad", None)
-    if accumulate is None:
-        return matmuls.weight_grad(dy_t, x_t, weight.dtype)
-    accumulate(matmuls.weight_grad(dy_t, x_t, weight.grad_precision))  # type: ignore[attr-defined]
-    return None
+    def _target(self, x: Tensor) -> Target:
+        return self.target or target_of(x.device)
 
+    def _values(self, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
+        if (held := getattr(weight, "quantized", None)) is not None:
+            return held.dequantize(dtype)  # which is not kept, since the weight is held in FP8 to save memory
+        return weight.detach() if weight.dtype == dtype else self._cached(weight, False, training, dtype)
 
-def _values(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    held: ScaledTensor | None = getattr(weight, "quantized", None)
-    return weight.to(dtype) if held is None else held.dequantize(dtype)
-
-
-def _widen(x: Tensor) -> Tensor:
-    # Without BF16 instructions a CPU multiplies BF16 up to 70 times slower than FP32, and sums in FP32 anyway.
-    return x.float() if x.device.type == "cpu" and x.dtype.itemsize == 2 else x
+    def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, dtype: torch.dtype) -> Tensor:
+        return weight.detach().to(dtype) if out is None else out.copy_(weight.detach())

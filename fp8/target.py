@@ -6,33 +6,21 @@ fails its check at start-up can be turned off.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
-
-def release(version: str | None) -> tuple[int, ...]:
-    """The major and minor numbers of a version."""
-    return tuple(int(part) for part in (version or "0.0").split(".")[:2])
-
-
-TORCH_RELEASE = release(torch.__version__)
-CUDA_RELEASE = release(torch.version.cuda)
+# The fast paths, besides the native kernels, that can be turned off.
+TENSOR_CORES = "FP8 tensor cores"
+FP8_ACCUMULATION = "FP8 GEMMs that accumulate"
+WIDE_ACCUMULATION = "16-bit GEMMs that accumulate in FP32"
+CUDNN_ATTENTION = "cuDNN's attention"
+FUSED_ATTENTION = "fused attention"
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """The default is a CPU. `turned_off` names fast paths that must not be taken, though they would fit."""
 
     gpu: bool = False
     capability: tuple[int, int] = (0, 0)  # NVIDIA's compute capability
-    torch_release: tuple[int, ...] = TORCH_RELEASE
-    cuda_release: tuple[int, ...] = CUDA_RELEASE
+    torch_release: tuple[int, ...] = ()
+    cuda_release: tuple[int, ...] = ()
     turned_off: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, device: torch.device | str) -> Target:
-        device = torch.device(device)
-        if device.type != "cuda":
-            return cls()
-        return cls(True, (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device))

@@ -1,18 +1,17 @@
-// Activations with their derivatives, on the lane types of the including variant. They need `two_to` and
-// `multiply_add` from it. Unlike the casts, they may differ between variants in FP32's last bits.
+// Activations with their derivatives, on the lane types of the including variant. They need `two_to`,
+// `reciprocal`, `absolute` and `multiply_add` from it. Unlike the casts, they may differ between variants in
+// FP32's last bits.
 #pragma once
 
 #include "common/matrix.h"
 
 namespace fp8::FP8_VARIANT {
 
-constexpr float kLog2E = 1.44269504f;
-
 struct Activation {
   F value, slope;
 };
 
-FP8_LANES F sigmoid(F x) { return 1.0f / (1.0f + two_to(x * -kLog2E)); }
+FP8_LANES F sigmoid(F x) { return reciprocal(1.0f + two_to(x * -kLog2E)); }
 
 FP8_LANES Activation silu(F x) {
   const F s = sigmoid(x), value = x * s;
@@ -29,8 +28,8 @@ FP8_LANES Activation gelu_tanh(F x) {
 // The normal distribution's tail by Abramowitz and Stegun's 26.2.17, within 1e-7. It is a multiple of the
 // density, which the derivative needs anyway, and so stays accurate where 1 + erf cancels.
 FP8_LANES Activation gelu(F x) {
-  const F density = 0.39894228f * two_to(x * x * (-0.5f * kLog2E));
-  const F t = 1.0f / multiply_add(as_float(as_int(x) & 0x7FFFFFFF), 0.2316419f, 1.0f);
+  const F density = two_to(multiply_add(x * x, -0.5f * kLog2E, -1.32574806f));  // log2 of sqrt(2 pi)
+  const F t = reciprocal(multiply_add(absolute(x), 0.2316419f, 1.0f));
   F series = multiply_add(t, 1.330274429f, -1.821255978f);
   series = multiply_add(series, t, 1.781477937f);
   series = multiply_add(series, t, -0.356563782f);

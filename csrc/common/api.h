@@ -14,6 +14,7 @@
 namespace fp8 {
 
 constexpr int kSegment = 128;       // values per scale; also the side of a tile
+constexpr int kNormRows = 16;       // rows that share a partial sum of a norm's gradients
 constexpr int kPartialSums = 1024;  // length of SquaresArgs::partials
 
 enum DType : int64_t { kF32, kBF16, kF16, kE4M3, kE5M2 };
@@ -30,15 +31,40 @@ struct Matrix {
   int64_t rows, cols, block_rows, scale_cols;
 };
 
+// What one place in a model remembers between its casts with one scale. A cast first tries the last scale while
+// it measures, and then settles: only if the values needed another scale, it casts them again with that.
+struct Guess {
+  float scale;
+  float needed;      // zero between casts; between the two phases, other ranks may raise it
+  uint32_t arrived;  // CUDA blocks that have read the two above
+  uint32_t casts, misses;
+};
+
+enum Phase : int64_t { kTry = 1, kSettle = 2 };
+
 struct CastArgs {
   Matrix x, q, qt;
   Scaling scaling;
   const float* given;  // scales to use: one (kPerTensor), or one per tile of x (kPerTile); or null
   float* amax;         // raised, if not null
   int64_t* saturated;  // increased, if not null
+  Guess* guess;        // for kPerTensor without `given`; or null
+  int64_t phases;      // those to run of a cast with a guess
 };
 
-enum Production : int64_t { kCopy = 1, kNorm, kGelu, kGeluTanh, kSwiglu };
+// Attention's queries, keys or values: [positions, samples, heads, width], with strides in elements.
+struct HeadTensor {
+  void* data;
+  int64_t position_stride, sample_stride, head_stride;
+};
+
+// The three as one matrix. A row is one token, and has for each group its `queries` heads, a key and a value.
+struct Heads {
+  HeadTensor parts[3];
+  int64_t samples, queries, width;
+};
+
+enum Production : int64_t { kJoin, kCopy, kNorm, kGelu, kGeluTanh, kSwiglu };
 
 // Computes the values of a cast from FP32, BF16 or FP16 matrices; fp8/kernels/producers.py has the formulas.
 struct Producer {
@@ -47,6 +73,7 @@ struct Producer {
   Matrix gain, shift;  // one row each
   const float *mean, *rstd;
   float* column_sums;  // receives one row of sums for each row of tiles, if not null
+  Heads heads;         // what kJoin reads; `input` then gives only the shape and dtype
 };
 
 // `x` only gives the shape.
@@ -61,6 +88,49 @@ struct StatisticsArgs {
   int64_t centered;
 };
 
+// out = residual + dropout(branch + others + bias)
+struct ResidualArgs {
+  Matrix residual, branch;
+  Matrix others;        // more addends like `branch`, one below the other; may be absent, like `bias`
+  Matrix bias;          // one row
+  const uint8_t* keep;  // or null
+  double keep_scale;
+  StatisticsArgs out;  // no statistics if `mean` is null
+};
+
+// dx = residual_grad + the gradient of the norm's input. The sums have a row for each kNormRows rows.
+struct NormBackwardArgs {
+  Matrix dy, x, gain, residual_grad, dx;
+  const float *mean, *rstd;
+  float *gain_sums, *shift_sums;  // RMSNorm has no shift
+};
+
+// Moves heads out of `joined`, or with `backward` into it, and turns the queries' and the keys' values i and
+// pairs + i by their position's angle, or with `backward` against it.
+struct RotaryArgs {
+  Matrix joined;
+  Heads heads;
+  const float* table;  // [positions, cosines and sines, pairs]
+  int64_t pairs, backward;
+};
+
+// The first `columns` logits of a row take part. They are those of the tokens from `first_token` on.
+struct SoftmaxArgs {
+  Matrix logits;
+  const int64_t* labels;
+  int64_t first_token, columns;
+  float *peak, *total;  // of a row: its largest logit, and the sum of exp(logit - peak)
+  float* target;        // receives the label's logit, or 0 if that is not here
+  const float* upstream;
+  Matrix gradient;  // may be `logits`
+};
+
+// total[ids[i]] += x[order[i]], for the ascending ids that are rows of `total`.
+struct IndexedRowsArgs {
+  Matrix total, x;
+  const int64_t *ids, *order;
+};
+
 struct AmaxArgs {
   Matrix x;
   float* amax;
@@ -70,10 +140,23 @@ struct DecodeArgs {
   Matrix x, out;
 };
 
+// Messages that lie at equal distances. Each is one row, with a scale per segment.
+struct Messages {
+  Matrix first;
+  int64_t data_stride, scale_stride;  // in elements
+};
+
+// Each row of x becomes a message.
+struct EncodeArgs {
+  Matrix x;
+  Messages messages;
+};
+
+// Each row of `out` is the sum of `count` messages, times `multiplier`. Row r's are r, r + out.rows, and so on.
 struct DecodeSumArgs {
-  Matrix first;  // the first message, as one row
+  Messages messages;
   Matrix out;
-  int64_t count, data_stride, scale_stride;  // strides between messages, in elements
+  int64_t count;
   double multiplier;
 };
 

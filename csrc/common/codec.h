@@ -12,6 +12,7 @@
 namespace fp8::FP8_VARIANT {
 
 constexpr int32_t kInfinity = 0x7F800000;
+constexpr float kLog2E = 1.44269504f, kLowest = -3.40282347e38f;
 
 template <int ExponentBits, int MantissaBits, int MaxCode, int InfCode, int NanCode>
 struct Format {

@@ -29,6 +29,34 @@ FP8_SHARED Matrix shaped_like(const Matrix& like, void* data, DType dtype) {
   return {data, nullptr, dtype, like.rows, like.cols, 1, 1};
 }
 
+FP8_SHARED Matrix one_row(void* data, DType dtype, int64_t cols) { return {data, nullptr, dtype, 1, cols, 1, 1}; }
+
+FP8_SHARED Matrix message_at(const Messages& all, int64_t index) {
+  Matrix message = all.first;
+  message.data = static_cast<char*>(message.data) + index * all.data_stride;
+  message.scale += index * all.scale_stride;
+  return message;
+}
+
+// One head of the matrix that `Heads` describes, for token 0.
+struct Head {
+  int part;  // 0, 1 or 2: a query, a key or a value
+  int64_t offset;
+};
+
+FP8_SHARED Head head_at(const Heads& h, uint32_t head) {
+  const uint32_t queries = uint32_t(h.queries), group = head / (queries + 2), place = head % (queries + 2);
+  const int part = place < queries ? 0 : int(place - queries) + 1;
+  return {part, (part ? group : group * queries + place) * h.parts[part].head_stride};
+}
+
+FP8_SHARED char* head_address(const Heads& h, const Head& head, uint32_t token, DType dtype) {
+  const HeadTensor& t = h.parts[head.part];
+  const uint32_t position = token / uint32_t(h.samples), sample = token % uint32_t(h.samples);
+  const int64_t index = position * t.position_stride + sample * t.sample_stride + head.offset;
+  return static_cast<char*>(t.data) + index * element_size(dtype);
+}
+
 FP8_SHARED bool has_one_scale(const Matrix& m) { return m.block_rows >= m.rows && m.scale_cols == 1; }
 
 // Whether every value keeps its scale when the matrix is read as one long row.
@@ -47,6 +75,17 @@ FP8_SHARED void flatten_if_possible(Matrix& m) {
 
 FP8_SHARED void flatten_if_possible(Matrix& a, Matrix& b) {
   if (can_flatten(a) && can_flatten(b)) a = flattened(a), b = flattened(b);
+}
+
+// Whether the cast's only work is to transpose FP8 codes.
+FP8_SHARED bool keeps_codes(const CastArgs& a) {
+  return a.scaling == kPerTensor && a.given && a.given == a.x.scale && a.x.dtype == a.qt.dtype && !a.q.data &&
+         !a.amax;
+}
+
+FP8_SHARED void finish_guess(Guess& guess) {
+  guess.casts += 1, guess.misses += guess.needed != guess.scale;
+  guess.scale = guess.needed, guess.needed = 0.0f, guess.arrived = 0;
 }
 
 }  // namespace fp8

@@ -114,8 +114,18 @@ void cast_streaming(CastArgs a, const Context& context) {
                [&](int64_t i, int64_t end) { cast_range<Fmt, T>(a, i, end); });
 }
 
+// A task goes down a column of tiles, so that the pages and cache lines of the transpose are used again.
+template <class Args>
+void for_tiles(const Args& a, const Context& context, void (*kernel)(const Args&, int64_t)) {
+  const int64_t across = segments_per_row(a.x), tiles = tile_count(a.x);
+  parallel_for(context, ceil_div(tiles / across, kTilesPerTask) * across, 1, [&](int64_t task, int64_t) {
+    int64_t index = task / across * kTilesPerTask * across + task % across;
+    for (int i = 0; i < kTilesPerTask && index < tiles; ++i, index += across) kernel(a, index);
+  });
+}
+
 template <class Fmt, class T, class Args>
-void cast_as(Args a, const Context& context) {
+void cast_once(Args a, const Context& context) {
   float scale;
   if (a.scaling == kPerTensor) {
     if (a.given) {
@@ -136,23 +146,37 @@ void cast_as(Args a, const Context& context) {
   if (std::is_same_v<Args, CastArgs> && !a.qt.data && a.scaling != kPerTile)
     return cast_streaming<Fmt, T>(a, context);
 
-  const auto for_tiles = [&](void (*kernel)(const Args&, int64_t)) {
-    // A task goes down a column of tiles, so that the pages and cache lines of the transpose are used again.
-    const int64_t across = segments_per_row(a.x), tiles = tile_count(a.x);
-    parallel_for(context, ceil_div(tiles / across, kTilesPerTask) * across, 1, [&](int64_t task, int64_t) {
-      int64_t index = task / across * kTilesPerTask * across + task % across;
-      for (int i = 0; i < kTilesPerTask && index < tiles; ++i, index += across) kernel(a, index);
-    });
-  };
-  if (a.scaling == kPerBand) for_tiles(measure_tile<Fmt, T, Args>);
-  for_tiles(cast_tile<Fmt, T, Args>);
+  if (a.scaling == kPerBand) for_tiles(a, context, measure_tile<Fmt, T, Args>);
+  for_tiles(a, context, cast_tile<Fmt, T, Args>);
+}
+
+template <class Fmt, class T, class Args>
+void cast_as(Args a, const Context& context) {
+  if (!a.guess) return cast_once<Fmt, T>(a, context);
+  Guess& guess = *a.guess;
+  float amax = 0.0f, *const wanted_amax = a.amax;
+  a.amax = &amax, a.saturated = nullptr;  // the scale that is kept clips nothing
+  if (a.phases & kTry) {
+    a.given = &guess.scale;
+    cast_once<Fmt, T>(a, context);
+    guess.needed = float_of(scale_bits<Fmt>(bits_of(amax)));
+    if (wanted_amax) atomic_raise(wanted_amax, bits_of(amax));
+  }
+  if (a.phases & kSettle) {
+    a.given = &guess.needed;
+    if (guess.needed != guess.scale) cast_once<Fmt, T>(a, context);
+    finish_guess(guess);
+  }
 }
 
 }  // namespace
 
 FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   const bool e4m3 = (a.q.data ? a.q : a.qt).dtype == kE4M3;
-  if (a.x.dtype == kBF16) {
+  if (keeps_codes(a)) {
+    *a.qt.scale = *a.given;
+    for_tiles(a, context, transpose_tile);
+  } else if (a.x.dtype == kBF16) {
     e4m3 ? cast_as<E4M3, uint16_t>(a, context) : cast_as<E5M2, uint16_t>(a, context);
   } else {
     e4m3 ? cast_as<E4M3, float>(a, context) : cast_as<E5M2, float>(a, context);
@@ -163,6 +187,16 @@ FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
 FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3, float>(a, context)
                                          : cast_as<E5M2, float>(a, context);
+  return nullptr;
+}
+
+FP8_KERNEL(encode_messages)(const EncodeArgs& a, const Context& context) {
+  for (int64_t row = 0; row < a.x.rows; ++row) {
+    CastArgs one = {};
+    one.x = one_row(address(a.x, row, 0), a.x.dtype, a.x.cols), one.q = message_at(a.messages, row);
+    one.scaling = kPerSegment;
+    a.x.dtype == kBF16 ? cast_streaming<E4M3, uint16_t>(one, context) : cast_streaming<E4M3, float>(one, context);
+  }
   return nullptr;
 }
 

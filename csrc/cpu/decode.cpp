@@ -10,12 +10,13 @@ void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
   const float multiplier = float(a.multiplier);
   alignas(64) float total[kSegment] = {};
   alignas(64) char spare[kSegment];
-  for_segments(a.first, first, last, [&](int64_t, int64_t col, int length) {
+  for_segments(a.out, first, last, [&](int64_t row, int64_t col, int length) {
     for (int64_t k = 0; k < a.count; ++k) {
-      char* const start = static_cast<char*>(a.first.data) + k * a.data_stride + col;
+      const Matrix message = message_at(a.messages, k * a.out.rows + row);
+      char* const start = static_cast<char*>(message.data) + col;
       prefetch_ahead(start, 1);
       const void* codes = padded(start, length, 1, spare);
-      const float scale = a.first.scale[k * a.scale_stride + col / kSegment];
+      const float scale = message.scale[col / kSegment];
       // Starting from the first message, not from +0, keeps the sign of a sum of -0.
       if (k == 0) {
         for (int i = 0; i < kSegment; i += kLanes) store(total + i, load_values<Type>(codes, i) * scale);
@@ -25,7 +26,7 @@ void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
       }
     }
     for (int i = 0; i < kSegment; i += kLanes) store(total + i, load<F>(total + i) * multiplier);
-    write_segment(a.out, 0, col, length, total);
+    write_segment(a.out, row, col, length, total);
   });
 }
 
@@ -49,8 +50,8 @@ FP8_KERNEL(decode)(const DecodeArgs& args, const Context& context) {
 }
 
 FP8_KERNEL(decode_sum)(const DecodeSumArgs& a, const Context& context) {
-  parallel_for(context, segment_count(a.first), kSegmentsPerTask, [&](int64_t first, int64_t last) {
-    a.first.dtype == kE4M3 ? sum_range<kE4M3>(a, first, last) : sum_range<kE5M2>(a, first, last);
+  parallel_for(context, segment_count(a.out), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+    a.messages.first.dtype == kE4M3 ? sum_range<kE4M3>(a, first, last) : sum_range<kE5M2>(a, first, last);
   });
   return nullptr;
 }

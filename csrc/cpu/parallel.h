@@ -38,6 +38,20 @@ static inline void atomic_raise(float* target, int32_t bits) {
   }
 }
 
+// Calls body(row) on each row of a matrix.
+template <class Body>
+static void parallel_rows(const Context& context, const Matrix& m, const Body& body) {
+  parallel_for(context, m.rows, ceil_div(kSegmentsPerTask, segments_per_row(m)), [&](int64_t row, int64_t last) {
+    for (; row < last; ++row) body(row);
+  });
+}
+
+// Calls body(col, length) on the segments of `cols` columns.
+template <class Body>
+static inline void for_columns(int64_t cols, const Body& body) {
+  for (int64_t col = 0; col < cols; col += kSegment) body(col, int(smaller(kSegment, cols - col)));
+}
+
 // Calls body(row, col, length) on segments [first, last) of a matrix.
 template <class Body>
 static inline void for_segments(const Matrix& m, int64_t first, int64_t last, const Body& body) {

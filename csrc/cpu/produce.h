@@ -1,26 +1,8 @@
 // Computes one segment of a produced matrix.
 #pragma once
 
-#include "cpu/segment.h"
-
-namespace fp8::FP8_VARIANT {
-
-template <class B, class C>
-FP8_LANES F multiply_add(F a, B b, C c) {
-  return a * b + c;
-}
-
-// Within 2e-7. The exponent's limits give 0 and Inf; a NaN gives 0, and reaches the results by other ways.
-FP8_LANES F two_to(F x) {
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  x = lesser(greater(x, broadcast(-127.0f)), broadcast(128.0f));
-  const F shifted = x + kRounder, f = (x - (shifted - kRounder)) * 0.69314718f;
-  const F rest = f * (1.0f / 6 + f * (1.0f / 24 + f * (1.0f / 120 + f * (1.0f / 720))));
-  return (1.0f + f * (1.0f + f * (0.5f + rest))) * (F)(((U)shifted + 127) << 23);
-}
-
-}  // namespace fp8::FP8_VARIANT
-
+#include "cpu/math.h"
+// The shared arithmetic needs the lane types first.
 #include "common/activations.h"
 
 namespace fp8::FP8_VARIANT {
@@ -30,7 +12,7 @@ static inline void read_shifted(const Producer& p, int64_t row, int64_t col, int
   alignas(64) float scratch[kSegment];
   prefetch(address(p.input, row, col), 8 * p.input.cols * element_size(p.input.dtype),
            kSegment * element_size(p.input.dtype));
-  if (const float* x = read_segment(p.input, row, col, length, out); x != out) memcpy(out, x, sizeof scratch);
+  read_into(p.input, row, col, length, out);
   if (p.kind == kNorm) {
     const float *gain = read_segment(p.gain, 0, col, length, scratch), mean = p.mean[row], rstd = p.rstd[row];
     FP8_EACH_VECTOR (i) store(out + i, (load<F>(out + i) - mean) * rstd * load<F>(gain + i));
@@ -66,9 +48,24 @@ static inline void activate(const Producer& p, int64_t row, int64_t col, int len
   FP8_EACH_VECTOR (i) store(out + i, Function(load<F>(out + i)).slope * load<F>(upstream + i));
 }
 
+static inline void read_joined(const Producer& p, int64_t row, int64_t col, int length, float* out) {
+  alignas(64) char joined[4 * kSegment];
+  const int bytes = element_size(p.input.dtype);
+  for (int64_t done = 0, count; done < length; done += count) {
+    const int64_t within = (col + done) % p.heads.width;
+    const Head head = head_at(p.heads, uint32_t((col + done) / p.heads.width));
+    count = smaller(length - done, p.heads.width - within);
+    memcpy(joined + done * bytes, head_address(p.heads, head, uint32_t(row), p.input.dtype) + within * bytes,
+           count * bytes);
+  }
+  read_into(one_row(joined, p.input.dtype, length), 0, 0, length, out);
+}
+
 // Fills a whole segment of `out`, with zeros beyond `length`.
 static inline void produce_segment(const Producer& p, int64_t row, int64_t col, int length, float* out) {
-  if (p.kind == kSwiglu) {
+  if (p.kind == kJoin) {
+    read_joined(p, row, col, length, out);
+  } else if (p.kind == kSwiglu) {
     const int64_t half = p.input.cols / 2;
     const int before = col < half ? int(smaller(length, half - col)) : length;
     produce_swiglu(p, row, col, before, out);

@@ -75,6 +75,18 @@ static inline const float* read_segment(const Matrix& m, int64_t row, int64_t co
   return scratch;
 }
 
+// The same, always in `out`.
+FP8_LANES void read_into(const Matrix& m, int64_t row, int64_t col, int length, float* out) {
+  if (const float* x = read_segment(m, row, col, length, out); x != out) memcpy(out, x, 4 * kSegment);
+}
+
+// Adds a segment's values to `sum`.
+FP8_LANES void add_segment(const Matrix& m, int64_t row, int64_t col, int length, float* sum) {
+  alignas(64) float scratch[kSegment];
+  const float* x = read_segment(m, row, col, length, scratch);
+  FP8_EACH_VECTOR (i) store(sum + i, load<F>(sum + i) + load<F>(x + i));
+}
+
 // Rounds to nearest into a matrix of FP32, BF16 or FP16.
 static inline void write_segment(const Matrix& m, int64_t row, int64_t col, int length, const float* values) {
   char* const start = address(m, row, col);

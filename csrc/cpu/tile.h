@@ -103,6 +103,18 @@ static inline void write_transposed(const uint8_t (*codes)[kSegment], int height
   }
 }
 
+static inline void transpose_tile(const CastArgs& a, int64_t index) {
+  const int64_t row = index / segments_per_row(a.x) * kSegment, col = index % segments_per_row(a.x) * kSegment;
+  const int height = int(smaller(kSegment, a.x.rows - row)), width = int(smaller(kSegment, a.x.cols - col));
+  alignas(64) uint8_t codes[kSegment][kSegment];
+  if (height < kSegment || width < kSegment) memset(codes, 0, sizeof codes);
+  for (int r = 0; r < height; ++r) {
+    prefetch(address(a.x, row + r, col), 8 * a.x.cols, kSegment);
+    copy_codes(codes[r], reinterpret_cast<const uint8_t*>(address(a.x, row + r, col)), width);
+  }
+  write_transposed(codes, height, width, a.qt, col, row);
+}
+
 // The first pass of a kPerBand cast: raises the scales of its results.
 template <class Fmt, class T, class Args>
 static void measure_tile(const Args& a, int64_t index) {

@@ -1,6 +1,7 @@
 // Which kernels a cast launches.
 #include "cuda/cast_stream.cuh"
 #include "cuda/cast_tile.cuh"
+#include "cuda/cast_whole.cuh"
 
 namespace fp8::cuda {
 namespace {
@@ -18,7 +19,11 @@ void measure_tensor(Queue& queue, Matrix x, float* scale, float* amax) {
 
 template <class Fmt>
 void cast_as(Queue& queue, CastArgs a) {
-  if (a.scaling == kPerTensor && !a.given) {
+  if (a.guess) {
+    if (a.phases & kTry) measure_tensor<Fmt>(queue, a.x, &a.guess->needed, a.amax);
+    if (!(a.phases & kSettle)) return;
+    end_guess(queue, a);
+  } else if (a.scaling == kPerTensor && !a.given) {
     const Matrix& result = a.q.data ? a.q : a.qt;
     queue.zero_scales(result);
     measure_tensor<Fmt>(queue, a.x, result.scale, a.amax);
@@ -42,7 +47,14 @@ void cast_as(Queue& queue, CastArgs a) {
 
 FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   Queue queue(context);
-  (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
+  if (!cast_whole_tiles(queue, a))
+    (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
+  return queue.error();
+}
+
+FP8_KERNEL(encode_messages)(const EncodeArgs& a, const Context& context) {
+  Queue queue(context);
+  queue.launch(encode_stream, stream_blocks(a.x), kThreads, a);
   return queue.error();
 }
 

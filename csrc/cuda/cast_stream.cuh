@@ -55,4 +55,20 @@ static __global__ void __launch_bounds__(kThreads) cast_stream(const CastArgs a)
   count_clipped(a.saturated, clipped);
 }
 
+static __global__ void __launch_bounds__(kThreads) encode_stream(const EncodeArgs a) {
+  Place at[kInFlight];
+  RawChunk raw[kInFlight];
+  const Matrix values = as_floats(a.x);
+  FP8_EACH (i, kInFlight)
+    at[i] = place_in_group(values, int64_t(blockIdx.x) * kInFlight + i), raw[i] = load_raw(values, at[i]);
+  FP8_EACH (i, kInFlight) {
+    const Chunk x = values_of(raw[i], values.dtype);
+    const F scale = as_float(scale_bits<E4M3>(group_max<kSegmentThreads>(chunk_amax(x))));
+    const Matrix message = message_at(a.messages, at[i].row);
+    if (leads_segment(at[i])) message.scale[at[i].col / kSegment] = scale;
+    I clipped = 0;
+    store_encoded<E4M3>(message, {0, at[i].col, at[i].count}, x, scale, clipped);
+  }
+}
+
 }  // namespace fp8::cuda

@@ -47,7 +47,7 @@ FP8_LANES I read_rows(const CastArgs& a, Tile& t) {
 FP8_LANES I read_rows(const ProducedCastArgs& a, Tile& t) {
   const Matrix input = as_floats(a.from.input);
   RawChunk raw[kTileRows];
-  FP8_EACH (r, kTileRows) raw[r] = load_raw(input, input_place(a.from, place_in_tile(a.x, t, r)));
+  FP8_EACH (r, kTileRows) raw[r] = load_input(a.from, place_in_tile(a.x, t, r));
   const ColumnTerms terms = column_terms(a.from, place_in_tile(a.x, t, 0));
   FP8_EACH (r, kTileRows)
     t.x[r] = produce_chunk(a.from, place_in_tile(a.x, t, r), values_of(raw[r], input.dtype), terms);
@@ -101,7 +101,8 @@ static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
   Tile t;
   load_tile(a, a.qt.data && a.scaling == kPerBand, t, amax);
   if (a.scaling == kPerTensor) {
-    if (threadIdx.x == 0) atomic_raise(a.q.data ? a.q.scale : a.qt.scale, scale_bits<Fmt>(amax[kSegment]));
+    float* const scale = a.guess ? &a.guess->needed : a.q.data ? a.q.scale : a.qt.scale;
+    if (threadIdx.x == 0) atomic_raise(scale, scale_bits<Fmt>(amax[kSegment]));
     return;
   }
   FP8_EACH (r, kTileRows) {
@@ -179,6 +180,16 @@ static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
             {staged[staged_index(column, word)], staged[staged_index(column, word + 1)],
              staged[staged_index(column, word + 2)], staged[staged_index(column, word + 3)]});
   }
+}
+
+static __global__ void finish_guess_kernel(Guess* guess) {
+  if (threadIdx.x == 0) finish_guess(*guess);
+}
+
+// These kernels try nothing: they only measure in the first phase, and cast with the result in the second.
+static inline void end_guess(Queue& queue, CastArgs& a) {
+  queue.launch(finish_guess_kernel, 1, 32, a.guess);
+  a.given = &a.guess->scale;
 }
 
 }  // namespace fp8::cuda

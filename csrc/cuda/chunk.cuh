@@ -76,7 +76,14 @@ FP8_LANES Chunk values_of(const RawChunk& raw, DType dtype) {
   return x;
 }
 
+// For a matrix that is never FP8. Leaving that case out keeps a kernel's many loads small.
+FP8_LANES Matrix as_floats(const Matrix& m) {
+  return {m.data, nullptr, m.dtype == kF32 ? kF32 : m.dtype == kF16 ? kF16 : kBF16, m.rows, m.cols, 1, 1};
+}
+
 FP8_LANES Chunk load_chunk(const Matrix& m, const Place& at) { return values_of(load_raw(m, at), m.dtype); }
+
+FP8_LANES Chunk load_floats(const Matrix& m, const Place& at) { return load_chunk(as_floats(m), at); }
 
 // Stores codes that are as wide as the matrix's elements.
 FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk]) {
@@ -96,7 +103,9 @@ FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk
 FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
   U codes[kChunk];
   if (m.dtype == kBF16) {
-    FP8_EACH (i, kChunk) codes[i] = U(nearest_bfloat(x.v[i]));
+    return store16(address(m, at.row, at.col), at.count * 2,
+                   {bfloat_pair(x.v[0], x.v[1]), bfloat_pair(x.v[2], x.v[3]), bfloat_pair(x.v[4], x.v[5]),
+                    bfloat_pair(x.v[6], x.v[7])});
   } else if (m.dtype == kF16) {
     FP8_EACH (i, kChunk) codes[i] = U(nearest_half(x.v[i]));
   } else {
@@ -104,6 +113,8 @@ FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
   }
   store_codes(m, at, codes);
 }
+
+FP8_LANES void add_chunk(Chunk& sum, const Chunk& x) { FP8_EACH (i, kChunk) sum.v[i] += x.v[i]; }
 
 FP8_LANES I chunk_amax(const Chunk& x) {
   I amax = 0;

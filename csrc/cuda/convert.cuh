@@ -22,6 +22,17 @@ FP8_LANES F from_half(U bits) {
 #endif
 }
 
+// Rounded to nearest, `low` in the low half.
+FP8_LANES U bfloat_pair(F low, F high) {
+#ifdef __CUDA_ARCH__
+  U pair;  // the instruction's first source goes to the high half
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return U(nearest_bfloat(low)) | U(nearest_bfloat(high)) << 16;
+#endif
+}
+
 // Code `i` of the four in a word.
 FP8_LANES F from_e5m2(U word, int i) { return from_half((word >> 8 * i & 0xFF) << 8); }
 
@@ -35,7 +46,7 @@ FP8_LANES F from_e4m3(U word, int i) {
 #endif
 }
 
-// Two values within the format's range as two codes, `low` in the low byte.
+// Two values as two codes, `low` in the low byte. All that lies beyond the range saturates, Inf too.
 template <class Fmt>
 FP8_LANES U encode_pair(F low, F high) {
 #ifdef FP8_HARDWARE_CONVERSION
@@ -47,8 +58,10 @@ FP8_LANES U encode_pair(F low, F high) {
   }
   return pair;
 #else
-  return U(nearest_code<Fmt>(magnitude(low)) | sign_code<Fmt>(low)) |
-         U(nearest_code<Fmt>(magnitude(high)) | sign_code<Fmt>(high)) << 8;
+  const auto code = [](F x) {
+    return U(x != x ? Fmt::kNanCode : nearest_code<Fmt>(lesser(magnitude(x), Fmt::kMax)) | sign_code<Fmt>(x));
+  };
+  return code(low) | code(high) << 8;
 #endif
 }
 

@@ -17,16 +17,11 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(const DecodeArgs a) {
 }
 
 __global__ void __launch_bounds__(kThreads) decode_sum_kernel(const DecodeSumArgs a) {
-  Matrix message = a.first;
-  const Place at = place_in_group(message, blockIdx.x);
+  const Place at = place_in_group(a.out, blockIdx.x), within = {0, at.col, at.count};
   // Starting from the first message, not from +0, keeps the sign of a sum of -0.
-  Chunk total = load_chunk(message, at);
-  for (int64_t k = 1; k < a.count; ++k) {
-    message.data = static_cast<char*>(message.data) + a.data_stride;
-    message.scale += a.scale_stride;
-    const Chunk x = load_chunk(message, at);
-    FP8_EACH (i, kChunk) total.v[i] += x.v[i];
-  }
+  Chunk total = load_chunk(message_at(a.messages, at.row), within);
+  for (int64_t k = 1; k < a.count; ++k)
+    add_chunk(total, load_chunk(message_at(a.messages, k * a.out.rows + at.row), within));
   FP8_EACH (i, kChunk) total.v[i] *= float(a.multiplier);
   store_chunk(a.out, at, total);
 }
@@ -43,7 +38,7 @@ FP8_KERNEL(decode)(const DecodeArgs& args, const Context& context) {
 
 FP8_KERNEL(decode_sum)(const DecodeSumArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(decode_sum_kernel, group_count(a.first), kThreads, a);
+  queue.launch(decode_sum_kernel, group_count(a.out), kThreads, a);
   return queue.error();
 }
 

@@ -1,28 +1,28 @@
-// Computes one chunk of a produced matrix. A SwiGLU's halves are whole numbers of chunks wide.
+// Computes one chunk of a produced matrix. A SwiGLU's halves, and heads, are whole numbers of chunks wide.
 #pragma once
 
 #include "cuda/chunk.cuh"
-
-namespace fp8::cuda {
-
-FP8_LANES F two_to(F x) { return exp2f(x); }
-FP8_LANES F multiply_add(F a, F b, F c) { return fmaf(a, b, c); }
-
-}  // namespace fp8::cuda
-
+#include "cuda/math.cuh"
+// The shared arithmetic needs the lane types first.
 #include "common/activations.h"
 
 namespace fp8::cuda {
-
-// A producer's inputs are never FP8, and leaving that case out keeps its many loads small.
-FP8_LANES Matrix as_floats(const Matrix& m) {
-  return {m.data, nullptr, m.dtype == kF32 ? kF32 : m.dtype == kF16 ? kF16 : kBF16, m.rows, m.cols, 1, 1};
-}
 
 // Where in the input a place of the result starts. Both halves of a SwiGLU's gradient start from the gate.
 FP8_LANES Place input_place(const Producer& p, Place at) {
   if (p.kind == kSwiglu && at.col >= p.input.cols / 2) at.col -= p.input.cols / 2;
   return at;
+}
+
+FP8_LANES RawChunk load_input(const Producer& p, const Place& at) {
+  const Place from = input_place(p, at);
+  const DType dtype = as_floats(p.input).dtype;
+  char* start = address(as_floats(p.input), from.row, from.col);
+  if (p.kind == kJoin && at.count) {
+    const U width = U(p.heads.width), col = U(at.col);
+    start = head_address(p.heads, head_at(p.heads, col / width), U(at.row), dtype) + col % width * element_size(dtype);
+  }
+  return load_raw(one_row(start, dtype, kChunk), {0, 0, at.count});
 }
 
 // A chunk of a vector over the columns; zeros if it is absent.
@@ -48,7 +48,7 @@ FP8_LANES Chunk produce_chunk(const Producer& p, const Place& at, Chunk x, const
     const F mean = p.mean[at.row], rstd = p.rstd[at.row];
     FP8_EACH (i, kChunk) x.v[i] = (x.v[i] - mean) * rstd * terms.second.v[i];
   }
-  FP8_EACH (i, kChunk) x.v[i] += terms.shift.v[i];
+  if (p.shift.data) FP8_EACH (i, kChunk) x.v[i] += terms.shift.v[i];
   if (p.kind >= kGelu) {
     const Place from = input_place(p, at);
     const bool backward = p.upstream.data;
@@ -57,7 +57,7 @@ FP8_LANES Chunk produce_chunk(const Producer& p, const Place& at, Chunk x, const
       const Chunk linear =
           load_chunk(as_floats(p.input), {from.row, from.col + p.input.cols / 2, from.count});
       FP8_EACH (i, kChunk) {
-        const F other = linear.v[i] + terms.second.v[i];
+        const F other = p.shift.data ? linear.v[i] + terms.second.v[i] : linear.v[i];
         x.v[i] = backward ? swiglu_gradient(x.v[i], other, upstream.v[i], from.col == at.col)
                           : swiglu(x.v[i], other);
       }

@@ -4,13 +4,14 @@ An FP8 message is its payload and then its FP32 scales, each padded to 16 bytes.
 nothing else is sent.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fp8.cast import decode_sum, quantize
 from fp8.formats import E4M3, Format
+from fp8.kernels.messages import encode_messages, sum_messages
 from fp8.recipes import Block
 from fp8.scaled_tensor import ScaledTensor
 
@@ -29,14 +30,14 @@ class Envelope:
         self.scale_shape: tuple[int, ...] = ()
         if block is not None:
             self.scale_shape = (-(-rows // block[0]), 1 if block[1] == -1 else -(-cols // block[1]))
-        self._scale_start = round_up(rows * cols, 16)
-        self._scale_stop = self._scale_start + 4 * torch.Size(self.scale_shape).numel()
+        self.scale_start = round_up(rows * cols, 16)
+        self._scale_stop = self.scale_start + 4 * torch.Size(self.scale_shape).numel()
         self.nbytes = round_up(self._scale_stop, 16)
 
     def new(self, device: torch.device, *count: int) -> Tensor:
         messages = torch.empty(*count, self.nbytes, dtype=torch.uint8, device=device)
         for start, stop in (
-            (self.shape[0] * self.shape[1], self._scale_start),
+            (self.shape[0] * self.shape[1], self.scale_start),
             (self._scale_stop, self.nbytes),
         ):
             if start < stop:  # never send whatever the allocator left there
@@ -49,28 +50,13 @@ class Envelope:
 
     def scales(self, messages: Tensor) -> Tensor:
         """[..., number of scales]"""
-        return messages[..., self._scale_start : self._scale_stop].view(torch.float32)
+        return messages[..., self.scale_start : self._scale_stop].view(torch.float32)
 
     def open(self, message: Tensor) -> ScaledTensor:
         """A view of one message."""
         return ScaledTensor(
             self.data(message).view(self.shape), self.scales(message).view(self.scale_shape), self.block
         )
-
-    def join(self, messages: Tensor) -> ScaledTensor:
-        """The [k * rows, cols] tensor whose shards arrived in k messages. A block must be one row or None."""
-        count, (rows, cols) = len(messages), self.shape
-        if self.block is not None:
-            data = self.data(messages).view(torch.uint8).contiguous().view(self.format.dtype)
-            scales = self.scales(messages).contiguous()
-            return ScaledTensor(data.view(count * rows, cols), scales.view(count * rows, -1), self.block)
-        # Each shard came with its own scale, and a GEMM takes one: the largest holds them all.
-        data = torch.empty(count, rows, cols, dtype=self.format.dtype, device=messages.device)
-        largest = self.scales(messages).amax()
-        scale = torch.empty_like(largest)
-        for shard, message in zip(data, messages, strict=True):
-            quantize(self.open(message), self.format, scale=largest, out=ScaledTensor(shard, scale, None))
-        return ScaledTensor(data.view(count * rows, cols), scale, None)
 
 
 class FP8Codec:
@@ -81,38 +67,35 @@ class FP8Codec:
 
     def encode(self, chunks: Tensor, dtype: torch.dtype) -> Tensor:
         """[k, n] values to k messages. `dtype` is what a link without FP8 would carry."""
-        envelope = self._envelope(chunks.shape[1])
-        messages = envelope.new(chunks.device, len(chunks))
-        for chunk, message in zip(chunks, messages, strict=True):
-            values = chunk.view(envelope.shape)
-            cast = quantize(values, E4M3, envelope.block, out=envelope.open(message))
-            if self.probe is not None:
-                self.probe(values, cast)
+        envelope = _envelope(chunks.shape[1])
+        messages = envelope.new(chunks.device, chunks.shape[0])
+        encode_messages(chunks, messages, envelope.scale_start)
+        if self.probe is not None:
+            for chunk, message in zip(chunks, messages, strict=True):
+                self.probe(chunk.view(envelope.shape), envelope.open(message))
         return messages
 
     def inbox(self, out: Tensor) -> Tensor:
         """Room for the k messages that `decode` will turn into `out`, [k, n]."""
-        return torch.empty(
-            len(out), self._envelope(out.shape[1]).nbytes, dtype=torch.uint8, device=out.device
-        )
+        return out.new_empty(out.shape[0], _envelope(out.shape[1]).nbytes, dtype=torch.uint8)
 
     def decode(self, messages: Tensor, out: Tensor) -> None:
-        envelope = self._envelope(out.shape[1])
-        for message, values in zip(messages, out, strict=True):
-            envelope.open(message).dequantize(out.dtype, out=values.view(envelope.shape))
+        if out.numel():
+            sum_messages(messages[None], _envelope(out.shape[1]).scale_start, 1.0, out)
 
     def sum(
         self, messages: Tensor, count: int, sent: torch.dtype, multiplier: float, dtype: torch.dtype
     ) -> Tensor:
-        """Sums k messages of `count` values in FP32, in order."""
-        envelope = self._envelope(count)
-        return decode_sum(
-            envelope.data(messages), envelope.scales(messages), multiplier=multiplier, dtype=dtype
-        )
+        """Sums [k, ..., bytes] messages of `count` values over k, in FP32 and in order, to [..., count]."""
+        out = messages.new_empty(*messages.shape[1:-1], count, dtype=dtype)
+        stacked = messages.view(messages.shape[0], -1, messages.shape[-1])
+        sum_messages(stacked, _envelope(count).scale_start, float(multiplier), out.view(-1, count))
+        return out
 
-    @staticmethod
-    def _envelope(count: int) -> Envelope:
-        return Envelope(1, count, E4M3, (1, VALUES_PER_SCALE))
+
+@functools.lru_cache(maxsize=1024)
+def _envelope(count: int) -> Envelope:
+    return Envelope(1, count, E4M3, (1, VALUES_PER_SCALE))
 
 
 class PlainCodec:
@@ -131,6 +114,10 @@ class PlainCodec:
         self, messages: Tensor, count: int, sent: torch.dtype, multiplier: float, dtype: torch.dtype
     ) -> Tensor:
         first, *others = messages.view(sent)
+        if (
+            len(others) == 1 and dtype == sent != torch.float16 and multiplier in (1, 0.5)
+        ):  # torch also rounds this sum once
+            return first + others[0] if multiplier == 1 else torch.add(first, others[0]).mul_(0.5)
         total = first.to(torch.promote_types(sent, torch.float32), copy=True)
         for values in others:
             total += values

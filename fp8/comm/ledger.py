@@ -40,6 +40,8 @@ class Ledger:
         self._entries: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
         self._events: list[tuple[Wait, torch.cuda.Event, torch.cuda.Event]] = []
         self._blocking: Wait | None = None
+        self._streams: dict[int, tuple[torch.cuda.Stream]] = {}  # by their handles
+        self._recording = False
         self.waits = 0
 
     def entry(self, link: str, operation: str) -> Traffic:
@@ -50,11 +52,14 @@ class Ledger:
         """Times a wait. NCCL makes the stream wait instead of the host, so `on_stream` times that."""
         self.waits += 1
         wait = Wait(self.waits, link, operation)
-        if on_stream:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
+        if self._recording:
             yield
-            end.record()
+        elif on_stream:
+            stream = self._current_stream() if torch.cuda.is_initialized() else ()
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record(*stream)
+            yield
+            end.record(*stream)
             self._events.append((wait, start, end))
             if len(self._events) > _MOST_EVENTS:  # as in a long evaluation; the oldest ended long ago
                 self._read_events(_MOST_EVENTS // 2)
@@ -63,6 +68,19 @@ class Ledger:
             yield
             self._blocking = None
             self.entry(link, operation).seconds += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[tuple[str, str], Traffic]]:
+        """Sets aside the traffic of a CUDA graph, to `add` for each replay. Waits within one cannot be timed."""
+        entries, self._entries, self._recording = self._entries, defaultdict(Traffic), True
+        try:
+            yield self._entries
+        finally:
+            self._entries, self._recording = entries, False
+
+    def add(self, recorded: dict[tuple[str, str], Traffic]) -> None:
+        for key, traffic in recorded.items():
+            self._entries[key].add(traffic)
 
     def awaited(self) -> Wait | None:
         """What compute stands waiting for just now, on the host or on the stream. Any thread may ask."""
@@ -78,6 +96,13 @@ class Ledger:
         self._read_events(len(self._events))
         entries, self._entries = dict(self._entries), defaultdict(Traffic)
         return entries
+
+    def _current_stream(self) -> tuple[torch.cuda.Stream]:
+        """`torch.cuda.current_stream` makes some twenty Python calls, and each event would ask it again."""
+        handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+        if handle not in self._streams:
+            self._streams[handle] = (torch.cuda.current_stream(),)
+        return self._streams[handle]
 
     def _read_events(self, count: int) -> None:
         for wait, start, end in self._events[:count]:

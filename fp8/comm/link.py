@@ -1,8 +1,8 @@
 """Collectives and point-to-point transfers on one process group, in FP8 or in the tensors' own type.
 
 Nothing is ever summed in FP8. A reduce-scatter is quantize, all-to-all, and a sum in FP32 in rank order; an
-all-reduce is that and an all-gather. Every rank decodes the same messages, its own included, so all end with
-the same bits.
+all-reduce is that and an all-gather, or between two ranks one swap of their whole tensors. Every rank decodes
+the same messages, its own included, so all end with the same bits.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from fp8.comm.hosts import members_per_host
 from fp8.comm.ledger import Ledger
 from fp8.comm.pending import Pending, Steps
 from fp8.comm.transport import Transport
+from fp8.scaled_tensor import ScaledTensor
 
 
 class Link:
@@ -38,6 +39,10 @@ class Link:
         self.codec = FP8Codec() if fp8 else PlainCodec()
         self.transport = Transport(group, name, ledger, hosts)
         self.rank, self.size = group.rank(), group.size()
+        self._local = members_per_host(self.transport.hosts)
+        # Otherwise every member would send its own copy of each remote chunk between the hosts, which at four
+        # members a host is more than a BF16 ring sends.
+        self.sums_by_host = 1 < self._local < self.size
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Link":
         return self  # a process group cannot be copied, and Megatron deep-copies specs and configs
@@ -53,21 +58,39 @@ class Link:
             self.transport.gather(message, message.new_empty(self.size, len(message)), "all_gather")
         )
 
+    def gather_scaled(self, own: ScaledTensor) -> Pending[ScaledTensor]:
+        """Joins the rows of FP8 matrices as they are. A block is one row; a single scale is the same on all members."""
+        self.transport.count_call("all_gather")
+        return Pending(self._gather_scaled(own))
+
+    def trade(self, parts: Tensor) -> Pending[Tensor]:
+        """The part of a reduce-scatter that needs nothing of this member's own slice.
+
+        Sends `parts`, [size - 1, ...], to the other members in order. Returns [k, ...] that add up to what they sent.
+        """
+        self.transport.count_call("reduce_scatter")
+        return Pending(self._trade(parts))
+
     def reduce_scatter(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
         """Sums over the members, times `multiplier`, and returns this member's slice of dimension 0."""
         if x.dim() == 0 or len(x) % self.size:
             raise ValueError(
                 f"cannot scatter a tensor of shape {tuple(x.shape)} evenly over {self.size} ranks"
             )
-        return self._start("reduce_scatter", x, self._reduce_scatter(x, multiplier), multiplier)
+        transfers = 1 + (self.sums_by_host and (self.fp8 or not self.transport.is_nccl(x)))
+        return self._start("reduce_scatter", x, self._reduce_scatter(x, multiplier), multiplier, transfers)
 
     def all_reduce(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
         """Sums over the members, times `multiplier`. Without FP8 it does so in `x` itself."""
-        return self._start("all_reduce", x, self._all_reduce(x, multiplier), multiplier)
+        transfers = 2 + self.sums_by_host if self.fp8 and self.size > 2 else 1
+        return self._start("all_reduce", x, self._all_reduce(x, multiplier), multiplier, transfers)
 
     def all_reduce_exact(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduces a small tensor in place and in its own type, whatever the link carries, and waits."""
         return self._start("all_reduce", x, self.transport.all_reduce(x, op, "all_reduce")).wait()
+
+    def raise_to_largest(self, x: Tensor) -> None:
+        self.all_reduce_exact(x, dist.ReduceOp.MAX)
 
     def pack(self, x: Tensor, peer: int) -> Tensor:
         """The message that carries `x` to `peer`, ready for a point-to-point call."""
@@ -111,12 +134,36 @@ class Link:
             then.wait()
 
     def _start(
-        self, operation: str, x: Tensor, steps: Steps[Tensor], multiplier: float = 1.0
+        self, operation: str, x: Tensor, steps: Steps[Tensor], multiplier: float = 1.0, transfers: int = 1
     ) -> Pending[Tensor]:
         if self.size == 1:
             return Pending(_at_once(x if multiplier == 1 else x * multiplier))
         self.transport.count_call(operation)
-        return Pending(steps)
+        return Pending(steps, transfers)
+
+    def _gather_scaled(self, own: ScaledTensor) -> Steps[ScaledTensor]:
+        data, scale, scales = (
+            own.data.new_empty(self.size * own.data.shape[0], own.data.shape[1]),
+            own.scale,
+            None,
+        )
+        if own.block is not None:
+            scale = scale.new_empty(data.shape[0], scale.shape[1])
+            scales = Pending(self.transport.gather(own.scale, scale, "all_gather"))
+        yield from self.transport.gather(own.data.view(torch.uint8), data.view(torch.uint8), "all_gather")
+        if scales is not None:
+            scales.wait()
+        return ScaledTensor(data, scale, own.block)
+
+    def _trade(self, parts: Tensor) -> Steps[Tensor]:
+        chunks, peers = parts.flatten(1), [*range(self.rank), *range(self.rank + 1, self.size)]
+        messages = self.codec.encode(chunks, parts.dtype)
+        received = yield from self.transport.exchange(messages, peers, "reduce_scatter")
+        if not self.fp8:
+            return received.view(parts.dtype).view(parts.shape)
+        return self.codec.sum(received, chunks.shape[1], parts.dtype, 1.0, parts.dtype).view(
+            1, *parts.shape[1:]
+        )
 
     def _all_gather(self, x: Tensor, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
         out = torch.empty(self.size, x.numel(), dtype=dtype, device=x.device)
@@ -143,6 +190,10 @@ class Link:
         if not self.fp8:
             total = yield from self.transport.all_reduce(x.contiguous(), dist.ReduceOp.SUM, "all_reduce")
             return total if multiplier == 1 else total.mul_(multiplier)
+        if self.size == 2:  # the same bytes as the general way, in one transfer and with one rounding
+            message = self.codec.encode(_as_rows(x, 1), x.dtype)[0]
+            both = yield from self.transport.gather(message, message.new_empty(2, len(message)), "all_reduce")
+            return self.codec.sum(both, x.numel(), x.dtype, multiplier, x.dtype).view(x.shape)
         # Chunks end where scales do, so that neighbours in `x` share a scale as they would in any message.
         values, padding = (
             x.detach().reshape(-1),
@@ -155,18 +206,16 @@ class Link:
     def _sum(self, chunks: Tensor, multiplier: float, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
         """The sum over members of their `chunks[self.rank]`."""
         count, sent = chunks.shape[1], chunks.dtype
-        local = members_per_host(self.transport.hosts)
-        peers = range(self.size)
-        if 1 < local < self.size:
-            # Sum within each host first. Otherwise every member would send its own copy of each remote chunk
-            # between the hosts, which at four members a host is more than a BF16 ring sends.
+        local, peers = self._local, range(self.size)
+        if self.sums_by_host:
             place = self.rank % local
             by_place = chunks.view(-1, local, count).transpose(0, 1).reshape(self.size, count)
             messages = self.codec.encode(by_place, sent).view(local, -1)
             neighbours = range(self.rank - place, self.rank - place + local)
             received = yield from self.transport.exchange(messages, neighbours, operation)
-            by_host = received.view(local, self.size // local, -1).unbind(1)
-            chunks = torch.stack([self.codec.sum(part, count, sent, 1.0, torch.float32) for part in by_host])
+            chunks = self.codec.sum(
+                received.view(local, self.size // local, -1), count, sent, 1.0, torch.float32
+            )
             peers = range(place, self.size, local)
         received = yield from self.transport.exchange(self.codec.encode(chunks, sent), peers, operation)
         return self.codec.sum(received, count, sent, multiplier, dtype)

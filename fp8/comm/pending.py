@@ -18,8 +18,9 @@ class Pending(Generic[T]):
     must call these on their pending operations in the same order.
     """
 
-    def __init__(self, steps: Steps[T]) -> None:
+    def __init__(self, steps: Steps[T], transfers: int = 1) -> None:
         self._steps: Steps[T] | None = steps
+        self._unstarted = transfers
         self.advance()
 
     @property
@@ -30,16 +31,25 @@ class Pending(Generic[T]):
         """Finishes the transfer under way and starts the next."""
         if self._steps is None:
             return
+        self._unstarted -= 1
         try:
-            with torch.no_grad():
+            if torch.is_grad_enabled():
+                with torch.no_grad():
+                    next(self._steps)
+            else:
                 next(self._steps)
         except StopIteration as stop:
             self._result: T = stop.value
             self._steps = None
 
+    def hasten(self) -> None:
+        """Advances only if there is a next transfer to start, so that compute can hide that one too."""
+        if self._unstarted > 0:
+            self.advance()
+
     def wait(self) -> T:
         """Returns the result. Calling it again does no harm."""
-        while not self.done:
+        while self._steps is not None:
             self.advance()
         return self._result
 

@@ -1,6 +1,7 @@
 """Moves bytes with stock `torch.distributed` calls, and writes them in the ledger."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fp8.comm.pending import Steps
 # torch 2.13 renamed these two and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_UNTIMED = contextlib.nullcontext()
 
 
 class LinkError(RuntimeError):
@@ -33,7 +35,7 @@ class Transport:
         self._has_nccl = has_nccl(group)
 
     def is_nccl(self, x: Tensor) -> bool:
-        return self._has_nccl and x.is_cuda
+        return self._has_nccl and not x.is_cpu
 
     def outgoing(self, x: Tensor) -> Tensor:
         """gloo moves host memory only, so a GPU's messages are staged there."""
@@ -52,7 +54,7 @@ class Transport:
         out = torch.empty_like(messages)
         sent, received = self.outgoing(messages), self.incoming(out)
         # Empty splits reach a part of the group without a new communicator for it.
-        splits = None if len(peers) == self.size else [int(rank in peers) for rank in range(self.size)]
+        splits = None if len(peers) == self.size else _splits(tuple(peers), self.size)
         work = dist.all_to_all_single(received, sent, splits, splits, group=self.group, async_op=True)
         for peer in peers:
             self.count_bytes(operation, peer, messages.shape[1])
@@ -92,9 +94,8 @@ class Transport:
             traffic.bytes_between_hosts += nbytes * (self.hosts[peer] != self.hosts[self.rank])
 
     def wait(self, works: Iterable[Any], operation: str, buffer: Tensor, peers: Iterable[int]) -> None:
-        timer: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if self.ledger is not None:
-            timer = self.ledger.waiting(self.name, operation, self.is_nccl(buffer))
+        ledger = self.ledger
+        timer = _UNTIMED if ledger is None else ledger.waiting(self.name, operation, self.is_nccl(buffer))
         try:
             with timer:
                 for work in works:
@@ -111,3 +112,8 @@ class Transport:
         self.count_bytes(operation, (self.rank + 1) % self.size, nbytes)
         yield
         self.wait([work], operation, buffer, range(self.size))
+
+
+@functools.lru_cache(maxsize=64)
+def _splits(peers: tuple[int, ...], size: int) -> list[int]:
+    return [int(rank in peers) for rank in range(size)]

@@ -46,7 +46,7 @@ def _sum_layout(data: Tensor, scale: Tensor, multiplier: float, out: Tensor) -> 
     if not (data[:1].is_contiguous() and scale[:1].is_contiguous() and out.is_contiguous()):
         return None
     first: list[Field] = [data, scale, DTYPES[data.dtype], 1, size, 1, scale.shape[1]]
-    return [*first, *matrix(out), count, data.stride(0), scale.stride(0), multiplier]
+    return [*first, data.stride(0), scale.stride(0), *matrix(out), count, multiplier]
 
 
 def _sum_reference(data: Tensor, scale: Tensor, multiplier: float, out: Tensor) -> None:

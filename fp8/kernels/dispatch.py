@@ -27,6 +27,7 @@ class Kernels:
 
 
 _chosen: dict[str, Kernels] = {}
+observers: list[Callable[[str, int, int], None]] = []
 
 
 def kernels_for(device: torch.device) -> Kernels:
@@ -51,6 +52,7 @@ def turn_off(device: torch.device | str, kernel: str) -> None:
     kernels = kernels_for(torch.device(device))
     kernels.turned_off.add(kernel)
     kernels.prepared.clear()
+    kernels.description += f", but PyTorch's {kernel}"
 
 
 @contextlib.contextmanager
@@ -66,6 +68,18 @@ def using(device: torch.device | str, variant: str) -> Iterator[None]:
             del _chosen[kind]
         else:
             _chosen[kind] = previous
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[[str, int, int], None]) -> Iterator[None]:
+    """Meta tensors stand for a GPU's. `observer` is told of each kernel's name, launches and bytes."""
+    _chosen["meta"] = Kernels("cuda", "none: a dry run")
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
+        del _chosen["meta"]
 
 
 def _reference(reason: str) -> Kernels:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,8 +11,17 @@ from torch import Tensor
 from fp8.formats import E4M3, E5M2
 from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count, matrix_shape
 
-# A pointer to a tensor, a null pointer, an int64, a double, or two floats.
-Field = Tensor | None | int | float | tuple[float, float]
+
+@dataclass(frozen=True)
+class Inside:
+    """A pointer to a byte within a tensor."""
+
+    tensor: Tensor
+    offset: int
+
+
+# A pointer, a null pointer, an int64, a double, or two floats.
+Field = Tensor | Inside | None | int | float | tuple[float, float]
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3.dtype: 3, E5M2.dtype: 4}
 SOURCE = "Tensor x, Tensor? x_scale, int x_block_rows, int x_block_cols"  # an `Operand` in a schema

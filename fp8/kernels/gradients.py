@@ -9,12 +9,13 @@ from torch import Tensor
 
 from fp8.formats import E4M3
 from fp8.kernels.fields import SOURCE, Field, matrix, readable
-from fp8.kernels.launch import Cost, Kernel
+from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import SEGMENT, Operand, check_operand, check_tensor, matrix_operand, matrix_shape
 from fp8.kernels.reference import block_sides, element_scales, logical_index, scale_grid, set_scales, values
 from fp8.kernels.rounding import random_bits, round_stochastic
 
 PARTIAL_SUMS = 1024  # fixed, so that the order of additions does not depend on threads or on the GPU
+_TENSORS_PER_LAUNCH = 64  # SquaresBatch in csrc/cuda/gradients.cu
 _PIECE = 1 << 20  # elements per step of a reduction, which bounds its temporaries
 
 
@@ -86,4 +87,5 @@ add_squares = Kernel(
     "Tensor[] x, Tensor?[] x_scale, int[] x_block_rows, int[] x_block_cols, Tensor(a!) partials",
     layout=_squares_layout,
     reference=_squares_reference,
+    cost=lambda *args: Cost(-(-len(args[0]) // _TENSORS_PER_LAUNCH), bytes_of(*args)),
 )

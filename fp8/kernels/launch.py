@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fp8.kernels import dispatch
-from fp8.kernels.fields import Field
+from fp8.kernels.fields import Field, Inside
 from fp8.kernels.library import NativeFunction, find_function, team_launcher
 
 _LIBRARY = torch.library.Library("megatron_fp8", "DEF")
@@ -39,13 +39,14 @@ class Cost(NamedTuple):
 
 
 class Kernel:
-    """One operation, which `FP8_KERNEL(name)` defines in every native variant. Call it with `schema`'s arguments.
+    """An operation on `schema`'s arguments, which `FP8_KERNEL(function or name)` defines in every native variant.
 
     These functions take the same arguments:
     - `layout` raises for arguments that do not fit, and returns the fields of the kernel's struct, or None if
       only the reference can do this case. It may look at a tensor's shape and dtype, but not at its values.
     - `reference` does the work in plain PyTorch.
     - `cost` says what the CUDA version does. Without it, that is one launch that touches every tensor once.
+    - `writes` gives the positions of the tensors that a call changes, if those are fewer than the schema marks.
 
     All tensors are on the device of the first argument, and nothing runs if that is empty. They reach the
     functions contiguous, unless the kernel is `strided` and takes them as they lie. A kernel whose numbers change
@@ -60,11 +61,14 @@ class Kernel:
         layout: Callable[..., list[Field] | None],
         reference: Callable[..., None],
         cost: Callable[..., Cost] | None = None,
+        writes: Callable[..., Sequence[int]] | None = None,
+        function: str | None = None,
         strided: bool = False,
         per_call: bool = False,
     ) -> None:
         self.name, self.layout, self.reference, self.cost = name, layout, reference, cost or _one_pass
         self._strided, self._per_call, self._has_lists = strided, per_call, "[]" in schema
+        self._function, self._written = function or name, writes
         self._writes = ["!" in argument for argument in schema.split(", ")]
         _LIBRARY.define(f"{name}({schema}) -> ()")
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
@@ -75,17 +79,16 @@ class Kernel:
     def __call__(self, *args: Any) -> None:
         first = args[0] if isinstance(args[0], Tensor) else args[0][0]
         if (
-            torch.compiler.is_compiling()
-            or torch._C._len_torch_dispatch_stack()
+            torch.compiler.is_dynamo_compiling()
             or type(first) not in _PLAIN_TENSORS
-            or first.is_meta
+            or (not dispatch.observers if first.is_meta else torch._C._len_torch_dispatch_stack())
         ):
             self._operator(*[x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in args])
         else:
             self._run(*args)
 
     def _run(self, *args: Any) -> None:
-        flat = _flattened(args) if self._has_lists else args
+        flat = flattened(args) if self._has_lists else args
         kernels = dispatch.kernels_for(flat[0].device)
         if self._per_call:
             self._prepare(kernels, args)(flat)
@@ -105,10 +108,13 @@ class Kernel:
     def _prepare(self, kernels: dispatch.Kernels, args: Sequence[Any]) -> Launch:
         """The launch takes the flattened arguments, and keeps none of these."""
         lengths = [len(x) if isinstance(x, (list, tuple)) else None for x in args]
-        flat = _flattened(args)
-        writes = _flattened([w if n is None else [w] * n for w, n in zip(self._writes, lengths, strict=True)])
+        flat = flattened(args)
+        # An operator is not handed the last arguments, if those have their default values.
+        writes = flattened(
+            [w if n is None else [w] * n for w, n in zip(self._writes, lengths, strict=False)]
+        )
         tensors = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
-        written = [i for i in tensors if writes[i]]
+        written = list(self._written(*args)) if self._written else [i for i in tensors if writes[i]]
         if not self._strided and (strided := [i for i in tensors if not flat[i].is_contiguous()]):
             return _through_copies(self._run, lengths, strided, written)
         # Each tensor becomes an object of its own, so that a field tells which argument it points to.
@@ -120,7 +126,9 @@ class Kernel:
             return lambda flat: None
         if fields is None or kernels.variant is None or self.name in kernels.turned_off:
             return _in_pytorch(self.reference, lengths)
-        function = find_function(kernels.variant, self.name)
+        if flat[0].is_meta:
+            return _observed(self.name, self.cost(*_nested(flat, lengths)), written)
+        function = find_function(kernels.variant, self._function)
         return _NativeLaunch(function, fields, {id(flat[i]): i for i in tensors}, written, flat[0].device)
 
 
@@ -138,9 +146,10 @@ class _NativeLaunch:
         self._team_launcher = team_launcher()
         self._words, self._pointers = array("q"), []
         for field in fields:
-            if isinstance(field, Tensor):
-                self._pointers.append((len(self._words), positions[id(field)]))
-                self._words.append(0)
+            if isinstance(field, (Tensor, Inside)):
+                pointer = Inside(field, 0) if isinstance(field, Tensor) else field
+                self._pointers.append((len(self._words), positions[id(pointer.tensor)]))
+                self._words.append(pointer.offset)
             elif isinstance(field, float):
                 self._words.frombytes(struct.pack("d", field))
             elif isinstance(field, tuple):
@@ -151,7 +160,7 @@ class _NativeLaunch:
     def __call__(self, args: Sequence[Any]) -> None:
         words, written = self._words[:], []
         for word, position in self._pointers:
-            words[word] = args[position].data_ptr()
+            words[word] += args[position].data_ptr()
         if self._gpu is None:
             threads = torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
             context = _CONTEXT.pack(self._team_launcher, threads, 0, 0)
@@ -164,6 +173,15 @@ class _NativeLaunch:
             written.append(args[position])
         # Autograd and caches notice in-place writes by the version, which a raw pointer bypasses.
         increment_version(written)
+
+
+def _observed(name: str, cost: Cost, written: list[int]) -> Launch:
+    def launch(args: Sequence[Any]) -> None:
+        increment_version(map(args.__getitem__, written))
+        for observer in dispatch.observers:
+            observer(name, *cost)
+
+    return launch
 
 
 def _in_pytorch(reference: Callable[..., None], lengths: list[int | None]) -> Launch:
@@ -186,11 +204,16 @@ def _through_copies(
     return launch
 
 
+def bytes_of(*args: Any) -> int:
+    """Of the tensors among a kernel's arguments."""
+    return sum(x.nbytes for x in flattened(args) if isinstance(x, Tensor))
+
+
 def _one_pass(*args: Any) -> Cost:
-    return Cost(1, sum(x.nbytes for x in _flattened(args) if isinstance(x, Tensor)))
+    return Cost(1, bytes_of(*args))
 
 
-def _flattened(args: Sequence[Any]) -> list[Any]:
+def flattened(args: Sequence[Any]) -> list[Any]:
     return [item for x in args for item in (x if isinstance(x, (list, tuple)) else (x,))]
 
 

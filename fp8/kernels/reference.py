@@ -51,6 +51,11 @@ def raise_to_amax(amax: Tensor | None, x: Tensor) -> None:
         amax.copy_(torch.maximum(amax, finite_magnitude(x).max()))
 
 
+def band_sums(x: Tensor, height: int) -> Tensor:
+    """The column sums of each `height` rows."""
+    return F.pad(x, (0, 0, 0, -len(x) % height)).unflatten(0, (-1, height)).sum(1)
+
+
 def logical_index(like: Tensor, first: int, full_cols: int) -> Tensor:
     rows, cols = (torch.arange(size, device=like.device) for size in like.shape)
     return first + rows[:, None] * full_cols + cols

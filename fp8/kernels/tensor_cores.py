@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count
+from fp8.target import Target
 
 _ALIGNMENT = 16  # of n and k, and of pointers in bytes
 # cuBLAS reads 128x128 scales in rows of a multiple of four, while torch insists on rows without gaps.
@@ -20,6 +21,14 @@ def _release(version: str | None) -> tuple[int, ...]:
 
 TORCH_RELEASE = _release(torch.__version__)
 CUDA_RELEASE = _release(torch.version.cuda)
+
+
+def target_of(device: torch.device | str) -> Target:
+    device = torch.device(device)
+    if device.type != "cuda":
+        return Target()
+    capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -59,8 +68,9 @@ def scaled_mm(
     bias: Tensor | None,
     fast_accumulate: bool,
     capability: tuple[int, int],
+    out: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b.T + bias` for [m, k] and [n, k] operands, none of them empty."""
+    """`a @ b.T + bias` for [m, k] and [n, k] operands, none of them empty. It is in `out`, if that was of use."""
     (m, k), n = a.data.shape, b.data.shape[0]
     blockwise = a.block_cols == SEGMENT
     rowwise = a.block_rows == 1 and not blockwise
@@ -86,6 +96,14 @@ def scaled_mm(
     fused_bias = None
     if bias is not None and bias.dtype == out_dtype and out_dtype != torch.float32 and not blockwise:
         fused_bias, bias = _padded(bias.contiguous().view(1, n), 1, padded_n, 0.0).view(-1), None
+    into = {}
+    if (
+        out is not None
+        and out.shape == (len(left), padded_n)
+        and out.is_contiguous()
+        and _aligned(out) is out
+    ):
+        into = {"out": out}
     product = torch._scaled_mm(
         left,
         right.t(),
@@ -94,6 +112,7 @@ def scaled_mm(
         bias=fused_bias,
         out_dtype=out_dtype,
         use_fast_accum=fast_accumulate and not blockwise,
+        **into,
     )
     return _finish(product, m, n, bias, out_dtype)
 

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fp8.formats import E4M3
 from fp8.kernels.fields import DTYPES, Field, matrix, readable
-from fp8.kernels.launch import Kernel
+from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import Operand
 from fp8.kernels.reference import logical_index, raise_to_amax, values
 from fp8.kernels.rounding import random_bits, round_stochastic
+
+_SLOTS_PER_LAUNCH = 24  # AdamBatch in csrc/cuda/adamw.cu
 
 
 class AdamState(NamedTuple):
@@ -94,6 +96,11 @@ def _sqrt(x: Tensor) -> Tensor:
     return x.double().sqrt().float()
 
 
+def _cost(*args: Any) -> Cost:
+    updated = bytes_of(args[0], *args[5:7])  # which are both read and written
+    return Cost(-(-len(args[0]) // _SLOTS_PER_LAUNCH), bytes_of(*args) + updated)
+
+
 # Takes a list for each field of `AdamState`, and then the `AdamConstants`.
 adamw = Kernel(
     "adamw",
@@ -102,5 +109,6 @@ adamw = Kernel(
     "int[] key, int[] first_index, int[] full_cols, float[] decay, float[] constants",
     layout=_layout,
     reference=_reference,
+    cost=_cost,
     per_call=True,
 )

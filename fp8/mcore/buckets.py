@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, zip_longest
 
+import torch
+from torch import Tensor
+
 from fp8.comm.codec import VALUES_PER_SCALE, round_up
 from fp8.optim.parameter_state import ParameterState
 
@@ -51,6 +54,24 @@ class Bucket:
         self.pieces = pieces
         self.states = list(dict.fromkeys(piece.state for part in pieces for piece in part))
         self.length = max(part[-1].end for part in pieces if part)
+
+    def staged_gradients(self) -> Tensor:
+        """[ranks, length], with zeros between the pieces, by one concatenation."""
+        gaps = [_gaps(part, self.length) for part in self.pieces]
+        like = self.states[0].param
+        zeros = torch.zeros(max(map(max, gaps)), dtype=like.grad_precision, device=like.device)
+        parts = []
+        for pieces, (first, *after) in zip(self.pieces, gaps, strict=True):
+            parts += [zeros[:first]] if first else []
+            for piece, gap in zip(pieces, after, strict=True):
+                parts += [piece.state.read_grad(piece.rows).view(-1), *([zeros[:gap]] if gap else [])]
+        return torch.cat(parts).view(len(self.pieces), self.length)
+
+
+def _gaps(pieces: Sequence[Piece], length: int) -> list[int]:
+    """The unused elements before the first piece, and after each."""
+    starts, stops = [*(piece.offset for piece in pieces), length], [0, *(piece.span.stop for piece in pieces)]
+    return [start - stop for start, stop in zip(starts, stops, strict=True)]
 
 
 def plan_buckets(shards: dict[ParameterState, list[range]], ranks: int, bucket_size: int) -> list[Bucket]:

@@ -12,51 +12,60 @@ import torch
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import random
 
-_CPU = torch.device("cpu")
+_enabled = False
 
 
 def enable_cpu_ranks() -> None:
     """Call before building a model. Calling it again does nothing."""
-    if torch.cuda.current_device is _current_device:
+    global _enabled
+    if _enabled:
         return
     if torch.cuda.is_initialized():
         raise RuntimeError("this process already uses a GPU, so it cannot also be a CPU rank")
+    for owner, name, replacement in cuda_replacements(torch.device("cpu")):
+        setattr(owner, name, replacement)
+    _enabled = True
+
+
+def cuda_replacements(device: torch.device) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """The attributes to set, and their values, for Megatron to take `device` for its GPU."""
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
-        (torch.cuda, "current_device", _current_device),
+        (torch.cuda, "current_device", lambda: device),
         (torch.cuda, "synchronize", lambda device=None: None),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
-        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        (
+            torch.Tensor,
+            "cuda",
+            lambda tensor, *args, **kwargs: tensor if tensor.is_meta else tensor.to(device),
+        ),
         # Dropout draws from the CPU's generator here, so that is the one Megatron's tracker must swap.
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", _get_rng_state),
         (random, "_get_cuda_rng_state", _get_rng_state),
         (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
-        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+        *((torch, name, _making_on(device, getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
     ]
     if hasattr(RotaryEmbedding, "_get_cached_emb"):  # 0.21 keys this cache by a CUDA device
         replacements.append(
             (RotaryEmbedding, "_get_cached_emb", lambda rope, *args: rope._get_emb_and_scale(*args[:2]))
         )
-    for owner, name, replacement in replacements:
-        setattr(owner, name, replacement)
-    logging.getLogger(random.__name__).addFilter(
-        lambda record: "CPU RNG state changed" not in record.getMessage()
-    )
+    logging.getLogger(random.__name__).addFilter(_is_news)
+    return replacements
 
 
-def _current_device() -> torch.device:
-    return _CPU
+def _is_news(record: logging.LogRecord) -> bool:
+    return "CPU RNG state changed" not in record.getMessage()
 
 
 def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _making_on(device: torch.device, factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
         if kwargs.get("device") == "cuda":
-            kwargs["device"] = _CPU
+            kwargs["device"] = device
         return factory(*args, **kwargs)
 
     return make

@@ -1,42 +1,105 @@
-"""A transformer layer whose norms and activation are computed inside the casts that follow them.
+"""A transformer layer that runs as two autograd functions, one on each side of core attention.
 
-Their 16-bit results, and the activation's gradient, are then never written or read. The layer keeps Megatron's
-modules and parameter names: the norms stay where they are, and hand their work to the next linear.
+Its norms and its activation are computed inside the casts that follow them, so their 16-bit results are never
+written. The layer keeps Megatron's modules and parameter names, and for anything unusual Megatron's forward pass.
 """
 
 import functools
 from typing import Any
 
 import torch
+from megatron.core import tensor_parallel
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from fp8.cast import normalized
-from fp8.kernels.producers import Produced, Production
-from fp8.mcore.linear_passes import Pass
-from fp8.mcore.saving import as_rows, like_batch, save, saved
+from fp8.kernels.heads import rotary_table
+from fp8.kernels.producers import Production
+from fp8.mcore.fused_passes import AfterAttention, BeforeAttention, LayerPass, NormPass
 
 tanh_gelu = functools.partial(nn.functional.gelu, approximate="tanh")
 
+# Fields of a config that, where set, change a layer in ways that only Megatron's forward pass knows.
+_UNFUSED_OPTIONS = (
+    "activation_func_clamp_value",
+    "glu_linear_offset",
+    "fp32_residual_connection",
+    "attention_output_gate",
+    "qk_layernorm",
+    "qk_l2_norm",
+    "rotary_interleaved",
+    "yarn_rotary_scaling_factor",
+    "cpu_offloading",
+    "fine_grained_activation_offloading",
+)
+
 
 class FusedLayer(TransformerLayer):
-    """For a spec of this package's norms and FP8 linears. An activation that no kernel has is left unfused."""
+    """For a spec of this package's norms and FP8 linears.
+
+    Hooks on its parts need those parts to be called, so while there are any it runs unfused.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.input_layernorm.forward = _unchanged
-        qkv = self.self_attention.linear_qkv
-        qkv.forward = functools.partial(_normed_linear, self.input_layernorm, qkv)
-        if (activation := _production(self.config)) is not None:
-            self.pre_mlp_layernorm.forward = _unchanged
-            self.mlp.forward = functools.partial(_normed_mlp, self.pre_mlp_layernorm, self.mlp, activation)
+        config = self.config
+        self.graphs: Any = None  # a `LayerGraphs` may put itself here
+        self.production = _production(config) if _can_fuse(config) else None
+        self._rotates = not (config.no_rope_freq and config.no_rope_freq[self.layer_number - 1])
+        core = self.self_attention.core_attention
+        self._skipped = tuple(module for module in self.modules() if module not in (self, core))
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        angles = kwargs.get("rotary_pos_emb")
+        fused = self.production is not None and not args and (angles is None or isinstance(angles, Tensor))
+        for name, value in kwargs.items():
+            fused &= value is None or name == "rotary_pos_emb"
+        for module in self._skipped:
+            fused &= not (module._forward_hooks or module._forward_pre_hooks)
+            fused &= not (module._backward_hooks or module._backward_pre_hooks)
+        if self.graphs is not None and self.graphs.next_micro_batch() and fused and attention_mask is None:
+            return self.graphs.run(
+                functools.partial(self._fused, mask=None, angles=angles), hidden_states
+            ), None
+        if fused:
+            return self._fused(hidden_states, attention_mask, angles), None
+        return super().forward(hidden_states, attention_mask, *args, **kwargs)
+
+    def _fused(self, x: Tensor, mask: Tensor | None, angles: Tensor | None) -> Tensor:
+        attention, mlp, training = self.self_attention, self.mlp, self.training
+        projection, fc2, core = attention.linear_proj, mlp.linear_fc2, attention.core_attention
+        first, second = self.input_layernorm, self.pre_mlp_layernorm
+        layer = LayerPass(
+            first_norm=NormPass(first.weight, first.bias, first.eps),
+            qkv=attention.linear_qkv.new_pass(),
+            projection=projection.new_pass(),
+            second_norm=NormPass(second.weight, second.bias, second.eps),
+            fc1=mlp.linear_fc1.new_pass(),
+            fc2=fc2.new_pass(),
+            heads=attention.num_attention_heads_per_partition,
+            groups=attention.num_query_groups_per_partition,
+            table=_table(angles) if angles is not None and self._rotates else None,
+            activation=self.production,
+            dropout=self.hidden_dropout if training else 0.0,
+            rebuild_context=projection.rebuild_input,
+            rebuild_activation=fc2.rebuild_input,
+        )
+        residual, *heads = BeforeAttention.apply(layer, x, *layer.parameters_before())
+        if attention.checkpoint_core_attention and training:
+            context = tensor_parallel.checkpoint(core, False, *heads, mask)
+        else:
+            context = core(*heads, mask)
+        return AfterAttention.apply(layer, residual, context, *layer.parameters_after())
+
+
+def _can_fuse(config: TransformerConfig) -> bool:
+    recomputed = set(config.recompute_modules or ()) if config.recompute_granularity == "selective" else set()
+    return recomputed <= {"core_attn"} and not any(getattr(config, name, None) for name in _UNFUSED_OPTIONS)
 
 
 def _production(config: TransformerConfig) -> Production | None:
-    if config.activation_func_clamp_value is not None or config.glu_linear_offset:
-        return None
     function = config.activation_func
     if config.gated_linear_unit:
         return Production.SWIGLU if function is nn.functional.silu else None
@@ -45,79 +108,8 @@ def _production(config: TransformerConfig) -> Production | None:
     return Production.GELU if function is nn.functional.gelu else None
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
-
-
-def _normed_linear(norm: Any, linear: Any, x: Tensor) -> tuple[Tensor, None]:
-    return _NormedLinear.apply(
-        x, norm.weight, norm.bias, linear.weight, linear.bias, norm.eps, linear.new_pass()
-    ), None
-
-
-def _normed_mlp(
-    norm: Any, mlp: Any, activation: Production, x: Tensor, **unused: Any
-) -> tuple[Tensor, Tensor | None]:
-    fc1, fc2 = mlp.linear_fc1, mlp.linear_fc2
-    options = (norm.eps, activation, fc2.rebuild_input, fc1.new_pass(), fc2.new_pass())
-    return _NormedMLP.apply(x, norm.weight, norm.bias, fc1.weight, fc1.bias, fc2.weight, options), fc2.bias
-
-
-class _NormedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gain: Tensor, shift: Any, weight: Tensor, bias: Any, eps: float, column: Pass
-    ) -> Tensor:
-        normed = normalized(as_rows(x), gain, shift, eps)
-        y, kept = column.column_forward(normed, bias)
-        ctx.column, ctx.eps = column, eps
-        save(ctx, kept, x, gain, shift, normed.mean, normed.rstd)
-        return like_batch(y, x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        kept, *norm = saved(ctx)
-        d_normed, dw, db = ctx.column.column_backward(as_rows(dy), kept, ctx.needs_input_grad[4])
-        return *_norm_backward(d_normed, ctx.eps, *norm), dw, db, None, None
-
-
-class _NormedMLP(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gain: Tensor, shift: Any, w1: Tensor, b1: Any, w2: Tensor, options: Any
-    ) -> Tensor:
-        ctx.options = eps, activation, rebuild, column, row = options
-        normed = normalized(as_rows(x), gain, shift, eps)
-        hidden, kept1 = column.column_forward(normed, None)
-        y, kept2 = row.row_forward(Produced(activation, hidden, b1), rebuild)
-        save(ctx, kept1, kept2, hidden, b1, x, gain, shift, normed.mean, normed.rstd)
-        return like_batch(y, x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        eps, activation, rebuild, column, row = ctx.options
-        kept1, kept2, hidden, b1, *norm = saved(ctx)
-        activated = Produced(activation, hidden, b1)
-        d_activated, dw2 = row.row_backward(as_rows(dy), kept2, activated if rebuild else None)
-        d_hidden = Produced(activation, hidden, b1, upstream=d_activated)
-        d_normed, dw1, db1 = column.column_backward(d_hidden, kept1, ctx.needs_input_grad[4])
-        return *_norm_backward(d_normed, eps, *norm), dw1, db1, dw2, None
-
-
-def _norm_backward(
-    dy: Tensor, eps: float, x: Tensor, gain: Tensor, shift: Tensor | None, mean: Tensor, rstd: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    dy = dy.view(x.shape)
-    if shift is None:  # RMSNorm has no backward operator that all supported versions of torch share
-        with torch.enable_grad():
-            x, gain = x.detach().requires_grad_(), gain.detach().requires_grad_()
-            dx, d_gain = torch.autograd.grad(nn.functional.rms_norm(x, gain.shape, gain, eps), (x, gain), dy)
-        return dx, d_gain, None
-    if not x.is_cuda:  # the CPU's kernel wants the statistics and the parameters in one type
-        gain, shift = gain.float(), shift.float()
-    mean, rstd = (statistic.view(*x.shape[:-1], 1) for statistic in (mean, rstd))
-    return torch.ops.aten.native_layer_norm_backward(
-        dy, x.contiguous(), gain.shape, mean, rstd, gain, shift, [True] * 3
-    )
+@functools.lru_cache(maxsize=4)
+def _table(angles: Tensor) -> Tensor:
+    """Megatron hands all layers, and all micro-batches of one length, the same tensor."""
+    with torch.no_grad():
+        return rotary_table(angles)

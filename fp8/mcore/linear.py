@@ -15,14 +15,19 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fp8.comm import Link
+from fp8.kernels.residual import add_residual
 from fp8.matmuls import FP8Matmuls, PlainMatmuls
 from fp8.mcore.linear_passes import Pass
 from fp8.mcore.saving import as_rows, like_batch, save, saved
 from fp8.recipes import Recipe
+from fp8.target import Target
 
 
 class ParallelLinear(nn.Module):
-    """What the two layers share. Without a `recipe` the GEMMs are not FP8; the links choose for themselves."""
+    """What the two layers share. Without a `recipe` the GEMMs are not FP8; the links choose for themselves.
+
+    `cache_weights` is for those GEMMs: it keeps a weight of another dtype converted for the length of a step.
+    """
 
     split_dim: int
 
@@ -37,6 +42,8 @@ class ParallelLinear(nn.Module):
         gather: Link,
         reduce: Link,
         rebuild_input: bool = False,
+        target: Target | None = None,
+        cache_weights: bool = True,
         bias: bool = True,
         skip_bias_add: bool = False,
         stride: int = 1,
@@ -53,7 +60,11 @@ class ParallelLinear(nn.Module):
         self.gather, self.reduce, self.gather_output = gather, reduce, False
         self.sequence_parallel = config.sequence_parallel and gather.size > 1
         self.rebuild_input = rebuild_input and recipe is not None
-        self.matmuls: Any = PlainMatmuls() if recipe is None else FP8Matmuls(recipe)
+        self.matmuls: Any = (
+            PlainMatmuls(target, cache_weights)
+            if recipe is None
+            else FP8Matmuls(recipe, target, exclusive=True)
+        )
         shape = [output_size, input_size]
         shape[self.split_dim] = divide(shape[self.split_dim], gather.size)
         device = None if config.use_cpu_initialization else torch.cuda.current_device()
@@ -74,7 +85,7 @@ class ParallelLinear(nn.Module):
     def new_pass(self, weight: Tensor | None = None) -> Pass:
         links = self.gather, self.reduce, self.sequence_parallel
         weight = self.weight if weight is None else weight
-        return Pass(self.matmuls, *links, weight, self.training, torch.is_grad_enabled())
+        return Pass(self.matmuls, *links, weight, self.training, torch.is_grad_enabled(), self.bias)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> Any:
         axes = {"weight": 0, "bias": 0} if self.split_dim == 0 else {"weight": 1}
@@ -151,7 +162,22 @@ class _Column(torch.autograd.Function):
 class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, rebuild: bool, row: Pass) -> Tensor:
-        y, kept = row.row_forward(as_rows(x), rebuild)
+        y, others, kept = row.row_forward(as_rows(x), rebuild)
+        if others is not None:
+            partial, y = y, torch.empty_like(y)
+            add_residual(
+                partial,
+                others[0],
+                others[1:] if len(others) > 1 else None,
+                None,
+                None,
+                1.0,
+                y,
+                0.0,
+                False,
+                None,
+                None,
+            )
         ctx.row = row
         save(ctx, kept, x if rebuild else None)
         return like_batch(y, x)
@@ -160,5 +186,5 @@ class _Row(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kept, x = saved(ctx)
-        dx, dw = ctx.row.row_backward(as_rows(dy), kept, None if x is None else as_rows(x))
+        dx, dw, _ = ctx.row.row_backward(as_rows(dy), kept, None if x is None else as_rows(x))
         return like_batch(dx, dy), dw, None, None

@@ -1,7 +1,7 @@
 """The links of one rank, on Megatron Core's process groups."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 
 from fp8.comm import Ledger, Link
 from fp8.comm.hosts import find_hosts
+from fp8.kernels.tensor_cores import target_of
 from fp8.target import Target
 
 FP8_LINKS = ("tp", "tp-gather", "pp", "dp")
@@ -28,19 +29,25 @@ class Links:
     tied: Link | None  # the two copies of a tied embedding; None between the first and last stages
     stage: Link  # all ranks of this pipeline stage; never FP8
     world: Link  # never FP8
-    target: Target = field(default_factory=Target)  # what this rank's layers are built for
+    target: Target | None = None  # what this rank's layers are built for, if not the device of their tensors
 
     @classmethod
-    def create(cls, fp8: Collection[str], device: torch.device, target: Target | None = None) -> "Links":
+    def create(
+        cls,
+        fp8: Collection[str],
+        device: torch.device,
+        target: Target | None = None,
+        hosts: Sequence[int] | None = None,
+    ) -> "Links":
         """`fp8` names those of `FP8_LINKS` that carry FP8. Every rank must call it, after `parallel_state` is up.
 
-        `target` is that of `device`, unless a dry run or a start-up check knows better.
+        A dry run gives the `target` and each rank's host; otherwise they are found out.
         """
         if unknown := set(fp8) - set(FP8_LINKS):
             raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(FP8_LINKS)}")
-        target = target or Target.of(device)
+        target = target or target_of(device)
         world: Any = dist.group.WORLD
-        ledger, hosts = Ledger(), find_hosts(world, device)
+        ledger, hosts = Ledger(), hosts or find_hosts(world, device)
 
         def link(group: dist.ProcessGroup, name: str, in_fp8: bool = False) -> Link:
             members = [hosts[rank] for rank in dist.get_process_group_ranks(group)]

@@ -15,12 +15,22 @@ from fp8.comm import Link
 from fp8.mcore.linear import ColumnParallelLinear
 from fp8.mcore.norm import Norm
 from fp8.mcore.vocabulary import Embedding, cross_entropy, sum_over_ranks
+from fp8.recipes import Recipe
+from fp8.target import Target
 
 
 class _Ends:
     """Replaces a Megatron language model's embedding, head and loss."""
 
-    def _attach_ends(self: Any, link: Link, true_vocab_size: int, types: int, head_bias: bool) -> None:
+    def _attach_ends(
+        self: Any,
+        link: Link,
+        true_vocab_size: int,
+        types: int,
+        head_bias: bool,
+        target: Target | None,
+        head_recipe: Recipe | None,
+    ) -> None:
         self.vocab_link, self.true_vocab_size = link, true_vocab_size
         if self.pre_process:
             positions = self.max_sequence_length if self.position_embedding_type == "learned_absolute" else 0
@@ -31,7 +41,8 @@ class _Ends:
                 self.vocab_size,
                 config=self.config,
                 init_method=self.config.init_method,
-                recipe=None,
+                recipe=head_recipe,
+                target=target,
                 gather=link,
                 reduce=link,
                 bias=head_bias,
@@ -42,22 +53,41 @@ class _Ends:
         """Tied copies start equal because they have one name, so there is nothing to send."""
 
     def compute_language_model_loss(self: Any, labels: Tensor, logits: Tensor) -> Tensor:
-        """[b, s] labels and [s, b, vocabulary / TP] logits to [b, s] losses."""
-        return cross_entropy(logits, labels.T, self.vocab_link, self.true_vocab_size).T
+        """[b, s] labels and [s, b, vocabulary / TP] logits to [b, s] losses. Backward overwrites the logits."""
+        return cross_entropy(logits, labels.T, self.vocab_link, self.true_vocab_size, overwrite=True).T
 
 
 class GPTModel(_Ends, gpt_model.GPTModel):
-    """`vocab_size` is the padded size, and `true_vocab_size` the tokenizer's."""
+    """`vocab_size` is the padded size, and `true_vocab_size` the tokenizer's. A `head_recipe` puts the head in FP8."""
 
-    def __init__(self, *, link: Link, true_vocab_size: int, **arguments: Any) -> None:
+    def __init__(
+        self,
+        *,
+        link: Link,
+        true_vocab_size: int,
+        target: Target | None = None,
+        head_recipe: Recipe | None = None,
+        **arguments: Any,
+    ) -> None:
         super().__init__(**arguments)
-        self._attach_ends(link, true_vocab_size, types=0, head_bias=False)
+        self._attach_ends(
+            link, true_vocab_size, types=0, head_bias=False, target=target, head_recipe=head_recipe
+        )
 
 
 class BertModel(_Ends, bert_model.BertModel):
     """As `GPTModel`. With the binary head it has two token types."""
 
-    def __init__(self, *, link: Link, true_vocab_size: int, post_process: bool, **arguments: Any) -> None:
+    def __init__(
+        self,
+        *,
+        link: Link,
+        true_vocab_size: int,
+        post_process: bool,
+        target: Target | None = None,
+        head_recipe: Recipe | None = None,
+        **arguments: Any,
+    ) -> None:
         types = 2 if arguments["add_binary_head"] else 0
         # The base class's last stage has a hard-coded norm that refuses sequence parallelism.
         super().__init__(num_tokentypes=types, post_process=False, **arguments)
@@ -68,7 +98,9 @@ class BertModel(_Ends, bert_model.BertModel):
             self.lm_head = _LMHead(config)
             self.pooler = _Pooler(config, link) if types else None
             self.binary_head = nn.Linear(config.hidden_size, 2, dtype=config.params_dtype) if types else None
-        self._attach_ends(link, true_vocab_size, types, head_bias=True)
+        self._attach_ends(
+            link, true_vocab_size, types, head_bias=True, target=target, head_recipe=head_recipe
+        )
 
     def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
         return "b11s"

@@ -1,7 +1,7 @@
 """All-gathers whose result is the operand of a GEMM.
 
-With FP8 on both the link and the GEMM, each rank casts its shard straight into the message, in the recipe's own
-format, and the GEMM takes what arrives: the values are rounded once, and never exist whole in 16 bits.
+With FP8 on both the link and the GEMM, the ranks agree on a scale, each casts its shard in the recipe's own format,
+and the shards are gathered straight into the operand. The values are rounded once, and never exist whole in 16 bits.
 """
 
 from typing import Any
@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from fp8.comm import Link, Pending
-from fp8.comm.codec import Envelope
-from fp8.comm.pending import Steps
 from fp8.matmuls import FP8Matmuls, Source
 from fp8.scaled_tensor import ScaledTensor
 
@@ -19,36 +17,34 @@ Operand = Tensor | ScaledTensor
 
 
 def gather_operand(
-    matmuls: Any, link: Link, shard: Source, operand: int, record: bool
-) -> tuple[Operand, Operand]:
-    """From this rank's [rows, cols], the whole [size * rows, cols] operand and this rank's part of it."""
-    rows, cols = shard.shape
-    if not (link.fp8 and isinstance(matmuls, FP8Matmuls)):
-        values = shard if isinstance(shard, Tensor) else shard.values().to(shard.dtype)
-        whole = matmuls.cast(link.all_gather(values).wait(), operand, record)
-        if isinstance(whole, Tensor):
-            return whole, values
-        own = whole.rows(link.rank * rows, (link.rank + 1) * rows)
-        return whole, ScaledTensor(own.data.clone(), own.scale.clone(), own.block)
-    envelope = Envelope(rows, cols, matmuls.format(operand), matmuls.recipe.activation_block)
-    message = envelope.new(shard.device)
-    own = matmuls.cast(shard, operand, record, out=envelope.open(message))
-    return envelope.join(link.gather_messages(message).wait()), own
+    matmuls: Any, link: Link, shard: Source, operand: int, record: bool, summed: bool = False
+) -> tuple[Operand, Operand | Pending[Any], Tensor | None]:
+    """Starts turning this rank's [rows, cols] into the whole [size * rows, cols] operand.
+
+    Returns this rank's part of it; the whole, which is still `Pending` if the part can be multiplied meanwhile; and
+    if `summed`, rows that add up to the shard's column sums.
+    """
+    in_fp8 = isinstance(matmuls, FP8Matmuls)
+    if in_fp8 and link.fp8:
+        sums = matmuls.new_sums(shard) if summed else None
+        own = matmuls.cast(shard, operand, record, partial_sums=sums, agree=link.raise_to_largest)
+        return own, link.gather_scaled(own), sums
+    values = shard if isinstance(shard, Tensor) else shard.values().to(shard.dtype)
+    arriving = link.all_gather(values)
+    sums = values.sum(0, keepdim=True, dtype=torch.float32) if summed else None
+    if not in_fp8:
+        return values, arriving.wait() if link.fp8 else arriving, sums
+    whole = matmuls.cast(arriving.wait(), operand, record)
+    own = whole.rows(link.rank * len(values), (link.rank + 1) * len(values))
+    return ScaledTensor(own.data.clone(), own.scale.clone(), own.block), whole, sums
 
 
 def gather_again(link: Link, own: Operand, dtype: torch.dtype) -> Pending[Any]:
     """Starts rebuilding the whole from the part that `gather_operand` returned."""
     if isinstance(own, Tensor):
         return link.all_gather(own)
-    if not link.fp8:
-        return link.all_gather(own.dequantize(dtype))
-    envelope = Envelope(own.shape[0], own.shape[1], own.format, own.block)
-    message = envelope.new(own.data.device)
-    packed = envelope.open(message)
-    packed.data.view(torch.uint8).copy_(own.data.view(torch.uint8))
-    packed.scale.copy_(own.scale)
+    return link.gather_scaled(own) if link.fp8 else link.all_gather(own.dequantize(dtype))
 
-    def steps() -> Steps[ScaledTensor]:
-        return envelope.join((yield from link.gather_messages(message).steps()))
 
-    return Pending(steps())
+def rows_of(x: Operand, start: int, stop: int) -> Operand:
+    return x[start:stop] if isinstance(x, Tensor) else x.rows(start, stop)

@@ -18,6 +18,7 @@ from fp8.mcore.reducer import GradientReducer
 from fp8.mcore.weight_gather import WeightGather
 from fp8.optim import StateBlock
 from fp8.optim.parameter_state import ParameterState
+from fp8.weights import WeightCache
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class DistributedAdamW:
         self.matmuls = fp8_matmuls(chunks)
         histories = ((name, matmuls.history(device)) for name, matmuls in self.matmuls.items())
         self.histories = {name: history for name, history in histories if history is not None}
+        for history in self.histories.values():
+            history.shared = True
         self._key: tuple[int, ...] = ()
 
     def begin_step(self, seed: int, iteration: int) -> None:
@@ -143,8 +146,8 @@ class DistributedAdamW:
 
     @property
     def weight_cache_bytes(self) -> int:
-        """The FP8 casts of the weights now held, which live from a step's first micro-batch to its update."""
-        return sum(matmuls.cached_bytes for matmuls in self.matmuls.values())
+        """The casts of the weights now held, which live from a step's first micro-batch to its update."""
+        return sum(cache.cached_bytes for cache in self._weight_caches())
 
     def _allocate(
         self, chunks: Sequence[nn.Module], precision: StatePrecision
@@ -198,6 +201,9 @@ class DistributedAdamW:
     def _is_tied(self, state: ParameterState) -> bool:
         return self._tied and state.placement.name == EMBEDDING
 
+    def _weight_caches(self) -> list[WeightCache]:
+        return [cache for state in self.states for cache in state.param.fp8_users]
+
     def _weight_amaxes(self) -> list[Tensor]:
         return [state.amax for state in self.states if state.amax is not None]
 
@@ -211,8 +217,8 @@ class DistributedAdamW:
             )
         for state in self.states:
             state.cast_weight()
-        for matmuls in self.matmuls.values():
-            matmuls.drop_casts()
+        for cache in self._weight_caches():
+            cache.drop_casts()
         self._gather.start()
         if wait:
             self._gather.finish()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fp8.comm import Link, Pending
-from fp8.comm.pending import Steps
 from fp8.mcore.buckets import Bucket
 from fp8.mcore.links import Links
 from fp8.optim.parameter_state import ParameterState
@@ -46,7 +45,7 @@ class GradientReducer:
         for bucket in self._buckets:
             for state in bucket.states:
                 self._buckets_of[state].append(bucket)
-        self._in_flight: deque[Pending[None]] = deque()
+        self._in_flight: deque[tuple[Bucket, Pending[Tensor]]] = deque()
         self.begin_step(())
         for state in states:
             state.param.accumulate_grad = functools.partial(self._accumulate, state)
@@ -78,7 +77,7 @@ class GradientReducer:
         for bucket in reversed(list(self._waiting)):
             self._launch(bucket)
         while self._in_flight:
-            self._in_flight.popleft().wait()
+            self._finish_oldest()
         links = self._links
         vectors = [state for state in self._states if state.param.dim() == 1]
         self._sum_vectors(vectors, links.dp, 1 / links.dp.size)
@@ -110,30 +109,40 @@ class GradientReducer:
     def _arrived(self, state: ParameterState) -> None:
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied:
+            if self._buckets_of[state]:
+                self._hasten()
             for bucket in self._buckets_of[state]:
                 self._waiting[bucket].discard(state)
                 if not self._waiting[bucket]:
                     self._launch(bucket)
 
+    def _hasten(self) -> None:
+        """Starts the hop between hosts of the reductions that have summed within each, so that compute hides it."""
+        for _, reduction in self._in_flight:
+            reduction.hasten()
+
     def _launch(self, bucket: Bucket) -> None:
         del self._waiting[bucket]
+        self._hasten()
         if len(self._in_flight) == BUCKETS_IN_FLIGHT:
-            self._in_flight.popleft().wait()
-        self._in_flight.append(Pending(self._reduce(bucket)))
-
-    def _reduce(self, bucket: Bucket) -> Steps[None]:
-        link, like = self._links.dp, bucket.states[0].param
-        staged = torch.zeros(link.size, bucket.length, dtype=like.grad_precision, device=like.device)
-        for part, pieces in zip(staged, bucket.pieces, strict=True):
-            for piece in pieces:
-                part[piece.span] = piece.state.read_grad(piece.rows).view(-1)
+            self._finish_oldest()
+        link = self._links.dp
         reduce = link.reduce_scatter if self._sharded else link.all_reduce
-        means = yield from reduce(staged, 1 / link.size).steps()
-        for part, pieces in zip(
-            means, [bucket.pieces[link.rank]] if self._sharded else bucket.pieces, strict=True
-        ):
+        self._in_flight.append((bucket, reduce(bucket.staged_gradients(), 1 / link.size)))
+
+    def _finish_oldest(self) -> None:
+        bucket, reduction = self._in_flight.popleft()
+        parts = [bucket.pieces[self._links.dp.rank]] if self._sharded else bucket.pieces
+        targets, means = [], []
+        for part, pieces in zip(reduction.wait(), parts, strict=True):
             for piece in pieces:
-                piece.state.write_grad(piece.rows, part[piece.span], self._key)
+                if isinstance(piece.state.grad, Tensor):
+                    targets.append(piece.state.read_grad(piece.rows).view(-1))
+                    means.append(part[piece.span])
+                else:
+                    piece.state.write_grad(piece.rows, part[piece.span], self._key)
+        if targets:
+            torch._foreach_copy_(targets, means)
 
     @staticmethod
     def _sum_vectors(states: Sequence[ParameterState], link: Link, multiplier: float) -> None:

@@ -20,10 +20,11 @@ from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
     get_transformer_layer_offset,
 )
+from torch import nn
 
 from fp8.mcore.attention import Attention
 from fp8.mcore.fused import FusedLayer
-from fp8.mcore.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
+from fp8.mcore.linear import ColumnParallelLinear, RowParallelLinear
 from fp8.mcore.links import Links
 from fp8.mcore.norm import Norm
 from fp8.recipes import Recipe, as_recipe
@@ -39,13 +40,14 @@ def block_spec(
     in_fp8: Callable[[int], bool] = lambda layer: True,
     fused: bool = True,
     rebuild_inputs: bool = False,
+    cache_weights: bool = True,
 ) -> ModuleSpec:
     """The `transformer_layer_spec` of this rank's layers and final norm. Leave `config.fp8` unset.
 
     `in_fp8` says whether a layer, counted from 0 in the whole model, has FP8 GEMMs. With no recipe none has.
     In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
     casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
-    where attention keeps that input anyway.
+    where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
     """
     if config.fp8:
         raise ValueError(
@@ -54,22 +56,34 @@ def block_spec(
     first = get_transformer_layer_offset(config, vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
     rebuild = (rebuild_inputs or config.recompute_granularity != "selective", rebuild_inputs)
-    specs = [_layer_spec(links, recipe if in_fp8(n) else None, causal, fused, rebuild) for n in layers]
+    options = (causal, fused, rebuild, cache_weights)
+    specs = [_layer_spec(links, recipe if in_fp8(n) else None, *options) for n in layers]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
 
 def _layer_spec(
-    links: Links, recipe: Recipe | str | None, causal: bool, fused: bool, rebuild: tuple[bool, bool]
+    links: Links,
+    recipe: Recipe | str | None,
+    causal: bool,
+    fused: bool,
+    rebuild: tuple[bool, bool],
+    cache_weights: bool,
 ) -> ModuleSpec:
     recipe = None if recipe is None else as_recipe(recipe)
-    shared = {"recipe": recipe, "gather": links.tp_gather, "reduce": links.tp_reduce}
+    shared = {
+        "recipe": recipe,
+        "gather": links.tp_gather,
+        "reduce": links.tp_reduce,
+        "target": links.target,
+        "cache_weights": cache_weights,
+    }
     column = _builder(ColumnParallelLinear, **shared)
     projection, fc2 = (_builder(RowParallelLinear, **shared, rebuild_input=again) for again in rebuild)
     attention = ModuleSpec(
         module=SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
         submodules=SelfAttentionSubmodules(
-            linear_qkv=column, core_attention=Attention, linear_proj=projection
+            linear_qkv=column, core_attention=_builder(Attention, target=links.target), linear_proj=projection
         ),
     )
     mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=fc2)
@@ -94,6 +108,6 @@ def _layer_spec(
     )
 
 
-def _builder(kind: type[ParallelLinear], **options: Any) -> type:
+def _builder(kind: type[nn.Module], **options: Any) -> type:
     """A class, because Megatron Core 0.16 builds nothing else from a spec."""
     return type(kind.__name__, (kind,), {"__init__": functools.partialmethod(kind.__init__, **options)})

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fp8.comm import Link
+from fp8.kernels.vocabulary import add_rows, softmax_gradient, softmax_statistics
 
 
 class Embedding(nn.Module):
@@ -31,7 +32,7 @@ class Embedding(nn.Module):
 
         def table(rows: int) -> nn.Embedding:
             weight = torch.empty(rows, config.hidden_size, dtype=config.params_dtype)
-            return nn.Embedding.from_pretrained(weight, freeze=False)
+            return _Table.from_pretrained(weight, freeze=False)
 
         self.word_embeddings = table(padded_vocab // link.size)
         set_tensor_model_parallel_attributes(self.word_embeddings.weight, True, 0, 1)
@@ -46,9 +47,11 @@ class Embedding(nn.Module):
         """[b, s] ids to [s, b, h], or to this rank's part of s under sequence parallelism."""
         rows = self.word_embeddings.num_embeddings
         local = input_ids.T - self.link.rank * rows
-        x = self.word_embeddings(local.clamp(0, rows - 1))
-        if self.link.size > 1:
-            x = x.masked_fill(((local < 0) | (local >= rows))[..., None], 0)
+        if self.link.size == 1:
+            x = self.word_embeddings(local.clamp(0, rows - 1))
+        else:
+            # Other ranks' tokens are spread over the rows: backward sums each row's zeros one after the other.
+            x = self.word_embeddings(local % rows).masked_fill(((local < 0) | (local >= rows))[..., None], 0)
             x = sum_over_ranks(x, self.link, scatter=self.sequence_parallel)
         first = self.link.rank * len(x) if self.sequence_parallel else 0
         for table, ids in (
@@ -68,9 +71,41 @@ def sum_over_ranks(x: Tensor, link: Link, scatter: bool = False) -> Tensor:
     return _Sum.apply(x, link, scatter)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, link: Link, vocab_size: int) -> Tensor:
-    """The FP32 loss of each token, from this rank's [..., padded vocabulary / TP] logits."""
-    return _CrossEntropy.apply(logits, labels, link, vocab_size)
+def cross_entropy(
+    logits: Tensor, labels: Tensor, link: Link, vocab_size: int, overwrite: bool = False
+) -> Tensor:
+    """The FP32 loss of each token, from this rank's [..., padded vocabulary / TP] logits.
+
+    With `overwrite`, backward writes their gradient over the logits.
+    """
+    return _CrossEntropy.apply(logits, labels, link, vocab_size, overwrite)
+
+
+class _Table(nn.Embedding):
+    """Its gradient touches only the rows that were used, and sums each row's in FP32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _LookUp.apply(self.weight, input)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
+        ctx.weight = weight  # the object itself, with the attributes through which an optimizer holds it
+        ctx.save_for_backward(ids)
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
+        def add(total: Tensor, overwrite: bool) -> None:
+            add_rows(total.zero_() if overwrite else total, *ctx.saved_tensors, dy)
+
+        if hasattr(ctx.weight, "accumulate_with"):
+            ctx.weight.accumulate_with(add)
+            return None, None
+        add(gradient := dy.new_empty(ctx.weight.shape), overwrite=True)
+        return gradient, None
 
 
 class _Sum(torch.autograd.Function):
@@ -86,24 +121,28 @@ class _Sum(torch.autograd.Function):
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """Reads the logits once in each direction."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, link: Link, vocab_size: int) -> Tensor:
-        columns = logits.shape[-1]
-        first = link.rank * columns
-        scores = logits.to(torch.float32, copy=True)
-        scores[..., max(vocab_size - first, 0) :] = -torch.inf
-        scores -= link.all_reduce_exact(scores.amax(dim=-1, keepdim=True), dist.ReduceOp.MAX)
-        local = labels[..., None] - first
-        here, index = (local >= 0) & (local < columns), local.clamp(0, columns - 1)
-        target = scores.gather(-1, index).where(here, 0)
-        target, total = link.all_reduce_exact(torch.stack([target, scores.exp_().sum(dim=-1, keepdim=True)]))
-        # The gradient is softmax - one-hot. Taking the difference now lets it be kept in the logits' own type.
-        gradient = scores.div_(total).scatter_add_(-1, index, -here.float())
-        ctx.save_for_backward(gradient.to(logits.dtype))
-        return (total.log() - target)[..., 0].detach()
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, link: Link, vocab_size: int, overwrite: bool
+    ) -> Tensor:
+        first, labels = link.rank * logits.shape[-1], labels.long().contiguous()
+        ctx.overwrite, ctx.tokens = overwrite, (first, min(max(vocab_size - first, 0), logits.shape[-1]))
+        peak = logits.new_empty(labels.shape, dtype=torch.float32)
+        total, target = sums = peak.new_empty(2, *labels.shape)
+        softmax_statistics(logits, labels, *ctx.tokens, peak, total, target)
+        if link.size > 1:
+            own, peak = peak, link.all_reduce_exact(peak.clone(), dist.ReduceOp.MAX)
+            total *= own.sub_(peak).exp_()
+            link.all_reduce_exact(sums)
+        ctx.save_for_backward(logits, labels, peak, total)
+        return total.log() - (target - peak)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        (gradient,) = ctx.saved_tensors
-        return torch.mul(gradient, dy[..., None], out=torch.empty_like(gradient)), None, None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        logits, labels, peak, total = ctx.saved_tensors
+        gradient = logits.detach() if ctx.overwrite else torch.empty_like(logits)
+        softmax_gradient(logits, labels, *ctx.tokens, peak, total, dy, gradient)
+        return gradient, None, None, None, None

@@ -36,12 +36,13 @@ class WeightGather:
 
     def wait_before_use(self, model: nn.Module) -> None:
         """Makes each module wait for its own weights, so that the gather can overlap the forward pass."""
-        for module in model.modules():
-            # A layer may use its children's weights without calling them.
-            params = module.parameters(recurse=isinstance(module, TransformerLayer))
-            needed = [self._last_bucket.get(id(param), -1) for param in params]
-            if (last := max(needed, default=-1)) >= 0:
-                module.register_forward_pre_hook(functools.partial(self._before_forward, last))
+        # A layer waits for all of its weights, since it may use its children's without calling them.
+        is_layer = isinstance(model, TransformerLayer)
+        needed = [self._last_bucket.get(id(param), -1) for param in model.parameters(recurse=is_layer)]
+        if (last := max(needed, default=-1)) >= 0:
+            model.register_forward_pre_hook(functools.partial(self._before_forward, last))
+        for child in () if is_layer else model.children():
+            self.wait_before_use(child)
 
     def start(self) -> None:
         self.finish()
@@ -70,6 +71,9 @@ class WeightGather:
         messages = yield from self._link.gather_messages(
             torch.cat([*views[self._link.rank], padding])
         ).steps()
-        for rank, part in enumerate(views):
-            if part and rank != self._link.rank:
-                torch._foreach_copy_(part, messages[rank, : sum(sizes[rank])].split(sizes[rank]))
+        others = [rank for rank, part in enumerate(views) if part and rank != self._link.rank]
+        if others:
+            torch._foreach_copy_(
+                [view for rank in others for view in views[rank]],
+                [part for rank in others for part in messages[rank, : sum(sizes[rank])].split(sizes[rank])],
+            )

@@ -134,7 +134,7 @@ class Console:
             "absent": f"{self._wide()}, because this GPU has no FP8 tensor cores",
             "native": f"{fp8}, native on tensor cores{spared}",
             "emulated": f"{fp8}, emulated: FP8 operands, multiplied in FP32{spared}",
-        }[gemm_mode(precision, self._rank.device)]
+        }[gemm_mode(precision, self._rank.target)]
 
     def _links(self) -> str:
         links, wide = self._rank.links, self._wide()

@@ -10,6 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from fp8.mcore import P2PCommunicator
+from fp8.mcore.graphs import CudaRecorder, StepGraphs
 from fp8.mcore.optimizer import Update
 from fp8.optim import StateBlock
 from fp8.optim.keys import key_of
@@ -22,17 +23,21 @@ from megatron.trainer.models import build_chunks, build_optimizer
 from megatron.trainer.progress import Progress
 from megatron.trainer.ranks import Rank
 
+_META = torch.device("meta")
+
 
 class Engine:
-    """Starts with the initial weights of `--seed`. Every rank calls every method, in the same order."""
+    """Starts with the initial weights of `--seed`. Every rank calls every method, in the same order.
 
-    def __init__(self, config: RunConfig, rank: Rank, vocab_size: int) -> None:
+    Without `draw_weights`, and on the meta device, the masters are left for the caller to write.
+    """
+
+    def __init__(self, config: RunConfig, rank: Rank, vocab_size: int, draw_weights: bool = True) -> None:
         self.config, self.rank, self.vocab_size = config, rank, vocab_size
         links, device = rank.links, rank.device
-        outline = build_optimizer(
-            config, build_chunks(config, links, vocab_size, device), links, torch.device("meta")
-        )
-        check_state_fits(outline.state_bytes, config, rank)
+        if device != _META:
+            outline = build_optimizer(config, build_chunks(config, links, vocab_size, device), links, _META)
+            check_state_fits(outline.state_bytes, config, rank)
         self.chunks = build_chunks(config, links, vocab_size, device)
         self.optimizer = build_optimizer(config, self.chunks, links, device)
         shared = self.chunks[0].config
@@ -42,7 +47,11 @@ class Engine:
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._p2p = P2PCommunicator(links.pp, shared, device)
         self.weight_cache_bytes = 0
-        initialize(self.state_blocks(), config.model, vocab_size, config.training.seed)
+        self.graphs: StepGraphs | None = None
+        if config.training.cuda_graph_impl == "local" and device.type == "cuda":
+            self.graphs = StepGraphs(self.chunks, links.ledger, CudaRecorder())
+        if draw_weights and device != _META:
+            initialize(self.state_blocks(), config.model, vocab_size, config.training.seed)
         self._seed_dropout(config.training.seed, 0)
         self.refresh()
 
@@ -89,6 +98,8 @@ class Engine:
         for chunk in self.chunks:
             if chunk.training != training:
                 chunk.train(training)
+        if self.graphs is not None:
+            self.graphs.begin_step(len(batches) if training else 0)
         reports: list[Any] = self._schedule(
             forward_step_func=losses.gpt_step if self.config.model.family == "gpt" else losses.bert_step,
             data_iterator=[iter(batches) for _ in self.chunks],

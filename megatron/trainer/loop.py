@@ -33,7 +33,9 @@ class Trainer:
     def __init__(self, config: RunConfig, rank: Rank, tokenizer: Tokenizer, stops: StopRequests) -> None:
         self.config, self.rank, self.stops = config, rank, stops
         self.console = Console(config, rank)
-        choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.device) == "native")
+        choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
+        if config.training.cuda_graph_impl != "none" and gemm_mode(config.precision, rank.target) != "native":
+            config.notices.append("--cuda-graph-impl has no effect without FP8 GEMMs on tensor cores")
         build = functools.partial(
             build_datasets, config.data, config.model, tokenizer, seed=config.training.seed
         )

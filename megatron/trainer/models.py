@@ -9,11 +9,15 @@ from torch import nn
 
 import fp8
 from fp8.gemm import gemm_support
+from fp8.kernels.producers import Production
+from fp8.kernels.tensor_cores import target_of
 from fp8.mcore import Links, block_spec
 from fp8.mcore.fused import tanh_gelu
 from fp8.mcore.models import BertModel, GPTModel
 from fp8.mcore.optimizer import DistributedAdamW, Sharding
 from fp8.mcore.parameters import StatePrecision
+from fp8.mcore.proofs import Uses
+from fp8.target import Target
 from megatron.trainer import te_layers
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run import RunConfig
@@ -34,7 +38,13 @@ def make_recipe(precision: PrecisionConfig) -> fp8.Recipe:
     )
 
 
-def gemm_mode(precision: PrecisionConfig, device: torch.device) -> str:
+def head_recipe(recipe: fp8.Recipe) -> fp8.Recipe:
+    """The logits' gradient spans more powers of two than E4M3 has, and no checkpoint holds a history for the head."""
+    name = "tensorwise" if recipe.name == "delayed" else recipe.name
+    return fp8.Recipe(name, gradient_format=fp8.E5M2, cache_weights=recipe.cache_weights)
+
+
+def gemm_mode(precision: PrecisionConfig, device: torch.device | Target) -> str:
     """ "native", "emulated", "absent" on a GPU without FP8 tensor cores, or "off"."""
     if not precision.fp8_gemms:
         return "off"
@@ -42,6 +52,24 @@ def gemm_mode(precision: PrecisionConfig, device: torch.device) -> str:
         return gemm_support(device, precision.fp8_recipe)
     except ValueError as error:
         raise UserError(f"--fp8-recipe {precision.fp8_recipe}: {error}") from None
+
+
+def fast_paths_of(config: RunConfig) -> Uses:
+    model, precision = config.model, config.precision
+    own_gemms = precision.fp8_gemms and not precision.uses_te
+    gelu = Production.GELU_TANH if model.openai_gelu else Production.GELU
+    return Uses(
+        dtype=torch.bfloat16 if precision.bf16 else torch.float32,
+        grad_dtype=torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16,
+        compact_state=precision.compact_state,
+        recipe=make_recipe(precision) if precision.uses_fp8 else None,
+        fp8_gemms=own_gemms,
+        activation=(Production.SWIGLU if model.swiglu else gelu) if own_gemms else None,
+        head_width=model.kv_channels,
+        grouped_queries=model.num_query_groups < model.num_attention_heads,
+        length=model.seq_length,
+        masked=model.family == "bert" or config.data.reset_attention_mask or model.window is not None,
+    )
 
 
 def transformer_config(config: RunConfig, device: torch.device) -> TransformerConfig:
@@ -92,11 +120,12 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
 
 
 def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch.device) -> list[Any]:
-    """One model per virtual stage, on the meta device, with the GEMMs that `device` can run."""
+    """One model per virtual stage, on the meta device, with the GEMMs that the rank's `device` can run."""
     model, precision = config.model, config.precision
     if precision.uses_te:
         te_layers.check(config, device)
-    recipe = make_recipe(precision) if gemm_mode(precision, device) in ("native", "emulated") else None
+    target = links.target or target_of(device)
+    recipe = make_recipe(precision) if gemm_mode(precision, target) in ("native", "emulated") else None
     plain = precision.plain_layers(model.num_layers)
     if model.family == "gpt":
         rope: dict[str, Any] = {
@@ -124,12 +153,15 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
                     in_fp8=lambda n: n not in plain,
                     fused=precision.fused_casts,
                     rebuild_inputs=precision.recompute_linear_inputs,
+                    cache_weights=precision.fp8_weight_cache,
                     **place,
                 )
             chunk = make(
                 config=shared,
                 transformer_layer_spec=spec,
                 link=links.vocab,
+                target=target,
+                head_recipe=head_recipe(recipe) if recipe and precision.fp8_output_layer else None,
                 vocab_size=model.padded_vocab_size(vocab_size, links.vocab.size),
                 true_vocab_size=vocab_size,
                 max_sequence_length=model.max_position_embeddings,
@@ -159,6 +191,6 @@ def build_optimizer(
         sharded=parallel.use_distributed_optimizer,
         overlap_grad_reduce=parallel.overlap_grad_reduce,
         overlap_param_gather=parallel.overlap_param_gather,
-        bucket_size=parallel.ddp_bucket_size,
+        bucket_size=config.bucket_size,
     )
     return DistributedAdamW(chunks, links, state, sharding, device)

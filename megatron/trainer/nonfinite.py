@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8.kernels.adamw import sum_of_squares
+from fp8.mcore.fused import FusedLayer
 from fp8.mcore.parameters import named_modules
 from megatron.trainer.engine import Engine
 
@@ -30,7 +31,12 @@ class NonFiniteFinder:
         with contextlib.ExitStack() as hooks:
             for index, chunk in enumerate(self._engine.chunks):
                 stage = index * links.pp.size + links.pp.rank
+                # In every other step a fused layer's MLP is one operation, so it is named as one.
+                layers = (module for module in chunk.modules() if isinstance(module, FusedLayer))
+                within = {part for layer in layers for part in layer.mlp.children()}
                 for name, module in named_modules([chunk]):
+                    if module in within:
+                        continue
                     check = functools.partial(self._check_output, name or "the loss", stage)
                     hooks.enter_context(module.register_forward_hook(check))
             yield

@@ -4,16 +4,20 @@ import contextlib
 import datetime
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from fp8.kernels.tensor_cores import target_of
 from fp8.mcore import Links, enable_cpu_ranks
+from fp8.mcore.proofs import prove_fast_paths
+from fp8.target import Target
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.errors import UserError
 from megatron.trainer.meeting import meet
+from megatron.trainer.models import fast_paths_of
 from megatron.trainer.resuming import resume_from_own_save
 from megatron.trainer.watchdog import GRACE_SECONDS, Watchdog
 
@@ -27,6 +31,10 @@ class Rank:
     @property
     def is_first(self) -> bool:
         return self.links.world.rank == 0
+
+    @property
+    def target(self) -> Target:
+        return self.links.target or target_of(self.device)
 
 
 @contextlib.contextmanager
@@ -60,32 +68,46 @@ def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: Non
 @contextlib.contextmanager
 def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     """With a `store` it also makes the default group, and ends it."""
-    parallel = config.parallel
+    if config.parallel.tensor_model_parallel_size > 1:
+        # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     device, backend = _choose_device(config)
     if config.training.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    minutes = parallel.distributed_timeout_minutes + GRACE_SECONDS / 60
     if store is not None:
-        timeout, number = datetime.timedelta(minutes=minutes), int(os.environ.get("RANK", 0))
+        timeout, number = datetime.timedelta(minutes=_timeout_minutes(config)), int(os.environ.get("RANK", 0))
         store.set_timeout(timeout)
         dist.init_process_group(
             backend, timeout=timeout, store=store, rank=number, world_size=config.world_size
         )
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
-        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
-        virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
-        distributed_timeout_minutes=minutes,
-        create_gloo_process_groups=False,
-    )
-    rank = Rank(device, backend, Links.create(config.precision.fp8_links, device))
+    make_groups(config)
+    links = Links.create(config.precision.fp8_links, device)
+    target, notices = prove_fast_paths(fast_paths_of(config), target_of(device), links.world, device)
+    config.notices += notices
+    rank = Rank(device, backend, replace(links, target=target))
     yield rank
     # Only after success: a rank that failed must not wait for others, which may be waiting for it.
     rank.links.world.all_reduce_exact(torch.zeros(1, device=device)).item()
     parallel_state.destroy_model_parallel()
     if store is not None:
         dist.destroy_process_group()
+
+
+def make_groups(config: RunConfig) -> None:
+    """Megatron Core's process groups, within the default one."""
+    parallel = config.parallel
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
+        distributed_timeout_minutes=_timeout_minutes(config),
+        create_gloo_process_groups=False,
+    )
+
+
+def _timeout_minutes(config: RunConfig) -> float:
+    return config.parallel.distributed_timeout_minutes + GRACE_SECONDS / 60
 
 
 def _choose_device(config: RunConfig) -> tuple[torch.device, str]:

@@ -11,6 +11,7 @@ from megatron.trainer.errors import UserError
 _SPELLINGS = {
     "--fp8-hybrid": "--fp8-format hybrid",
     "--fp8-e4m3": "--fp8-format e4m3",
+    "--enable-cuda-graph": "--cuda-graph-impl local",
     "--msamp": "--fp8-opt-level O3",
     "--grad-reduce-in-bf16": "--main-grads-dtype bf16",
     "--accumulate-allreduce-grads-in-fp32": "--main-grads-dtype fp32",

@@ -37,7 +37,11 @@ class ParallelConfig:
     overlap_p2p_comm: bool = flag(
         True, "wait for each send of the interleaved schedule", off=["--no-overlap-p2p-communication"]
     )
-    ddp_bucket_size: int = flag(1 << 24, "elements in one data-parallel message", at_least=1)
+    ddp_bucket_size: int | None = flag(
+        None,
+        "elements in one data-parallel message; 2^20 for each rank and at least 2^24 if left out",
+        at_least=1,
+    )
     distributed_backend: str | None = flag(
         None,
         "nccl on GPUs and gloo on CPUs if left out; gloo lets ranks share a GPU",

@@ -61,6 +61,7 @@ class PrecisionConfig:
         "type in which gradients accumulate; bf16 at O2 and O3, else fp32",
         choices=["fp32", "bf16", "fp8"],
     )
+    fp8_output_layer: bool = flag(False, "compute the logits and their two gradients with FP8 GEMMs too")
     first_last_layers_bf16: bool = flag(False, "keep the first and last layers' GEMMs out of FP8")
     num_layers_at_start_in_bf16: int = flag(1, "how many first layers that is", at_least=0)
     num_layers_at_end_in_bf16: int = flag(1, "how many last layers that is", at_least=0)
@@ -103,6 +104,11 @@ class PrecisionConfig:
     @property
     def fp8_links(self) -> tuple[str, ...]:
         return tuple(link for link in self.fp8_comm if link != "none")
+
+    @property
+    def uses_fp8(self) -> bool:
+        held = self.fp8_opt_level or self.fp8_param_gather or self.main_grads_dtype == "fp8"
+        return bool(held or self.fp8_gemms or self.fp8_links)
 
     @property
     def compact_state(self) -> bool:

@@ -62,6 +62,11 @@ class RunConfig:
     def data_parallel_size(self) -> int:
         return self.parallel.data_parallel_size(self.world_size)
 
+    @property
+    def bucket_size(self) -> int:
+        """A rank's part of a bucket must stay large enough to fill a link, so buckets grow with the ranks."""
+        return self.parallel.ddp_bucket_size or max(1 << 24, self.data_parallel_size << 20)
+
     def micro_batches(self, batch_size: int) -> int:
         return batch_size // (self.training.micro_batch_size * self.data_parallel_size)
 
@@ -85,6 +90,8 @@ class RunConfig:
         model, training, parallel = self.model, self.training, self.parallel
         parallel.check(model)
         self._check_batches()
+        if training.cuda_graph_impl != "none":
+            self._check_graphs()
         if self.schedule.lr is None and not training.skip_train and training.remaining(0, 0)[0]:
             raise UserError("the run has no learning rate; give --lr, for example 1.5e-4")
         if parallel.overlap_param_gather and not parallel.use_distributed_optimizer:
@@ -103,6 +110,26 @@ class RunConfig:
             raise UserError(
                 "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling; drop them"
             )
+
+    def _check_graphs(self) -> None:
+        model, precision, parallel = self.model, self.precision, self.parallel
+        needs = {
+            "our own FP8 layers with fused casts": precision.fp8_gemms
+            and precision.fused_casts
+            and not precision.uses_te,
+            "cached FP8 weights": precision.fp8_weight_cache,
+            "a --main-grads-dtype other than fp8": precision.main_grads_dtype != "fp8",
+            "--attention-dropout 0 and --hidden-dropout 0": not (
+                model.attention_dropout or model.hidden_dropout
+            ),
+            "no recomputation": self.training.recompute_granularity is None,
+            "a GPT without --reset-attention-mask": model.family == "gpt"
+            and not self.data.reset_attention_mask,
+            "NCCL between TP ranks": parallel.tensor_model_parallel_size == 1
+            or parallel.distributed_backend != "gloo",
+        }
+        if unmet := [need for need, met in needs.items() if not met]:
+            raise UserError(f"--cuda-graph-impl local needs {'; '.join(unmet)}")
 
     def _check_batches(self) -> None:
         training, stages = self.training, self.parallel.pipeline_model_parallel_size
@@ -183,6 +210,7 @@ def _idle_flags(config: RunConfig, given: Mapping[str, Any]) -> list[str]:
         (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_margin fp8_amax_history_len"),
         (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_amax_compute_algo"),
         (precision.fp8_gemms and not precision.uses_te, "our own FP8 GEMMs", "recompute_linear_inputs"),
+        (precision.fp8_gemms, "--fp8-format", "fp8_output_layer"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
         (

@@ -61,6 +61,11 @@ class TrainingConfig:
         "do not compile bias, dropout and residual into one GPU kernel",
         off=["--no-bias-dropout-fusion"],
     )
+    cuda_graph_impl: str = flag(
+        "none",
+        "local replays the FP8 layers as CUDA graphs, which have not yet run on a GPU",
+        choices=["none", "local"],
+    )
     build_data_cache_only: bool = flag(False, "build this run's sample indices in one process, and exit")
 
     def __post_init__(self) -> None:

@@ -64,7 +64,7 @@ def _message_sizes(config: RunConfig) -> dict[str, int]:
     return {
         "tp": activation,
         "pp": activation // tp if parallel.sequence_parallel else activation,
-        "dp": min(parallel.ddp_bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
+        "dp": min(config.bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
     }
 
 

@@ -53,7 +53,7 @@ def scratch_bytes(stage: Stage) -> int:
     loss = _tokens(stage) * stage.vocab_rows * (wide + 4) if stage.is_last else 0
     gradient = max(p.size * p.grad_bytes for p in stage.parameters)
     backward = gradient + layer_bytes(stage, in_fp8=False)
-    bucket = min(stage.config.parallel.ddp_bucket_size, stage.num_parameters) * (stage.dp > 1)
+    bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
     return max(loss, backward + BUCKETS_IN_FLIGHT * bucket * 8)
 
 

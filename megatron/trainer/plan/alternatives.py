@@ -37,11 +37,6 @@ class Layout:
     plan: Plan
 
 
-def uses_fp8(precision: PrecisionConfig) -> bool:
-    held = precision.fp8_opt_level or precision.fp8_param_gather or precision.main_grads_dtype == "fp8"
-    return bool(held or precision.fp8_gemms or precision.fp8_links)
-
-
 def in_precision(config: RunConfig, **precision: Any) -> RunConfig:
     """The same layout, with these as its only flags of precision."""
     dropped = {field.name for field in dataclasses.fields(PrecisionConfig)}

@@ -14,13 +14,14 @@ class GPU:
     fp8_tflops: float | None
     memory_gb_per_second: float
     link_gb_per_second: float
+    capability: tuple[int, int]
 
 
 GPUS = {
-    "H100": GPU(80, 989, 1979, 3350, 450),
-    "H200": GPU(141, 989, 1979, 4800, 450),
-    "A100": GPU(80, 312, None, 2039, 300),
-    "L40S": GPU(48, 362, 733, 864, 32),
+    "H100": GPU(80, 989, 1979, 3350, 450, (9, 0)),
+    "H200": GPU(141, 989, 1979, 4800, 450, (9, 0)),
+    "A100": GPU(80, 312, None, 2039, 300, (8, 0)),
+    "L40S": GPU(48, 362, 733, 864, 32, (8, 9)),
 }
 
 

@@ -24,6 +24,9 @@ class PlanOptions:
 
     model_family: str = flag("gpt", "which entry point the flags are for", choices=["gpt", "bert"])
     layouts: int = flag(3, "how many of the best layouts to suggest", at_least=0)
+    trace: bool = flag(
+        False, "also step the given run without a GPU, and count its launches, bytes and memory"
+    )
     json: bool = flag(False, "print one JSON object instead of the table")
 
 
@@ -37,10 +40,11 @@ def main(argv: list[str]) -> None:
     vocab_size, notes = _vocabulary(config.tokenizer)
     notes += config.notices
     with heavy_imports():
+        from megatron.trainer.dry_run.trace import gpu_target, trace
         from megatron.trainer.plan import report
-        from megatron.trainer.plan.alternatives import best_layouts, in_precision, uses_fp8
+        from megatron.trainer.plan.alternatives import best_layouts, in_precision
         from megatron.trainer.plan.run import make_plan
-    in_fp8 = uses_fp8(config.precision)
+    in_fp8 = config.precision.uses_fp8
     configs = {
         "given": config,
         "bf16": config if config.precision.bf16 and not in_fp8 else in_precision(config, bf16=True),
@@ -50,14 +54,19 @@ def main(argv: list[str]) -> None:
     plans = {k: given if c is config else make_plan(c, vocab_size, cluster) for k, c in configs.items()}
     layouts = best_layouts(config, vocab_size, cluster, options.layouts)
     notes += _remarks(config, cluster)
+    traced = None
+    if options.trace:
+        traced = trace(config, vocab_size, gpu_target(cluster.kind.capability), cluster.gpus_per_node)
     if options.json:
         document = {"cluster": cluster, "vocab_size": vocab_size, **plans, "layouts": layouts, "notes": notes}
+        document |= {} if traced is None else {"trace": traced}
         print(json.dumps(document, indent=2, default=dataclasses.asdict))
         return
     columns = {} if config.precision.bf16 or in_fp8 else {"FP32 (given)": given}
     columns["BF16 (given)" if plans["bf16"] is given else "BF16"] = plans["bf16"]
     columns["FP8 (given)" if in_fp8 else "FP8 (O3)"] = plans["fp8"]
     sections = [report.heading(config, vocab_size, cluster, given), report.table(columns, cluster)]
+    sections += [] if traced is None else [report.trace_table(traced)]
     sections += [report.suggestions(layouts)] * bool(options.layouts)
     sections += ["\n".join(f"note: {note}" for note in notes)] * bool(notes)
     print("\n\n".join(sections))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from megatron.trainer.config.run import RunConfig
+from megatron.trainer.dry_run.trace import Trace
 from megatron.trainer.plan.alternatives import Layout
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.run import Plan, StagePlan
@@ -61,6 +62,30 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         cells = "" if cell is None else "".join(f"{cell(plan):>16}" for plan in columns.values())
         lines.append(f"{label:<36}{cells}".rstrip())
     return "\n".join(lines)
+
+
+def trace_table(trace: Trace) -> str:
+    layer = trace.layer
+    operations = sorted(layer.by_operation.items(), key=lambda item: -item[1]["bytes"])
+    rows = [
+        ("one layer, forward and backward", ""),
+        ("  GEMMs, collectives", f"{layer.gemms}, {layer.collectives}"),
+        ("  other launches, their bytes", f"{layer.launches}, {format_bytes(layer.bytes)}"),
+        *(
+            (f"    {name}", f"{count['launches']}, {format_bytes(count['bytes'])}")
+            for name, count in operations
+        ),
+        ("  Python calls, host syncs", f"{layer.python_calls:,}, {layer.host_syncs}"),
+        ("the loss, bytes for each logit", f"{trace.loss_bytes_per_logit:.1f}"),
+    ]
+    for stage in trace.stages:
+        rows += [
+            (f"stage {stage.stage}", ""),
+            ("  peak memory of tensors", format_bytes(stage.peak_memory_bytes)),
+            ("  launches to reduce and update", f"{stage.update.launches:,}"),
+        ]
+    lines = (f"{label:<36}{value:>16}".rstrip() for label, value in rows)
+    return "\n".join(["Counted in a dry run of the given flags:", *lines])
 
 
 def suggestions(layouts: Sequence[Layout]) -> str:

@@ -143,7 +143,7 @@ def _buckets(stage: Stage) -> list[tuple[int, int]]:
         ): cut
         for p, cut in stage.shards
     }
-    buckets = plan_buckets(shards, stage.dp, stage.config.parallel.ddp_bucket_size)
+    buckets = plan_buckets(shards, stage.dp, stage.config.bucket_size)
     return [
         (bucket.length, max(sum(_weight_bytes(p.state, len(p.rows)) for p in part) for part in bucket.pieces))
         for bucket in buckets

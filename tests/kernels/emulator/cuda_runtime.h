@@ -21,11 +21,16 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
 struct dim3 {
   unsigned x;
   dim3(unsigned size = 1) : x(size) {}
 };
 extern dim3 threadIdx, blockIdx, gridDim;
+extern "C" int64_t emulated_launches;  // memsets included
 
 void __syncthreads();
 void __syncwarp();
@@ -34,7 +39,17 @@ void emulate_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* 
 
 // Threads only switch at barriers, so plain updates are atomic.
 inline void atomicMax(int* target, int value) { *target = *target < value ? value : *target; }
-inline void atomicAdd(unsigned long long* target, unsigned long long value) { *target += value; }
+template <class T>
+T atomicAdd(T* target, T value) {
+  return (*target += value) - value;
+}
+inline void __threadfence() {}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint8_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  return word;
+}
 
 inline float __int_as_float(int bits) {
   float x;
@@ -59,6 +74,7 @@ inline cudaError_t cudaGetDevice(int* device) {
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t size, cudaStream_t) {
   memset(p, byte, size);
+  ++emulated_launches;
   return cudaSuccess;
 }
 

@@ -8,6 +8,7 @@
 #include "cuda_runtime.h"
 
 dim3 threadIdx, blockIdx, gridDim;
+int64_t emulated_launches;
 
 namespace {
 
@@ -93,6 +94,7 @@ int __shfl_xor_sync(unsigned mask, int value, int distance) {
 
 void emulate_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* data) {
   static bool reversed;
+  ++emulated_launches;
   kernel = body, kernel_data = data, gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     reversed = !reversed;

@@ -1,0 +1,135 @@
+"""The arguments that all casts end with: where the results go, and how they are scaled."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.formats import format_of
+from fp8.kernels.fields import Field, announce_block, matrix, whole_rows
+from fp8.kernels.launch import Cost
+from fp8.kernels.operand import (
+    SEGMENT,
+    WHOLE,
+    Operand,
+    block_count,
+    check_operand,
+    check_tensor,
+    matrix_operand,
+    matrix_shape,
+)
+from fp8.kernels.reference import element_scales, raise_to_amax, scale_grid, set_scales
+from fp8.kernels.rounding import encode_nearest, finite_magnitude, scale_for
+
+RESULTS = (
+    "Tensor(a!)? q, Tensor(b!)? q_scale, Tensor(c!)? qt, Tensor(d!)? qt_scale, int block_rows, int block_cols, "
+    "Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated, Tensor(h!)? guess=None, int phases=0"
+)
+TRY, SETTLE = 1, 2  # `Phase` in csrc/common/api.h
+# The int32 words of a `Guess` there. The first two hold the bits of floats.
+SCALE, NEEDED, _, CASTS, MISSES = GUESS_WORDS = range(5)
+
+_PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE = range(4)
+
+
+class Results(NamedTuple):
+    """The matrix goes to `q` and its transpose to `qt`, scales included.
+
+    `given` holds scales to use instead of fresh ones: one for the tensor, or one per 128x128 tile of the source.
+    """
+
+    q: Tensor | None
+    q_scale: Tensor | None
+    qt: Tensor | None
+    qt_scale: Tensor | None
+    block_rows: int
+    block_cols: int
+    given: Tensor | None = None
+    amax: Tensor | None = None
+    saturated: Tensor | None = None
+    guess: Tensor | None = None
+    phases: int = 0
+
+    def operands(self) -> list[Operand | None]:
+        pairs = (self.q, self.q_scale), (self.qt, self.qt_scale)
+        return [None if q is None else Operand(q, scale, *self[4:6]) for q, scale in pairs]
+
+    def fields(self, shape: torch.Size, device: torch.device) -> list[Field] | None:
+        q, qt = self.operands()
+        results = [result for result in (q, qt) if result is not None]
+        for result, expected in ((q, shape), (qt, matrix_shape(shape)[::-1])):
+            if result is not None:
+                check_tensor("out.data", result.data, expected, results[0].data.dtype, device)
+                check_operand("out", result)
+        if self.given is not None:
+            tiles = tuple(block_count(side, SEGMENT) for side in matrix_shape(shape))
+            check_tensor(
+                "scale", self.given, () if self.block_rows == WHOLE else tiles, torch.float32, device
+            )
+        for name, dtype in (("amax", torch.float32), ("saturated", torch.int64)):
+            if (counter := getattr(self, name)) is not None:
+                check_tensor(name, counter, (), dtype, device)
+        if self.guess is not None:
+            check_tensor("guess", self.guess, (len(GUESS_WORDS),), torch.int32, device)
+            if self.block_rows != WHOLE or self.given is not None:
+                raise ValueError(
+                    "a guess is for a fresh scale of the whole tensor: no block, and no given scale"
+                )
+        if self.block_rows == WHOLE:
+            scaling = _PER_TENSOR
+        elif self.block_cols == SEGMENT and self.block_rows in (1, SEGMENT):
+            scaling = _PER_SEGMENT if self.block_rows == 1 else _PER_TILE
+        elif all(map(whole_rows, results)):
+            scaling = _PER_BAND
+        else:
+            announce_block(results[0])
+            return None
+        return [*matrix(q), *matrix(qt), scaling, *self[6:]]
+
+    def write(self, source: Tensor) -> None:
+        """The reference."""
+        raise_to_amax(self.amax, source)
+        given = self.given if self.guess is None else self._follow(self.guess, source)
+        if self.phases == TRY:
+            return
+        for result, transposed in zip(self.operands(), (False, True), strict=True):
+            if result is None:
+                continue
+            target, oriented = matrix_operand(*result), source.T if transposed else source
+            if given is None:
+                set_scales(target, oriented)
+            else:
+                scale_grid(target).copy_(given.t() if transposed else given)
+            codes, clipped = encode_nearest(oriented, element_scales(target), format_of(target.data.dtype))
+            target.data.view(torch.uint8).copy_(codes)
+        if self.saturated is not None:
+            self.saturated.add_(clipped.sum())
+
+    def cost(self, read: int, specialized: bool, produced: bool) -> Cost:
+        """Of a source of `read` bytes, if a guess is right. `specialized` kernels are those of cast_whole.cu."""
+        results = [result for result in self.operands() if result is not None]
+        whole = read + sum(x.nbytes for result in results for x in result[:2] if isinstance(x, Tensor))
+        if self.guess is not None:
+            trying, settling = bool(self.phases & TRY), bool(self.phases & SETTLE)
+            if specialized:
+                return Cost(trying + settling, trying * whole)
+            return Cost(trying + 2 * settling, trying * read + settling * whole)
+        if self.given is not None or (self.block_cols == SEGMENT and self.block_rows in (1, SEGMENT)):
+            return Cost(1, whole)
+        memsets = len(results) if produced or self.block_rows != WHOLE else 1
+        return Cost(memsets + 2, read + whole)
+
+    def _follow(self, guess: Tensor, source: Tensor) -> Tensor:
+        """Does to the guess what the phases do, and returns its scale."""
+        scales = guess.view(torch.float32)
+        if self.phases & TRY:
+            dtype = next(result.data.dtype for result in self.operands() if result is not None)
+            scales[NEEDED] = scale_for(finite_magnitude(source).max(), format_of(dtype))
+        if self.phases & SETTLE:
+            guess[CASTS] += 1
+            guess[MISSES] += guess[NEEDED] != guess[SCALE]
+            guess[SCALE] = guess[NEEDED]
+            guess[NEEDED].zero_()
+        return scales[SCALE]

@@ -1,0 +1,270 @@
+"""Quick comparisons of single native kernels with their references, for the start of a run.
+
+A case is a kernel's arguments on the CPU. The kernel gets copies on the device, the reference the originals, and
+afterwards all of them must agree. No case needs another kernel, so a failure names the one at fault.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.cast import new_guess, new_partial_sums
+from fp8.formats import E4M3, E5M2, Format
+from fp8.kernels import casts, decoding, gradients, heads, messages, residual, statistics, update, vocabulary
+from fp8.kernels.cast_results import SETTLE, TRY
+from fp8.kernels.launch import Kernel, flattened
+from fp8.kernels.operand import SEGMENT, WHOLE, Block, block_count, scale_shape
+from fp8.kernels.producers import Production
+
+Arguments = tuple[Any, ...]
+_SHAPES = ((128, 256), (21, 144))  # whole tiles have CUDA kernels of their own
+
+
+class Example(NamedTuple):
+    """What a run's kernels will be given. `blocks` are those of its casts."""
+
+    dtype: torch.dtype = torch.bfloat16
+    blocks: tuple[Block | None, ...] = (None,)
+    gradient_format: Format = E5M2
+    activation: Production = Production.GELU
+    compact_state: bool = True
+
+
+def prove(kernel: Kernel, example: Example, device: torch.device) -> None:
+    """Raises AssertionError if the kernel's results are not the reference's."""
+    cases, exact = PROOFS[kernel]
+    for arguments in cases(_Draw(example.dtype), example):
+        copies: dict[int, Tensor] = {}
+        kernel(*(_copied(argument, device, copies) for argument in arguments))
+        kernel.reference(*arguments)
+        for x in flattened(arguments):
+            if isinstance(x, Tensor):
+                _compare(copies[id(x)].cpu(), x, exact)
+
+
+def _copied(x: Any, device: torch.device, copies: dict[int, Tensor]) -> Any:
+    if isinstance(x, list):
+        return [_copied(item, device, copies) for item in x]
+    if not isinstance(x, Tensor):
+        return x
+    return copies.setdefault(
+        id(x), torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
+    )
+
+
+def _compare(got: Tensor, expected: Tensor, exact: bool) -> None:
+    dtype, a, b = got.dtype, got.double(), expected.double()
+    wrong = (a != b) & ~(a.isnan() & b.isnan())
+    if not wrong.any():
+        return
+    if not exact and dtype.is_floating_point:
+        # Within a unit of the dtype, or of FP32's noise in a sum. Rounding to 8 or 16 bits seldom shows that noise.
+        info = torch.finfo(dtype)
+        near = (a - b).abs() <= info.eps * (b.abs() + info.tiny) + 1e-5 * b.nan_to_num(0, 0, 0).abs().max()
+        if (near | ~wrong).all() and (dtype.itemsize > 2 or wrong.double().mean() < 0.01):
+            return
+    raise AssertionError(
+        f"{int(wrong.sum())} of {b.numel()} values of a {dtype} result differ from PyTorch's"
+    )
+
+
+class _Draw:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(dtype or self._dtype)
+
+    def wide(self, *shape: int) -> Tensor:
+        return self(*shape, dtype=torch.float32)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator)
+
+    def scaled(self, shape: tuple[int, int], block: Block | None, format: Format = E4M3) -> Arguments:
+        """An FP8 `Operand`."""
+        scale = 2.0 ** self.integers(-3, 4, *scale_shape(shape, block))
+        return self(*shape, dtype=format.dtype), scale, *(block or (WHOLE, WHOLE))
+
+
+def _results(
+    shape: tuple[int, int], format: Format, block: Block | None, given: Tensor | None = None
+) -> Arguments:
+    """Both orientations, and for a fresh scale per tensor a guess that is wrong."""
+    tensors = []
+    for sides in (shape, shape[::-1]):
+        tensors += [torch.zeros(sides, dtype=format.dtype), torch.zeros(scale_shape(sides, block))]
+    guess = (new_guess(torch.device("cpu")), TRY | SETTLE) if block is None and given is None else (None, 0)
+    return (
+        *tensors,
+        *(block or (WHOLE, WHOLE)),
+        given,
+        torch.zeros(()),
+        torch.zeros((), dtype=torch.int64),
+        *guess,
+    )
+
+
+def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for shape, format in zip(
+        _SHAPES * 2, (E4M3, example.gradient_format, example.gradient_format, E4M3), strict=True
+    ):
+        x = draw(*shape)
+        x[1, 2], x[3, 40], x[5, 6] = math.inf, math.nan, -0.0
+        for block in example.blocks:
+            yield x, None, WHOLE, WHOLE, *_results(shape, format, block)
+            yield (
+                x,
+                None,
+                WHOLE,
+                WHOLE,
+                *_results(shape, format, block)[:2],
+                None,
+                None,
+                *(block or (WHOLE, WHOLE)),
+                None,
+                None,
+                None,
+            )
+            source = draw.scaled(shape, block, format)
+            given = None if block else source[1]
+            yield *source, None, None, *_results(shape, format, block)[2:6], given, None, None
+        if None in example.blocks:  # as under delayed scaling, with values that are clipped
+            yield x, None, WHOLE, WHOLE, *_results(shape, format, None, torch.tensor(2 / format.max))
+
+
+def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    kind, cpu = example.activation, torch.device("cpu")
+    for rows, cols in _SHAPES:
+        x, shift, block = draw(rows, cols), draw(cols), example.blocks[0]
+        narrow = cols // 2 if kind == Production.SWIGLU else cols
+        forward, backward = (
+            _results((rows, cols), E4M3, block),
+            _results((rows, cols), example.gradient_format, block),
+        )
+        yield (
+            x,
+            shift,
+            None,
+            draw(cols),
+            draw.wide(rows),
+            draw.wide(rows),
+            int(Production.NORM),
+            None,
+            *forward,
+        )
+        yield x, shift, None, None, None, None, int(kind), None, *_results((rows, narrow), E4M3, block)
+        for source in (
+            (shift, draw(rows, narrow), None, None, None, int(kind)),
+            (*[None] * 5, int(Production.COPY)),
+        ):
+            yield x, *source, new_partial_sums(x.shape, cpu).zero_(), *backward
+
+
+def _heads(draw: _Draw, positions: int) -> heads.Heads:
+    """Of two samples, in the order of dimensions that attention's kernels write."""
+    return heads.Heads(*(draw(2, count, positions, 32).permute(2, 0, 1, 3) for count in (4, 2, 2)))
+
+
+def _head_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for positions in (64, 5):
+        x = _heads(draw, positions)
+        sums = new_partial_sums(x.shape, x.device).zero_()
+        yield *x, sums, *_results((2 * positions, 256), example.gradient_format, example.blocks[0])
+
+
+def _rotations(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for backward in (False, True):
+        yield draw(10, 256), *_heads(draw, 5), draw.wide(5, 2, 12), backward
+
+
+def _residual_sums(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    x, keep, means = draw(21, 600), draw.integers(0, 2, 21, 600).bool(), (draw.wide(21), draw.wide(21))
+    yield x, draw(21, 600), draw(2, 21, 600), draw(600), keep, 2.0, draw(21, 600), 1e-5, True, *means
+    yield x, draw(21, 600), None, None, None, 1.0, draw(21, 600), 0.0, False, None, None
+
+
+def _norm_gradients(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for shift_sums in (draw.wide(2, 600), None):
+        dy, x, residual_grad, dx = (draw(21, 600) for _ in range(4))
+        yield dy, x, draw(600), residual_grad, dx, draw.wide(21), draw.wide(21), draw.wide(2, 600), shift_sums
+
+
+def _logits(draw: _Draw) -> Arguments:
+    return 4 * draw(5, 2304), draw.integers(50, 2500, 5), 100, 2290
+
+
+def _updates(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    wide = (torch.float32,) * 4
+    kinds = (
+        [wide, (torch.float16, torch.bfloat16, E4M3.dtype, torch.bfloat16)]
+        if example.compact_state
+        else [wide]
+    )
+    slots = []
+    for index, (master, grad, first, second) in enumerate(kinds):
+        gradient = draw(9, 256, dtype=grad), None, WHOLE, WHOLE
+        moments = draw(9, 256, dtype=first), draw(9, 256, dtype=second).abs()
+        outputs = draw(9, 256), torch.zeros(())
+        slots.append((draw(9, 256, dtype=master), *gradient, *moments, *outputs, index, 512, 256, 0.99))
+    yield *map(list, zip(*slots, strict=True)), [0.5, 0.1, 0.95, 0.05, 1e-8, 0.01, 2.0]
+
+
+def _squares(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    # They are small enough to land in the first partial sum, where the reference puts all.
+    operands = [(draw(7, 200), None, WHOLE, WHOLE), draw.scaled((3, 200), (1, SEGMENT))]
+    yield *map(list, zip(*operands, strict=True)), torch.zeros(gradients.PARTIAL_SUMS, dtype=torch.float64)
+
+
+def _messages(draw: _Draw, *leading: int) -> Tensor:
+    """Of 300 values, with their scales from byte 304."""
+    codes = draw(*leading, 304, dtype=E4M3.dtype).view(torch.uint8)
+    return torch.cat([codes, draw.wide(*leading, block_count(300, SEGMENT) + 1).view(torch.uint8)], -1)
+
+
+Cases = Callable[[_Draw, Example], Any]
+# kernel: (its cases, whether it must give the reference's very bits)
+PROOFS: dict[Kernel, tuple[Cases, bool]] = {
+    update.adamw: (_updates, True),
+    gradients.add_squares: (_squares, False),
+    gradients.accumulate: (
+        lambda draw, _: [
+            (draw(9, 200), None, WHOLE, WHOLE, *draw.scaled((9, 200), (1, SEGMENT))[:2], 7, False)
+        ],
+        True,
+    ),
+    vocabulary.softmax_statistics: (
+        lambda draw, _: [(*_logits(draw), *(draw.wide(5) for _ in range(3)))],
+        False,
+    ),
+    vocabulary.softmax_gradient: (
+        lambda draw, _: [(*_logits(draw), draw.wide(5) + 9, draw.wide(5).exp(), draw.wide(5), draw(5, 2304))],
+        False,
+    ),
+    vocabulary.add_indexed_rows: (
+        lambda draw, _: [(draw(30, 200), *draw.integers(-1, 6, 30).sort(stable=True), draw(5, 200))],
+        True,
+    ),
+    casts.cast: (_casts, True),
+    casts.raise_amax: (lambda draw, _: [(draw(21, 144), None, WHOLE, WHOLE, torch.zeros(()))], True),
+    decoding.decode: (
+        lambda draw, e: [(*draw.scaled((21, 144), block), draw(21, 144)) for block in e.blocks],
+        True,
+    ),
+    messages.encode_messages: (lambda draw, _: [(draw(3, 300), _messages(draw, 3), 304)], True),
+    messages.sum_messages: (lambda draw, _: [(_messages(draw, 3, 2), 304, 0.25, draw(2, 300))], True),
+    casts.cast_produced: (_produced_casts, False),
+    casts.cast_heads: (_head_casts, False),
+    heads.rotary: (_rotations, True),
+    statistics.row_statistics: (
+        lambda draw, _: [(draw(21, 600), 1e-5, True, draw.wide(21), draw.wide(21))],
+        False,
+    ),
+    residual.add_residual: (_residual_sums, False),
+    residual.norm_backward: (_norm_gradients, False),
+}

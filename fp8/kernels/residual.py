@@ -1,0 +1,127 @@
+"""The kernels of the residual stream: the sum that ends a branch, and the gradient of the norm that starts it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.kernels.fields import Field, matrix
+from fp8.kernels.launch import Kernel
+from fp8.kernels.operand import as_matrix, block_count, check_float, check_tensor, matrix_shape
+from fp8.kernels.reference import band_sums
+from fp8.kernels.statistics import row_statistics
+
+NORM_ROWS = 16  # that share a partial sum of a norm's gradients; kNormRows in csrc/common/api.h
+
+
+class _Sum(NamedTuple):
+    """`out = residual + (branch + others.sum(0) + bias) * keep * keep_scale` in FP32, rounded once.
+
+    With `mean` and `rstd` it also does what `row_statistics` does for `out`.
+    """
+
+    residual: Tensor
+    branch: Tensor
+    others: Tensor | None
+    bias: Tensor | None
+    keep: Tensor | None
+    keep_scale: float
+    out: Tensor
+    eps: float
+    centered: bool
+    mean: Tensor | None
+    rstd: Tensor | None
+
+    def layout(self) -> list[Field]:
+        shape, dtype, device = matrix_shape(self.residual.shape), self.residual.dtype, self.residual.device
+        check_float("residual", dtype)
+        for name, sizes, kind in (
+            ("branch", shape, dtype),
+            ("others", (0 if self.others is None else len(self.others), *shape), dtype),
+            ("bias", shape[1:], dtype),
+            ("keep", shape, torch.bool),
+            ("out", self.residual.shape, dtype),
+            ("mean", shape[:1], torch.float32),
+            ("rstd", shape[:1], torch.float32),
+        ):
+            if (x := getattr(self, name)) is not None:
+                check_tensor(name, x, sizes, kind, device)
+        if (self.mean is None) != (self.rstd is None):
+            raise ValueError("give both mean and rstd, or neither")
+        addends = [field for x in self[:4] for field in matrix(x)]
+        statistics: list[Field] = [self.mean, self.rstd, float(self.eps), self.centered]
+        return [*addends, self.keep, float(self.keep_scale), *matrix(self.out), *statistics]
+
+    def compute(self) -> None:
+        total = self.branch.float()
+        for addend in (*(() if self.others is None else self.others), self.bias):
+            total = total if addend is None else total + addend
+        if self.keep is not None:
+            total = total * (self.keep * self.keep_scale)
+        self.out.copy_(total.view(self.out.shape) + self.residual)
+        if self.mean is not None:
+            row_statistics.reference(as_matrix(self.out), self.eps, self.centered, self.mean, self.rstd)
+
+
+add_residual = Kernel(
+    "add_residual",
+    "Tensor residual, Tensor branch, Tensor? others, Tensor? bias, Tensor? keep, float keep_scale, "
+    "Tensor(a!) out, float eps, bool centered, Tensor(b!)? mean, Tensor(c!)? rstd",
+    layout=lambda *args: _Sum(*args).layout(),
+    reference=lambda *args: _Sum(*args).compute(),
+)
+
+
+class _NormGradient(NamedTuple):
+    """`dx` is `residual_grad` plus the gradient of the norm's input. Without `shift_sums` that is an RMSNorm."""
+
+    dy: Tensor
+    x: Tensor
+    gain: Tensor
+    residual_grad: Tensor
+    dx: Tensor
+    mean: Tensor
+    rstd: Tensor
+    gain_sums: Tensor
+    shift_sums: Tensor | None
+
+    def layout(self) -> list[Field]:
+        (rows, cols), dtype = matrix_shape(self.x.shape), self.x.dtype
+        check_float("x", dtype)
+        sums = (block_count(rows, NORM_ROWS), cols)
+        shapes = (
+            (rows, cols),
+            self.x.shape,
+            (cols,),
+            self.x.shape,
+            self.x.shape,
+            (rows,),
+            (rows,),
+            sums,
+            sums,
+        )
+        for index, (name, x, shape) in enumerate(zip(self._fields, self, shapes, strict=True)):
+            if x is not None:
+                check_tensor(name, x, shape, dtype if index < 5 else torch.float32, self.x.device)
+        return [*(field for x in self[:5] for field in matrix(x)), *self[5:]]
+
+    def compute(self) -> None:
+        dy, rstd = self.dy.float(), self.rstd[:, None]
+        normed, slope = (as_matrix(self.x) - self.mean[:, None]) * rstd, dy * self.gain
+        offset = 0.0 if self.shift_sums is None else slope.mean(1, keepdim=True)
+        dx = (slope - offset - normed * (slope * normed).mean(1, keepdim=True)) * rstd
+        self.dx.copy_(dx.view(self.dx.shape) + self.residual_grad)
+        self.gain_sums.copy_(band_sums(dy * normed, NORM_ROWS))
+        if self.shift_sums is not None:
+            self.shift_sums.copy_(band_sums(dy, NORM_ROWS))
+
+
+norm_backward = Kernel(
+    "norm_backward",
+    "Tensor dy, Tensor x, Tensor gain, Tensor residual_grad, Tensor(a!) dx, Tensor mean, Tensor rstd, "
+    "Tensor(b!) gain_sums, Tensor(c!)? shift_sums",
+    layout=lambda *args: _NormGradient(*args).layout(),
+    reference=lambda *args: _NormGradient(*args).compute(),
+)

@@ -1,0 +1,212 @@
+"""Before a run trusts a fast path, it compares it on its own device with plain PyTorch.
+
+A path that raises or differs on any rank is turned off on all of them. The run is then slower, but not wrong.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8.comm import Link
+from fp8.formats import E4M3
+from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, plain_gemm
+from fp8.kernels import dispatch
+from fp8.kernels.operand import Operand, scale_shape
+from fp8.kernels.producers import Production
+from fp8.kernels.proofs import PROOFS, Example, prove
+from fp8.kernels.reference import values
+from fp8.mcore.attention import attend, may_use_cudnn
+from fp8.recipes import Block, Recipe
+from fp8.scaled_tensor import ScaledTensor
+from fp8.target import (
+    CUDNN_ATTENTION,
+    FP8_ACCUMULATION,
+    FUSED_ATTENTION,
+    TENSOR_CORES,
+    WIDE_ACCUMULATION,
+    Target,
+)
+
+_EVERY_RUN = ("adamw", "add_squares", "softmax_statistics", "softmax_gradient", "add_indexed_rows")
+_FUSED_LAYER = ("cast_produced", "cast_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
+# BF16's rounding alone is about 55 dB from exact, and 45 through attention. A misplaced scale gives less than 20.
+_GEMM_FLOOR_DB, _ATTENTION_FLOOR_DB = 40.0, 30.0
+
+
+class Uses(NamedTuple):
+    """What a run computes. `recipe` is None without any FP8, and `activation` without fused layers."""
+
+    dtype: torch.dtype
+    grad_dtype: torch.dtype  # of the accumulators
+    compact_state: bool
+    recipe: Recipe | None
+    fp8_gemms: bool
+    activation: Production | None
+    head_width: int
+    grouped_queries: bool
+    length: int
+    masked: bool
+
+
+def prove_fast_paths(
+    uses: Uses, target: Target, world: Link, device: torch.device
+) -> tuple[Target, list[str]]:
+    """Returns the target without the paths that failed, and a notice for each. Every rank must call it."""
+    kernels, others = _kernel_proofs(uses, device), _library_proofs(uses, target, device)
+    reasons = {name: _failure(proof) for name, proof in (kernels | others).items()}
+    ranks = torch.tensor([world.rank if reason else world.size for reason in reasons.values()], device=device)
+    notices = []
+    for name, rank in zip(reasons, world.all_reduce_exact(ranks, dist.ReduceOp.MIN).tolist(), strict=True):
+        if rank == world.size:
+            continue
+        if name in kernels:
+            dispatch.turn_off(device, name)
+        else:
+            target = target._replace(turned_off=target.turned_off | {name})
+        what, why = (
+            f"the {name} kernel" if name in kernels else name,
+            f": {reasons[name]}" * (rank == world.rank),
+        )
+        notices.append(
+            f"warning: running more slowly without {what}, which failed its check on rank {rank}{why}"
+        )
+    return target, notices
+
+
+def _failure(proof: Callable[[], None] | None) -> str | None:
+    try:
+        if proof is not None:
+            proof()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    return None
+
+
+def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], None] | None]:
+    recipe = uses.recipe or Recipe()
+    blocks = tuple(dict.fromkeys((recipe.activation_block, recipe.weight_block)))
+    example = Example(
+        uses.dtype, blocks, recipe.gradient_format, uses.activation or Production.GELU, uses.compact_state
+    )
+    is_native = dispatch.kernels_for(device).variant is not None
+    return {
+        kernel.name: functools.partial(prove, kernel, example, device) if is_native else None
+        for kernel in PROOFS
+        if kernel.name in _EVERY_RUN or (uses.activation if kernel.name in _FUSED_LAYER else uses.recipe)
+    }
+
+
+def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[str, Callable[[], None] | None]:
+    """Ranks with other GPUs take other paths, but all list the same names."""
+    recipe = uses.recipe or Recipe()
+    try:
+        native = uses.fp8_gemms and gemm_support(target, recipe.name) == "native"
+    except ValueError:  # for which the run will be refused
+        native = False
+    without_cudnn = target._replace(turned_off=target.turned_off | {CUDNN_ATTENTION})
+    length = min(uses.length, 128 + uses.length % 128)
+    proofs = {
+        TENSOR_CORES: (native, _prove_fp8_gemms, target),
+        FP8_ACCUMULATION: (
+            native and accumulates_fp8(target, recipe.activation_block),
+            _prove_accumulation,
+            target,
+        ),
+        WIDE_ACCUMULATION: (
+            uses.dtype != torch.float32 and accumulates_wide(target),
+            _prove_wide_gemm,
+            target,
+        ),
+        CUDNN_ATTENTION: (may_use_cudnn(target, uses.masked, length), _prove_attention, target),
+        FUSED_ATTENTION: (True, _prove_attention, without_cudnn),
+    }
+    example = uses._replace(recipe=recipe, length=length)
+    return {
+        name: functools.partial(proof, example, where, device) if applies else None
+        for name, (applies, proof, where) in proofs.items()
+    }
+
+
+def _draw(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _fp8_operand(
+    rows: int, dtype: torch.dtype, block: Block, device: torch.device
+) -> tuple[ScaledTensor, Tensor]:
+    """[rows, 512], with another scale in every block, and its values."""
+    data, scale = (
+        _draw(rows, rows, 512).to(dtype),
+        2 ** (_draw(rows, *scale_shape((rows, 512), block)).round() - 1),
+    )
+    return ScaledTensor(data.to(device), scale.to(device), block), values(
+        Operand(data, scale, *(block or ()))
+    )
+
+
+def _prove_fp8_gemms(uses: Uses, target: Target, device: torch.device) -> None:
+    assert uses.recipe is not None
+    weight, exact_weight = _fp8_operand(256, E4M3.dtype, uses.recipe.weight_block, device)
+    for format, bias in ((E4M3, 8 * _draw(0, 256).to(uses.dtype)), (uses.recipe.gradient_format, None)):
+        x, exact = _fp8_operand(128, format.dtype, uses.recipe.activation_block, device)
+        got = gemm(
+            x, weight, uses.dtype, None if bias is None else bias.to(device), bias is not None, target=target
+        )
+        _require(got, exact @ exact_weight.T + (0 if bias is None else bias), _GEMM_FLOOR_DB)
+    _prove_accumulation(uses, target._replace(turned_off=target.turned_off | {FP8_ACCUMULATION}), device)
+
+
+def _prove_accumulation(uses: Uses, target: Target, device: torch.device) -> None:
+    assert uses.recipe is not None
+    dy, exact_dy = _fp8_operand(128, uses.recipe.gradient_format.dtype, uses.recipe.activation_block, device)
+    x, exact_x = _fp8_operand(256, E4M3.dtype, uses.recipe.activation_block, device)
+    total = torch.full((128, 256), torch.nan, dtype=uses.grad_dtype, device=device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fp8: ")  # that cuBLASLt has refused
+        for accumulate in (False, True, True):
+            gemm(dy, x, total.dtype, out=total, accumulate=accumulate, target=target)
+    _require(total, 3 * exact_dy @ exact_x.T, _GEMM_FLOOR_DB)
+
+
+def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
+    dy, x = (_draw(cols, 512, cols).to(uses.dtype) for cols in (128, 256))
+    total = torch.full((128, 256), torch.nan, device=device)
+    for accumulate in (False, True, True):
+        plain_gemm(dy.to(device).T, x.to(device).T, target, out=total, accumulate=accumulate)
+    _require(total, 3 * dy.float().T @ x.float(), _GEMM_FLOOR_DB)
+
+
+def _prove_attention(uses: Uses, target: Target, device: torch.device) -> None:
+    """The output and the three gradients, for heads that lie side by side as a linear layer leaves them."""
+    length, width, queries = uses.length, uses.head_width, 2 if uses.grouped_queries else 1
+    joined = _draw(0, length, 2, 2, (queries + 2) * width).to(device, uses.dtype)
+    upstream = _draw(1, length, 2, 2 * queries * width).to(device, uses.dtype)
+    allowed = (_draw(2, 2, 1, length, length) + 9 * torch.eye(length) > 0).to(device) if uses.masked else None
+    results = []
+    for dtype, where in (
+        (uses.dtype, target),
+        (torch.float32, Target(turned_off=frozenset({FUSED_ATTENTION}))),
+    ):
+        x = joined.to(dtype).detach().requires_grad_()
+        with torch.enable_grad():
+            query, key, value = x.split([queries * width, width, width], 3)
+            out = attend(
+                query.reshape(length, 2, -1, width), key, value, allowed, not uses.masked, 0.0, None, where
+            )
+            (gradient,) = torch.autograd.grad(out, x, upstream.to(dtype))
+        results.append((out.detach(), *gradient.split([queries * width, width, width], 3)))
+    for got, expected in zip(*results, strict=True):
+        _require(got, expected.cpu(), _ATTENTION_FLOOR_DB)
+
+
+def _require(got: Tensor, expected: Tensor, floor: float) -> None:
+    noise, signal = (got.cpu().double() - expected).norm(), expected.double().norm()
+    if not noise <= signal * 10 ** (-floor / 20) + 1e-4:  # a single token's queries have no gradient
+        raise AssertionError(
+            f"its result is {20 * (signal / noise).log10():.1f} dB from exact, not {floor:.0f}"
+        )

@@ -1,0 +1,92 @@
+"""What a layer and an optimizer agree on about a parameter: who keeps its casts, and who takes its gradient.
+
+An optimizer can take charge of a parameter by setting attributes on it:
+- `fp8_users`, a set. A `WeightCache` joins it, and may then keep the weight's casts until its `end_step` is called.
+- `quantized`, a `ScaledTensor` that is the weight. The parameter itself then holds no values.
+- `accumulate_grad`, a function that takes the gradient in autograd's place, and `grad_precision`, its dtype.
+- `accumulate_with(add, *operands)`, which calls `add(total, overwrite, *operands)` to have the gradient added
+  to a plain tensor of the parameter's shape, or written over it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class WeightCache:
+    """Keeps a weight's casts from a step's first micro-batch to its update.
+
+    With `keep_buffers` the next step's casts go to the same addresses, as a CUDA graph needs.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.caches, self.keep_buffers = enabled, False
+        self._casts: dict[bool, Any] = {}  # by "is transposed"
+        self._stale: dict[bool, Any] = {}
+        self._cast_of: tuple[int, int] | None = None
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(cast.nbytes for cast in self._casts.values())
+
+    def drop_casts(self) -> None:
+        if self.keep_buffers:
+            self._stale |= self._casts
+        self._casts = {}
+
+    def end_step(self) -> None:
+        """To be called when the weight has been updated."""
+        self.drop_casts()
+
+    def _cached(self, weight: Tensor, transposed: bool, training: bool, *details: Any) -> Any:
+        # Optimizers that write through `.data` leave no trace on a tensor, so a cast is kept only for one
+        # that has promised to say when it steps. Evaluation often swaps weights in the same way.
+        users = None if torch.compiler.is_dynamo_compiling() else getattr(weight, "fp8_users", None)
+        if users is not None:
+            users.add(self)
+        if users is None or not (training and self.caches):
+            return self._cast_weight(weight, transposed, None, *details)
+        if self._cast_of != (identity := (weight.data_ptr(), weight._version)):
+            self.drop_casts()
+            self._cast_of = identity
+        if transposed not in self._casts:
+            self._casts[transposed] = self._cast_weight(
+                weight, transposed, self._stale.get(transposed), *details
+            )
+        return self._casts[transposed]
+
+    def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, detail: Any) -> Any:
+        raise NotImplementedError
+
+
+def deliver_weight_grad(matmuls: Any, weight: Any, dy_t: Any, x_t: Any) -> Tensor | None:
+    """Computes the weight's gradient. Returns it for autograd, unless an optimizer takes it directly."""
+    if hasattr(weight, "accumulate_with"):
+        weight.accumulate_with(matmuls.add_weight_grad, dy_t, x_t)
+    elif hasattr(weight, "accumulate_grad"):
+        weight.accumulate_grad(matmuls.weight_grad(dy_t, x_t, weight.grad_precision))
+    else:
+        return matmuls.weight_grad(dy_t, x_t, weight.dtype)
+    return None
+
+
+def deliver_vector_grad(vector: Any, parts: Tensor | None) -> Tensor | None:
+    """The same for a bias or a gain, whose gradient is the sum of the rows of the FP32 `parts`."""
+    if parts is None or not vector.requires_grad:
+        return None
+    if not hasattr(vector, "accumulate_with"):
+        return parts.sum(0)
+    vector.accumulate_with(_add_rows, parts)
+    return None
+
+
+def _add_rows(total: Tensor, overwrite: bool, parts: Tensor) -> None:
+    # As a product with ones, summing and adding are one launch.
+    total.addmv_(parts.T, _ones(parts.shape[0], parts.device), beta=0 if overwrite else 1)
+
+
+@functools.cache
+def _ones(count: int, device: torch.device) -> Tensor:
+    return torch.ones(count, dtype=torch.float32, device=device)

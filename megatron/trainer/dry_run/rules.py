@@ -1,0 +1,82 @@
+"""What CUDA, cuBLASLt and NCCL refuse, but the meta device would let pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8.formats import E4M3, E5M2
+
+PLAIN_GEMMS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
+_FP8 = (E4M3.dtype, E5M2.dtype)
+
+
+class Refusal(RuntimeError):
+    """A GPU would not run this."""
+
+
+def check_operator(name: str, tensors: Sequence[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """For an operator of torch, of whose `tensors` at least one is on the GPU."""
+    if name != "copy_" and any(not x.is_meta and x.dim() for x in tensors):
+        raise Refusal(f"{name} got tensors of both the CPU and the GPU")
+    if name in (*PLAIN_GEMMS, "addmv_"):
+        dtypes = [x.dtype for x in args if isinstance(x, Tensor)]
+        widens = dtypes[-1].itemsize == 2 and torch.float32 in args[2:]  # the out_dtype
+        if len(set(dtypes[-2:] if widens else dtypes)) > 1 or dtypes[-1] in _FP8:
+            raise Refusal(f"cuBLAS has no {name} of {dtypes}")
+    elif name.startswith("native_layer_norm"):
+        x, gain = (args[1], args[5]) if name.endswith("backward") else (args[0], args[2])
+        if gain is not None and not x.dtype == gain.dtype == args[0].dtype:
+            raise Refusal(f"CUDA's {name} takes its input and its gain in one dtype")
+    elif name == "_scaled_mm":
+        check_scaled_mm(*args, **kwargs)
+
+
+def check_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> None:
+    (m, k), n = a.shape, b.shape[1]
+    if scale_a.dim() == 0:
+        scales_fit = scale_b.dim() == 0
+    elif scale_a.shape == (m, 1) and scale_b.shape == (1, n):
+        scales_fit = out_dtype == torch.bfloat16 and scale_a.is_contiguous() and scale_b.is_contiguous()
+    else:
+        strips = scale_b.shape == (k // 128, n) and scale_b.is_contiguous()
+        tiles = scale_b.shape == (k // 128, n // 128) and scale_b.t().is_contiguous()
+        left = (scale_a.shape, scale_a.stride()) == ((m, k // 128), (1, m))
+        scales_fit = left and (strips or tiles) and not (m % 4 or k % 512 or use_fast_accum)
+    given = [x for x in (a, b, scale_a, scale_b, bias, out) if x is not None]
+    needs = {
+        "a row-major and b column-major": (a.stride(), b.stride()) == ((k, 1), (1, k)),
+        "k and n that are multiples of 16": not (k % 16 or n % 16),
+        "FP8 operands, the second in E4M3": a.dtype in _FP8 and b.dtype == E4M3.dtype,
+        "addresses that are multiples of 16": not any(x.storage_offset() * x.itemsize % 16 for x in given),
+        "scales in one of its layouts": scales_fit,
+        "a bias of the output's 16-bit dtype": bias is None
+        or (bias.shape == (n,) and bias.dtype == out_dtype != torch.float32),
+        "a contiguous output of its shape": out is None
+        or (out.shape == (m, n) and out.dtype == out_dtype and out.is_contiguous()),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise Refusal(f"cuBLASLt needs {', and '.join(unmet)}, for an FP8 product of {m} x {k} x {n}")
+
+
+def check_collective(name: str, tensors: Sequence[Tensor], sizes_fit: bool = True) -> None:
+    needs = {
+        "tensors on the GPU": all(x.is_meta for x in tensors),
+        "contiguous tensors": all(x.is_contiguous() for x in tensors),
+        "one dtype, and neither FP8 nor int16": len({x.dtype for x in tensors}) == 1
+        and tensors[0].dtype not in (*_FP8, torch.int16),
+        "sizes that fit the group": sizes_fit,
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise Refusal(f"NCCL's {name} needs {', and '.join(unmet)}")
