@@ -102,10 +102,18 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
     from megatron.trainer.models import gemm_mode
     from megatron.trainer.progress import Progress
 
-    links = Links.create(config.precision.fp8_links, rank.device)
+    links = Links.create(config.precision.fp8_links, rank.device, rank.target)
     vocabulary = config.tokenizer.vocab_size + 1
-    choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.device) == "native")
-    engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary)
+    choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
+    engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary, draw_weights=False)
+    # Drawn on the device: the trainer's own weights, which are the same on every device, take minutes at 13B.
+    torch.manual_seed(0)
+    for block in engine.state_blocks():
+        if len(block.shape) == 2:
+            block.master.normal_(std=config.model.init_method_std)
+        else:
+            block.master.fill_(block.name.endswith("norm.weight"))
+    engine.refresh()
     shape = (config.training.micro_batch_size, config.model.seq_length)
     generator = torch.Generator().manual_seed(links.dp.rank)
     batches = [

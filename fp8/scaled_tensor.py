@@ -89,7 +89,7 @@ class ScaledTensor:
 
     def rows(self, start: int, stop: int) -> ScaledTensor:
         """A 2-D view of rows [start, stop) and of their scales. `start` must begin a block."""
-        rows, cols = matrix_shape(self.shape)
+        rows, cols = self.data.shape if self.data.dim() == 2 else matrix_shape(self.data.shape)
         if not 0 <= start <= stop <= rows:
             raise ValueError(f"rows [{start}, {stop}) are not within a tensor of {rows} rows")
         data = self.data.view(rows, cols)[start:stop]

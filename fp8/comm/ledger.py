@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -40,34 +41,46 @@ class Ledger:
         self._entries: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
         self._events: list[tuple[Wait, torch.cuda.Event, torch.cuda.Event]] = []
         self._blocking: Wait | None = None
-        self._streams: dict[int, tuple[torch.cuda.Stream]] = {}  # by their handles
+        self._stream: tuple[torch.cuda.Stream, ...] = ()
         self._recording = False
         self.waits = 0
 
     def entry(self, link: str, operation: str) -> Traffic:
         return self._entries[link, operation]
 
-    @contextlib.contextmanager
-    def waiting(self, link: str, operation: str, on_stream: bool) -> Iterator[None]:
-        """Times a wait. NCCL makes the stream wait instead of the host, so `on_stream` times that."""
+    def waiting(self, link: str, operation: str, on_stream: bool) -> "Ledger":
+        """A context that times a wait. NCCL makes the stream wait instead of the host, so `on_stream` times that."""
         self.waits += 1
-        wait = Wait(self.waits, link, operation)
+        self._next, self._on_stream = Wait(self.waits, link, operation), on_stream
+        return self
+
+    # Written out, since `contextlib` would double the Python calls of each of a layer's many waits.
+    def __enter__(self) -> None:
         if self._recording:
-            yield
-        elif on_stream:
-            stream = self._current_stream() if torch.cuda.is_initialized() else ()
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record(*stream)
-            yield
-            end.record(*stream)
-            self._events.append((wait, start, end))
-            if len(self._events) > _MOST_EVENTS:  # as in a long evaluation; the oldest ended long ago
-                self._read_events(_MOST_EVENTS // 2)
-        else:
-            began, self._blocking = time.perf_counter(), wait
-            yield
+            return
+        if not self._on_stream:
+            self._blocking, self._began = self._next, time.perf_counter()
+            return
+        if torch.cuda.is_initialized():
+            # `current_stream` makes some twenty Python calls, and each event would ask it again.
+            handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+            if not self._stream or self._stream[0].cuda_stream != handle:
+                self._stream = (torch.cuda.current_stream(),)
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._start.record(*self._stream)
+
+    def __exit__(self, error: Any, *details: Any) -> None:
+        if self._recording or error is not None:
+            return
+        if not self._on_stream:
             self._blocking = None
-            self.entry(link, operation).seconds += time.perf_counter() - began
+            self._entries[self._next.link, self._next.operation].seconds += time.perf_counter() - self._began
+            return
+        end = torch.cuda.Event(enable_timing=True)
+        end.record(*self._stream)
+        self._events.append((self._next, self._start, end))
+        if len(self._events) > _MOST_EVENTS:  # as in a long evaluation; the oldest ended long ago
+            self._read_events(_MOST_EVENTS // 2)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[tuple[str, str], Traffic]]:
@@ -96,13 +109,6 @@ class Ledger:
         self._read_events(len(self._events))
         entries, self._entries = dict(self._entries), defaultdict(Traffic)
         return entries
-
-    def _current_stream(self) -> tuple[torch.cuda.Stream]:
-        """`torch.cuda.current_stream` makes some twenty Python calls, and each event would ask it again."""
-        handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
-        if handle not in self._streams:
-            self._streams[handle] = (torch.cuda.current_stream(),)
-        return self._streams[handle]
 
     def _read_events(self, count: int) -> None:
         for wait, start, end in self._events[:count]:

@@ -33,6 +33,7 @@ class Transport:
         self.rank, self.size = group.rank(), group.size()
         self.hosts = list(hosts) if hosts is not None else [0] * self.size
         self._has_nccl = has_nccl(group)
+        self._next = (self.rank + 1) % self.size  # to which the backends' ring algorithms send everything
 
     def is_nccl(self, x: Tensor) -> bool:
         return self._has_nccl and not x.is_cpu
@@ -51,36 +52,45 @@ class Transport:
 
     def exchange(self, messages: Tensor, peers: Sequence[int], operation: str) -> Steps[Tensor]:
         """Sends row i of [k, bytes] to `peers[i]` (ascending), and returns the rows that they sent here."""
+        if messages.is_cuda and not self._has_nccl:
+            return (yield from self.exchange(messages.cpu(), peers, operation)).to(messages.device)
         out = torch.empty_like(messages)
-        sent, received = self.outgoing(messages), self.incoming(out)
         # Empty splits reach a part of the group without a new communicator for it.
         splits = None if len(peers) == self.size else _splits(tuple(peers), self.size)
-        work = dist.all_to_all_single(received, sent, splits, splits, group=self.group, async_op=True)
+        work = dist.all_to_all_single(out, messages, splits, splits, group=self.group, async_op=True)
         for peer in peers:
             self.count_bytes(operation, peer, messages.shape[1])
         yield
-        self.wait([work], operation, sent, peers)
-        return self.deliver(received, out)
+        self.wait([work], operation, messages, peers)
+        return out
 
     def gather(self, message: Tensor, out: Tensor, operation: str) -> Steps[Tensor]:
         """Fills `out`, [size, bytes], with every member's message."""
-        sent, received = self.outgoing(message), self.incoming(out)
-        work = _all_gather(received.view(-1), sent.view(-1), group=self.group, async_op=True)
-        yield from self._finish_ring(work, operation, sent, (self.size - 1) * message.nbytes)
-        return self.deliver(received, out)
+        if out.is_cuda and not self._has_nccl:
+            return out.copy_((yield from self.gather(message.cpu(), self.incoming(out), operation)))
+        work = _all_gather(out.view(-1), message.view(-1), group=self.group, async_op=True)
+        self.count_bytes(operation, self._next, (self.size - 1) * message.nbytes)
+        yield
+        self.wait([work], operation, message, range(self.size))
+        return out
 
     def all_reduce(self, x: Tensor, op: Any, operation: str) -> Steps[Tensor]:
         """The backend's own reduction, in place."""
-        staged = self.outgoing(x)
-        work = dist.all_reduce(staged, op, group=self.group, async_op=True)
-        yield from self._finish_ring(work, operation, staged, 2 * (self.size - 1) * x.nbytes // self.size)
-        return self.deliver(staged, x)
+        if x.is_cuda and not self._has_nccl:
+            return x.copy_((yield from self.all_reduce(x.cpu(), op, operation)))
+        work = dist.all_reduce(x, op, group=self.group, async_op=True)
+        self.count_bytes(operation, self._next, 2 * (self.size - 1) * x.nbytes // self.size)
+        yield
+        self.wait([work], operation, x, range(self.size))
+        return x
 
     def reduce_scatter(self, chunks: Tensor, operation: str) -> Steps[Tensor]:
         """NCCL's own reduction of [size, n]. gloo's is an all-reduce inside, at twice the bytes."""
         out = chunks.new_empty(chunks.shape[1])
         work = _reduce_scatter(out, chunks.view(-1), group=self.group, async_op=True)
-        yield from self._finish_ring(work, operation, chunks, (self.size - 1) * out.nbytes)
+        self.count_bytes(operation, self._next, (self.size - 1) * out.nbytes)
+        yield
+        self.wait([work], operation, chunks, range(self.size))
         return out
 
     def count_call(self, operation: str) -> None:
@@ -95,7 +105,11 @@ class Transport:
 
     def wait(self, works: Iterable[Any], operation: str, buffer: Tensor, peers: Iterable[int]) -> None:
         ledger = self.ledger
-        timer = _UNTIMED if ledger is None else ledger.waiting(self.name, operation, self.is_nccl(buffer))
+        timer = (
+            _UNTIMED
+            if ledger is None
+            else ledger.waiting(self.name, operation, self._has_nccl and not buffer.is_cpu)
+        )
         try:
             with timer:
                 for work in works:
@@ -106,12 +120,6 @@ class Transport:
                 f"rank {dist.get_rank()} was waiting for {operation} on the {self.name} link with "
                 f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {str(error).strip().splitlines()[0]}"
             ) from error
-
-    def _finish_ring(self, work: Any, operation: str, buffer: Tensor, nbytes: int) -> Steps[None]:
-        # The backends' ring algorithms send everything to one neighbour.
-        self.count_bytes(operation, (self.rank + 1) % self.size, nbytes)
-        yield
-        self.wait([work], operation, buffer, range(self.size))
 
 
 @functools.lru_cache(maxsize=64)

@@ -28,7 +28,7 @@ _TRANSPOSE_A, _A_SCALE, _B_SCALE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_FP32 = 2
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
-_ONE = byref(c_float(1.0))
+_ONE, _POINTER_BYTES = byref(c_float(1.0)), c_size_t(ctypes.sizeof(c_void_p))
 
 
 class Refused(RuntimeError):
@@ -57,7 +57,7 @@ def add_product(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: T
             observer(NAME, 1, a.nbytes + b.nbytes + 2 * total.nbytes)
         return
     plan = _plan(total.device, *total.shape, a.shape[1], total.dtype, a.dtype, b.dtype, scaling)
-    if torch.cuda.current_device() == total.device.index:
+    if torch._C._cuda_getDevice() == total.device.index:
         plan.run(total, a, a_scale, b, b_scale, workspace)
     else:
         with torch.cuda.device(total.device):
@@ -98,7 +98,7 @@ class _Plan:
         self._operation = _create("cublasLtMatmulDescCreate", _COMPUTE_IN_FP32, _TYPES[torch.float32])
         modes = ((_A_SCALE_MODE, scaling), (_B_SCALE_MODE, scaling)) if scaling != PER_TENSOR else ()
         for attribute, value in ((_TRANSPOSE_A, _TRANSPOSE), *modes):
-            self._set(attribute, c_int32(value))
+            _call("cublasLtMatmulDescSetAttribute", self._operation, attribute, *_sized(c_int32(value)))
         self._layouts = [
             _create(
                 "cublasLtMatrixLayoutCreate", _TYPES[dtype], c_uint64(rows), c_uint64(cols), c_int64(rows)
@@ -110,22 +110,24 @@ class _Plan:
     def run(
         self, total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, workspace: Tensor
     ) -> None:
-        self._set(_A_SCALE, c_void_p(b_scale.data_ptr()))
-        self._set(_B_SCALE, c_void_p(a_scale.data_ptr()))
+        library, (first, second, sums) = _library(), self._layouts
+        status = 0
+        for attribute, scale in ((_A_SCALE, b_scale), (_B_SCALE, a_scale)):
+            pointer = byref(c_void_p(scale.data_ptr()))
+            status = status or library.cublasLtMatmulDescSetAttribute(
+                self._operation, attribute, pointer, _POINTER_BYTES
+            )
         if self._found is None:
             self._found = self._search()
-        first, second, sums = self._layouts
-        _call(
-            NAME,
+        status = status or library.cublasLtMatmul(
             *(_handle(self._device), self._operation),
             *(_ONE, c_void_p(b.data_ptr()), first, c_void_p(a.data_ptr()), second),
             *(_ONE, c_void_p(total.data_ptr()), sums, c_void_p(total.data_ptr()), sums),
             *(byref(self._found.algorithm), c_void_p(workspace.data_ptr()), c_size_t(workspace.nbytes)),
             c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index)),
         )
-
-    def _set(self, attribute: int, value: Any) -> None:
-        _call("cublasLtMatmulDescSetAttribute", self._operation, attribute, *_sized(value))
+        if status:
+            raise Refused(f"{NAME} returned status {status}")
 
     def _search(self) -> _Heuristic:
         wishes = _create("cublasLtMatmulPreferenceCreate")

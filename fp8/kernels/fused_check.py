@@ -43,7 +43,7 @@ def check_fused(
     device: torch.device,
 ) -> None:
     """Raises AssertionError unless each code is the exact value's, or rarely its neighbour."""
-    produced, exact = _example(kind, shape, dtype, biased, device)
+    produced, exact = example(kind, shape, dtype, biased, device)
     format = E5M2 if kind.endswith("gradient") else E4M3
     sums, amax = torch.empty(exact.shape[1], device=device), torch.zeros((), device=device)
     q, qt = quantize_both(produced, format, block, amax=amax, column_sums=sums)
@@ -57,7 +57,7 @@ def check_fused(
         raise AssertionError("the column sums are wrong")
 
 
-def _example(
+def example(
     kind: str, shape: tuple[int, int], dtype: torch.dtype, biased: bool, device: torch.device
 ) -> tuple[Produced, Tensor]:
     generator = torch.Generator().manual_seed(0)

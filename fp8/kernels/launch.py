@@ -110,9 +110,7 @@ class Kernel:
         lengths = [len(x) if isinstance(x, (list, tuple)) else None for x in args]
         flat = flattened(args)
         # An operator is not handed the last arguments, if those have their default values.
-        writes = flattened(
-            [w if n is None else [w] * n for w, n in zip(self._writes, lengths, strict=False)]
-        )
+        writes = flattened([w if n is None else [w] * n for w, n in zip(self._writes, lengths, strict=False)])
         tensors = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
         written = list(self._written(*args)) if self._written else [i for i in tensors if writes[i]]
         if not self._strided and (strided := [i for i in tensors if not flat[i].is_contiguous()]):

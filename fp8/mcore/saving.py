@@ -9,9 +9,12 @@ from fp8.scaled_tensor import ScaledTensor
 
 def save(ctx: Any, *items: Tensor | ScaledTensor | None) -> None:
     """`save_for_backward` that also takes a `ScaledTensor`."""
-    ctx.blocks = {index: item.block for index, item in enumerate(items) if isinstance(item, ScaledTensor)}
-    scales = [item.scale for item in items if isinstance(item, ScaledTensor)]
-    ctx.save_for_backward(*(item.data if isinstance(item, ScaledTensor) else item for item in items), *scales)
+    tensors, scales, ctx.blocks = list(items), [], {}
+    for index, item in enumerate(items):
+        if isinstance(item, ScaledTensor):
+            tensors[index], ctx.blocks[index] = item.data, item.block
+            scales.append(item.scale)
+    ctx.save_for_backward(*tensors, *scales)
 
 
 def saved(ctx: Any) -> list[Any]:

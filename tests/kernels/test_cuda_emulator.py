@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SUITES = ("test_against_reference.py", "test_cast.py", "test_adamw.py", "test_fused.py")
+SUITES = (
+    "test_against_reference.py",
+    "test_cast.py",
+    "test_adamw.py",
+    "test_fused.py",
+    "test_guess.py",
+    "test_layer_kernels.py",
+)
 
 
 def run(*command, env=None):

@@ -113,10 +113,13 @@ def test_a_layer_makes_nine_casts_a_micro_batch_and_eight_more_a_step():
         for layers in (1, 2)
     )
     layer, micro_batches = two - one, 4
-    # Computed inside their casts: two norms, GELU and its gradient, and the QKV bias's gradient.
-    assert layer["megatron_fp8::cast_produced"] == 5 * micro_batches
-    assert layer["megatron_fp8::cast"] == 4 * micro_batches + 8
-    assert layer["megatron_fp8::row_statistics"] == 2 * micro_batches
+    # Computed inside their casts: two norms, GELU and its gradient, and two biases' gradients.
+    assert layer["megatron_fp8::cast_produced"] == 6 * micro_batches
+    assert layer["megatron_fp8::cast_heads"] == micro_batches
+    assert layer["megatron_fp8::cast"] == 2 * micro_batches + 8
+    assert (
+        layer["megatron_fp8::row_statistics"] == micro_batches
+    )  # the other norm's come with the residual sum
     assert layer["aten::mm"] + layer["aten::addmm"] == 12 * micro_batches
     assert not any(layer[f"aten::{name}"] for name in ("gelu", "gelu_backward", "native_layer_norm"))
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._library import simple_registry
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +20,8 @@ from fp8.kernels import cublaslt
 from megatron.trainer.dry_run.rules import PLAIN_GEMMS, check_operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_NATIVE: set[CodeType] = set()
+# Under a dispatch mode, torch looks every operator up with the first of these.
+_NATIVE: set[CodeType] = {simple_registry.find_torch_dispatch_rule.__code__}
 
 _GEMMS = (*PLAIN_GEMMS, "_scaled_mm", cublaslt.NAME)
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "set_", "resize_", "is_same_size")

@@ -1,6 +1,7 @@
 """What stands in for a GPU cluster: process groups that send nothing, and the few CUDA calls that meta tensors lack."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -29,6 +30,7 @@ def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
         for owner, name, replacement in (
             *cuda_replacements(META),
             (torch.cuda, "Event", _Event),
+            (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
             (torch.nn.functional, "scaled_dot_product_attention", _attention),
         ):
             stack.enter_context(mock.patch.object(owner, name, replacement))

@@ -20,7 +20,7 @@ def layer_bytes(stage: Stage, in_fp8: bool) -> int:
     # Attention's output is the projection's input, and is kept once: in FP8 if only the projection needs it.
     keeps_output = config.training.recompute_granularity != "selective" or not in_fp8 or rebuilt
     attention = qkv * wide + queries * (wide if keeps_output else operand)
-    if model.position_embedding_type == "rope":  # the rotated queries and keys are copies
+    if model.position_embedding_type == "rope" and not fused:  # the rotated queries and keys are copies
         attention += (qkv + queries) // 2 * wide
     mlp = (expanded + 2 * ffn * (model.swiglu and not fused)) * wide
     mlp += ffn * ((0 if fused else wide) if rebuilt else operand)
@@ -42,19 +42,16 @@ def activation_bytes(stage: Stage, micro_batches: int) -> int:
     total = kept * min(warm_up + 1, micro_batches * chunks) // chunks
     if stage.recomputed:
         total += group * sizes[bool(stage.fp8_layers)]
-    if stage.is_last:  # the inputs of the last norm and of the head, and the gradient of the logits
+    if stage.is_last:  # the inputs of the last norm and of the head, and the logits
         total += (2 * _stream_values(stage) + _tokens(stage) * stage.vocab_rows) * wide
     return total
 
 
 def scratch_bytes(stage: Stage) -> int:
-    """The largest of the short-lived buffers, which do not live at the same time."""
-    wide = stage.dtype.itemsize
-    loss = _tokens(stage) * stage.vocab_rows * (wide + 4) if stage.is_last else 0
-    gradient = max(p.size * p.grad_bytes for p in stage.parameters)
-    backward = gradient + layer_bytes(stage, in_fp8=False)
+    """The short-lived buffers of a layer's backward pass, and of the gradients' reduction beside it."""
+    backward = layer_bytes(stage, in_fp8=False)
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
-    return max(loss, backward + BUCKETS_IN_FLIGHT * bucket * 8)
+    return backward + BUCKETS_IN_FLIGHT * bucket * 8
 
 
 def _tokens(stage: Stage) -> int:

@@ -54,6 +54,8 @@ class Groups:
     def all_reduce(self, values: int, width: int) -> Sent:
         if width != FP8:
             return self._ring * (2 * (self.size - 1) * values * width // self.size)
+        if self.size == 2:
+            return self.gather(message_bytes(values, FP8))
         chunk = message_bytes(round_up(values, self.size * VALUES_PER_SCALE) // self.size, FP8)
         return self._exchange * chunk + self.gather(chunk)
 

@@ -49,6 +49,9 @@ class Stage:
         self.layers = [layer for chunk in self.chunks for layer in chunk]
         self._plain = precision.plain_layers(model.num_layers)
         self.fp8_layers = set(self.layers) - self._plain if precision.fp8_gemms and has_fp8_cores else set()
+        self.has_fp8_head = (
+            self.is_last and precision.fp8_output_layer and precision.fp8_gemms and has_fp8_cores
+        )
         self.parameters = tuple(self._parameters())
 
     @functools.cached_property
@@ -91,15 +94,22 @@ class Stage:
         return self._unsharded_bytes() + (owned // self.dp if self.sharded else 0)
 
     def weight_cache_bytes(self) -> int:
-        """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second."""
+        """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second.
+
+        Layers without FP8 GEMMs keep a BF16 copy of an FP16 weight.
+        """
         precision = self.config.precision
         if not precision.fp8_weight_cache:
             return 0
-        block, layer = Recipe(precision.fp8_recipe).weight_block, 0
-        for rows, cols in linear_shapes(self.config.model, self.tp):
-            layer += _bytes((cols, rows), E4M3.dtype, block)
-            layer += 0 if precision.fp8_param_gather else _bytes((rows, cols), E4M3.dtype, block)
-        return layer * len(self.fp8_layers)
+        block, shapes = Recipe(precision.fp8_recipe).weight_block, linear_shapes(self.config.model, self.tp)
+        layer = sum(_cast_bytes(shape, block, precision.fp8_param_gather) for shape in shapes)
+        converted = sum(
+            n not in self.fp8_layers and self._storage(n).weight == torch.float16 for n in self.layers
+        )
+        total = layer * len(self.fp8_layers) + 2 * converted * sum(rows * cols for rows, cols in shapes)
+        if self.has_fp8_head:
+            total += _cast_bytes((self.vocab_rows, self.config.model.hidden_size), block, held=False)
+        return total
 
     def _unsharded_bytes(self) -> int:
         precision, total = self.config.precision, 0
@@ -199,6 +209,10 @@ def _bytes(shape: tuple[int, ...], dtype: torch.dtype, block: Block) -> int:
     if block is None:
         return values + 4
     return values + 4 * -(-shape[0] // block[0]) * (1 if block[1] == -1 else -(-shape[1] // block[1]))
+
+
+def _cast_bytes(shape: tuple[int, int], block: Block, held: bool) -> int:
+    return _bytes(shape[::-1], E4M3.dtype, block) + (0 if held else _bytes(shape, E4M3.dtype, block))
 
 
 def _owned_bytes(storage: Storage) -> int:

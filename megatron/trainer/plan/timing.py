@@ -66,9 +66,8 @@ def _compute(stage: Stage, cluster: Cluster) -> float:
         for layer in stage.layers
     )
     if stage.is_last:
-        total += 6 * tokens * model.hidden_size * stage.vocab_rows / plain
-    # Adding to a gradient reads two and writes one.
-    return total + _memory(3 * sum(p.size * p.grad_bytes for p in stage.parameters), cluster)
+        total += 6 * tokens * model.hidden_size * stage.vocab_rows / (fp8 if stage.has_fp8_head else plain)
+    return total
 
 
 def _data_parallel(stage: Stage, sent: StageTraffic, cluster: Cluster, compute: float) -> float:

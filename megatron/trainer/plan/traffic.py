@@ -165,8 +165,7 @@ def _replicas(stage: Stage, grid: Grid) -> Sent:
         if p.partial and len(p.shape) == 2:
             total += groups.tensor.all_reduce(p.size // shares, p.grad_bytes)
         elif p.tied and grid.pp > 1:
-            # In an all-reduce of two, each sends one half to be summed and the other half's sum.
             width = FP8 if _width(stage, "pp") == FP8 else p.grad_bytes
             other = between_stages(grid, stage.index, grid.pp - 1 - stage.index)
-            total += other * (2 * message_bytes(p.size // shares // 2, width))
+            total += other * message_bytes(p.size // shares, width)
     return total
