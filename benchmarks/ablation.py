@@ -23,6 +23,7 @@ VARIANTS = {
     "O1": "--fp8-opt-level O1",
     "O2": "--fp8-opt-level O2",
     "O3": "--fp8-opt-level O3",
+    "O3-fp8-head": "--fp8-opt-level O3 --fp8-output-layer",
     "O3-fp8-grads": "--fp8-opt-level O3 --main-grads-dtype fp8",
 }
 _RUN = (

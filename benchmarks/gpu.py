@@ -5,6 +5,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ def linears(device: torch.device, shrink: int, rounds: int) -> None:
         print(f"  {name:<24}{seconds * 1e3:9.2f} ms {totals['BF16'] / seconds:6.2f}x BF16's speed")
 
 
-def steps(device: torch.device, shrink: int, rounds: int) -> None:
+def steps(device: torch.device, shrink: int, rounds: int, models: Collection[str] = ("13b", "345m")) -> None:
     # BF16 holds 18 bytes for each of a 13B layer's 315M parameters. A quarter of the GPU is left for the rest.
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     layers = max(1, int(0.75 * memory / (18 * 315e6)))
@@ -55,23 +56,29 @@ def steps(device: torch.device, shrink: int, rounds: int) -> None:
     )
     small = f"--num-layers {max(1, 24 // shrink)} --hidden-size {1024 // shrink} --num-attention-heads 16"
     cases = {
-        f"{layers} layers of 13B": (
+        "13b": (
+            f"{layers} layers of 13B",
             f"{large} --seq-length {2048 // shrink} --global-batch-size 16",
-            ["--fp8-opt-level O3", "--fp8-opt-level O3 --fp8-recipe delayed"],
+            ["--fp8-opt-level O3", "--fp8-opt-level O3 --fp8-recipe delayed --cuda-graph-impl local"],
         ),
-        "345M": (
+        "345m": (
+            "345M",
             f"{small} --seq-length {1024 // shrink} --micro-batch-size 8 --global-batch-size 64 "
             f"--vocab-size {50256 // shrink}",
-            ["--fp8-opt-level O2 --fp8-format auto", "--fp8-opt-level O2"],
+            [
+                "--fp8-opt-level O2 --fp8-format auto",
+                "--fp8-opt-level O2 --fp8-output-layer --cuda-graph-impl local",
+            ],
         ),
     }
-    for title, (model, variants) in cases.items():
+    for title, model, variants in map(cases.__getitem__, models):
         print(f"a step of {title}")
-        results = {flags: measure(model, {flags: flags}, rounds)[flags] for flags in ("--bf16", *variants)}
-        for flags, result in results.items():
+        results = {}
+        for flags in ("--bf16", *variants):
+            result = results[flags] = measure(model, {flags: flags}, rounds)[flags]
             speed, peak = (results["--bf16"][key] / result[key] for key in ("seconds", "peak_bytes"))
             print(
-                f"  {flags:<42}{result['seconds']:7.3f} s {speed:5.2f}x BF16's speed, {1 / peak:.2f}x its memory"
+                f"  {result['seconds']:7.3f} s {speed:5.2f}x BF16's speed, {1 / peak:.2f}x its memory: {flags}"
             )
 
 
@@ -92,14 +99,17 @@ def _supported_recipes(device: torch.device) -> list[str]:
 
 def main() -> None:
     parser = common_flags(__doc__)
-    parser.add_argument("what", choices=["linears", "steps"])
+    parser.add_argument("what", choices=["linears", "steps", "step-13b", "step-345m"])
     parser.add_argument("--shrink", type=int, default=1, choices=[1, 2, 4, 8, 16, 32])
     parser.set_defaults(device=torch.device("cuda"), rounds=3)
     args = parser.parse_args()
     if args.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU; try the benchmark itself with --device cpu --shrink 32")
     start(args)
-    (linears if args.what == "linears" else steps)(args.device, args.shrink, args.rounds)
+    if args.what.startswith("step-"):
+        steps(args.device, args.shrink, args.rounds, [args.what.removeprefix("step-")])
+    else:
+        (linears if args.what == "linears" else steps)(args.device, args.shrink, args.rounds)
 
 
 if __name__ == "__main__":

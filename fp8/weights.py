@@ -76,10 +76,15 @@ def deliver_vector_grad(vector: Any, parts: Tensor | None) -> Tensor | None:
     """The same for a bias or a gain, whose gradient is the sum of the rows of the FP32 `parts`."""
     if parts is None or not vector.requires_grad:
         return None
-    if not hasattr(vector, "accumulate_with"):
+    if not bypasses_autograd(vector):
         return parts.sum(0)
     vector.accumulate_with(_add_rows, parts)
     return None
+
+
+def bypasses_autograd(param: Tensor) -> bool:
+    """Whether the gradient of a vector or a table can go straight to an optimizer. A user's hook must see it."""
+    return hasattr(param, "accumulate_with") and not param._backward_hooks
 
 
 def _add_rows(total: Tensor, overwrite: bool, parts: Tensor) -> None:

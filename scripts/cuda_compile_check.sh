@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Compile and link the CUDA kernels for sm_80, sm_89 and sm_90 plus PTX. Needs nvcc, but no GPU.
-# Fails on a warning, a register spill or an array in local memory, and unless the PTX has 16-byte accesses
-# and the hardware FP8 conversions. CUDACXX chooses another nvcc.
+# Fails on a warning, a register spill, an array in local memory or a cast with too many instructions, and unless
+# the PTX has 16-byte accesses and the hardware FP8 conversions. CUDACXX chooses another nvcc.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -41,4 +41,5 @@ for instruction in 'ld\.global.*\.v4\.[ubf]32' 'st\.global.*\.v4\.[ubf]32' \
         fi
     done
 done
+python3 "$root/scripts/count_instructions.py" "$build"/kept/cast_whole.*_90.cubin
 echo "most registers in a kernel: $(grep -Eo 'Used [0-9]+' "$build/log" | cut -d' ' -f2 | sort -n | tail -1)"

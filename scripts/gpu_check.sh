@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Checks and times everything that needs a GPU, on one GPU, offline, in under 8 minutes. It goes on past a
-# failure, and writes one JSON report (--report PATH; runs/gpu_check.json).
+# Checks and times everything that needs a GPU, on one GPU, offline, and ends within 8 minutes. It goes on past a
+# failure, and adds each result to a JSON report as it arrives (--report PATH; runs/gpu_check.json).
+# --only NAME runs one part; --help names them.
 #   PYTHON  an interpreter with a CUDA build of torch; .venv's if there is one, else python3
 #   WHEELS  a folder of wheels that this interpreter lacks, such as megatron-core and psutil
 # It installs nothing: the kernels are built, and the wheels unpacked, in a temporary folder.
@@ -37,4 +38,4 @@ if [[ -n $capability ]] && command -v nvcc >/dev/null; then
         tail -n 30 "$scratch/build.log" >&2
     fi
 fi
-"$PYTHON" -m tests.gpu.check "$@"
+"$PYTHON" -m tests.gpu.check --seconds $((460 - SECONDS)) "$@" # the rest is for ending what still runs

@@ -72,7 +72,7 @@ FP8_LANES uint4 shift_at(const Producer& p, U chunk) {
 template <Production Kind, bool Backward>
 struct Inputs {
   uint4 x[kTileRows], upstream[kTileRows], linear[kTileRows], shift, second;
-  F mean[kTileRows], rstd[kTileRows];
+  const F *mean, *rstd;  // read row by row: held, they would be the registers that do not fit
   bool of_gate;
 
   __device__ __forceinline__ Inputs(const Producer& p, Corner at) {
@@ -89,10 +89,9 @@ struct Inputs {
       }
       if constexpr (Backward && Kind >= kGelu) upstream[r] = chunk_at(p.upstream, at.row + r, at.chunk);
       if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half);
-      if constexpr (Kind == kNorm) mean[r] = p.mean[at.row + r], rstd[r] = p.rstd[at.row + r];
     }
     if constexpr (Kind >= kNorm) shift = shift_at(p, at.chunk);
-    if constexpr (Kind == kNorm) second = chunk_at(p.gain, 0, at.chunk);
+    if constexpr (Kind == kNorm) second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
     if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
   }
 

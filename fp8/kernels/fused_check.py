@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8.cast import normalized, quantize, quantize_both, quantize_transposed
+from fp8.cast import new_guess, normalized, quantize, quantize_both, quantize_transposed
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES
 from fp8.kernels.operand import Block
 from fp8.kernels.producers import Produced, Production
@@ -32,6 +32,11 @@ def fused_cases() -> Iterator[tuple[str, Callable[[torch.device], None]]]:
         shape = (131, 272 if kind.startswith("swiglu") else 259)
         option = (kind, block, shape, FLOAT_DTYPES[(i + j) % 3], j != i % 3)
         yield str(option), functools.partial(check_fused, *option)
+    for kind in KINDS:  # whole tiles of BF16 have CUDA kernels of their own
+        yield (
+            f"{kind}, whole tiles",
+            functools.partial(check_fused, kind, None, (256, 512), torch.bfloat16, True),
+        )
 
 
 def check_fused(
@@ -46,7 +51,8 @@ def check_fused(
     produced, exact = example(kind, shape, dtype, biased, device)
     format = E5M2 if kind.endswith("gradient") else E4M3
     sums, amax = torch.empty(exact.shape[1], device=device), torch.zeros((), device=device)
-    q, qt = quantize_both(produced, format, block, amax=amax, column_sums=sums)
+    guess = None if block else new_guess(device)
+    q, qt = quantize_both(produced, format, block, amax=amax, column_sums=sums, guess=guess)
     for result, values in ((q, exact), (qt, exact.T)):
         _compare_codes(result, quantize(values.float(), format, block), 1, 0.002)
     _compare_codes(quantize(produced, format, block), q, 0, 0)

@@ -75,6 +75,9 @@ def split_heads(joined: Tensor, shape: tuple[int, int, int, int], groups: int, t
 
 def join_heads(gradients: Heads, table: Tensor | None) -> Tensor | Heads:
     """The gradient of what `split_heads` took, for a cast to read."""
+    query, key, value = gradients
+    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:  # as unfused attention leaves the keys'
+        gradients = Heads(query.contiguous(), key.contiguous(), value.contiguous())
     if table is None and gradients.query.shape[3] % 8 == 0:  # a CUDA thread's 8 columns lie in one head
         return gradients
     joined = gradients.query.new_empty(gradients.shape)

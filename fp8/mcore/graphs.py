@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from fp8.comm import Ledger
 from fp8.matmuls import FP8Matmuls
 from fp8.mcore.fused import FusedLayer
+from fp8.weights import bypasses_autograd
 
 
 class Recorder(Protocol):
@@ -64,8 +65,9 @@ class StepGraphs:
     def begin_step(self, micro_batches: int) -> None:
         """Before each run of the schedule. With 0 micro-batches, as for an evaluation, no graph is used."""
         matmuls = [part for layer in self.layers for part in layer.matmuls]
-        # A probe reads values as they pass, and a delayed scale without a history takes another path.
+        # Probes and hooks are Python, and a delayed scale without a history takes another path.
         settled = all(part.probe is None and (part.amax is None or all(part.amax.known)) for part in matmuls)
+        settled &= all(bypasses_autograd(param) for layer in self.layers for param in layer.parameters)
         for layer in self.layers:
             layer.begin_step(micro_batches if settled else 0)
 
@@ -106,6 +108,7 @@ class LayerGraphs:
         self.matmuls = [part for part in found if isinstance(part, FP8Matmuls)]
         for part in self.matmuls:
             part.keep_buffers = True
+        self.parameters = list(layer.parameters())
         self.slots: list[_Slot] = []
         self._count = self._seen = 0
 

@@ -18,7 +18,6 @@ from fp8.mcore.reducer import GradientReducer
 from fp8.mcore.weight_gather import WeightGather
 from fp8.optim import StateBlock
 from fp8.optim.parameter_state import ParameterState
-from fp8.weights import WeightCache
 
 
 @dataclass(frozen=True)
@@ -146,8 +145,8 @@ class DistributedAdamW:
 
     @property
     def weight_cache_bytes(self) -> int:
-        """The casts of the weights now held, which live from a step's first micro-batch to its update."""
-        return sum(cache.cached_bytes for cache in self._weight_caches())
+        """The FP8 casts of the weights now held, which live from a step's first micro-batch to its update."""
+        return sum(matmuls.cached_bytes for matmuls in self.matmuls.values())
 
     def _allocate(
         self, chunks: Sequence[nn.Module], precision: StatePrecision
@@ -201,9 +200,6 @@ class DistributedAdamW:
     def _is_tied(self, state: ParameterState) -> bool:
         return self._tied and state.placement.name == EMBEDDING
 
-    def _weight_caches(self) -> list[WeightCache]:
-        return [cache for state in self.states for cache in state.param.fp8_users]
-
     def _weight_amaxes(self) -> list[Tensor]:
         return [state.amax for state in self.states if state.amax is not None]
 
@@ -217,7 +213,7 @@ class DistributedAdamW:
             )
         for state in self.states:
             state.cast_weight()
-        for cache in self._weight_caches():
+        for cache in (cache for state in self.states for cache in state.param.fp8_users):
             cache.drop_casts()
         self._gather.start()
         if wait:

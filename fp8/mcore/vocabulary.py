@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from fp8.comm import Link
 from fp8.kernels.vocabulary import add_rows, softmax_gradient, softmax_statistics
+from fp8.weights import bypasses_autograd
 
 
 class Embedding(nn.Module):
@@ -101,7 +102,7 @@ class _LookUp(torch.autograd.Function):
         def add(total: Tensor, overwrite: bool) -> None:
             add_rows(total.zero_() if overwrite else total, *ctx.saved_tensors, dy)
 
-        if hasattr(ctx.weight, "accumulate_with"):
+        if bypasses_autograd(ctx.weight):
             ctx.weight.accumulate_with(add)
             return None, None
         add(gradient := dy.new_empty(ctx.weight.shape), overwrite=True)

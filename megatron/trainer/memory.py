@@ -52,7 +52,8 @@ def out_of_memory(config: RunConfig) -> UserError:
         f"a --micro-batch-size below {training.micro_batch_size}": training.micro_batch_size > 1,
         "--recompute-granularity full": training.recompute_granularity != "full",
         "--sequence-parallel": parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel,
-        "--no-fp8-weight-cache": config.precision.fp8_gemms and config.precision.fp8_weight_cache,
+        "--no-fp8-weight-cache": config.precision.fp8_weight_cache
+        and (config.precision.fp8_gemms or config.precision.fp8_opt_level == "O2"),
         "a shorter --seq-length": True,
     }
     advice = [text for text, helps in activations.items() if helps] + _smaller_state(config)

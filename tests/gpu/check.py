@@ -1,6 +1,7 @@
 """Everything that needs a GPU, as one JSON report. Started by scripts/gpu_check.sh; it does not need pytest.
 
-Each check is a process of its own with a time limit, so that one failure or hang does not hide the others.
+Each part is a process of its own with a time limit, so that one failure or hang does not hide the others. The checks
+share the GPU and come first. The benchmarks follow one at a time, the most important first.
 """
 
 import argparse
@@ -11,14 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+CHECKS = ("kernels", "one-rank", "two-ranks", "four-ranks")
+BENCHMARKS = ("linears", "step-13b", "step-345m", "adamw", "casts")
+# Of all the time: what the checks together may take, and what any one benchmark may.
+CHECKS_SHARE, BENCHMARK_SHARE = 0.45, 0.25
 
 
 def commands(device, folder):
-    """The checks, which may share the GPU, and the benchmarks, which each need it alone."""
     python = [sys.executable, "-m"]
     launcher = [
         *python,
@@ -28,23 +32,21 @@ def commands(device, folder):
         "127.0.0.1",
         "--nproc-per-node",
     ]
-    reference = str(folder / "reference")
-    cases = ["-m", "tests.gpu.training", reference]
-    checks = {
-        "kernels and GEMMs": [*python, "tests.gpu.kernels", device],
-        "one rank": [sys.executable, *cases, "alone"],
-        "two ranks": [*launcher, "2", *cases, "pair"],
-        "four ranks": [*launcher, "4", *cases, "four"],
-    }
-    small = [] if device == "cuda" else ["--shrink", "32"]
+    cases = ["-m", "tests.gpu.training", str(folder / "reference")]
+    gpu = [*python, "benchmarks.gpu", "--device", device, *([] if device == "cuda" else ["--shrink", "32"])]
+    brief = ["--device", device, "--rounds", "3"]
     shape = ["4096", "20480"] if device == "cuda" else ["256", "256", "--no-compile"]
-    benchmarks = {
-        "linears": [*python, "benchmarks.gpu", "linears", *small],
-        "steps": [*python, "benchmarks.gpu", "steps", *small],
-        "adamw": [*python, "benchmarks.adamw", "--rounds", "3"],
-        "casts": [*python, "benchmarks.casts", "--rounds", "3", "--shape", *shape],
+    return {
+        # The CPU's FP32 results, which share no kernel with the GPU's.
+        "reference": ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, *cases, "reference"],
+        "kernels": [*python, "tests.gpu.kernels", device],
+        "one-rank": [sys.executable, *cases, "alone"],
+        "two-ranks": [*launcher, "2", *cases, "pair"],
+        "four-ranks": [*launcher, "4", *cases, "four"],
+        **{name: [*gpu, name] for name in BENCHMARKS[:3]},
+        "adamw": [*python, "benchmarks.adamw", *brief],
+        "casts": [*python, "benchmarks.casts", *brief, "--shape", *shape],
     }
-    return checks, {name: [*words, "--device", device] for name, words in benchmarks.items()}
 
 
 def run(name, command, deadline):
@@ -62,13 +64,37 @@ def run(name, command, deadline):
                 os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         output = log.read().splitlines()[-150:]
-    print(f"{status}: {name}", *(output if status != "passed" else ()), sep="\n  ", flush=True)
-    return {"status": status, "seconds": round(time.monotonic() - began, 1), "output": output}
+    seconds, shown = round(time.monotonic() - began, 1), status != "passed" or name in BENCHMARKS
+    print(f"{status} after {seconds} s: {name}", *(output if shown else ()), sep="\n  ", flush=True)
+    return {"status": status, "seconds": seconds, "output": output}
+
+
+def results(chosen, device, seconds):
+    """Each part's name and result, as it arrives."""
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(CHECKS)) as pool:
+        parts = commands(device, Path(folder))
+        share = CHECKS_SHARE if set(chosen) & set(BENCHMARKS) else 1
+
+        def check(name):
+            return name, run(name, parts[name], began + share * seconds)
+
+        running = [pool.submit(check, "kernels")] if "kernels" in chosen else []
+        if training := [name for name in CHECKS[1:] if name in chosen]:
+            yield check("reference")
+        for future in as_completed(running + [pool.submit(check, name) for name in training]):
+            yield future.result()
+        for name in (name for name in BENCHMARKS if name in chosen):
+            limit = seconds * (BENCHMARK_SHARE if len(chosen) > 1 else 1)
+            yield name, run(name, parts[name], min(time.monotonic() + limit, began + seconds))
 
 
 def main():
     parser = argparse.ArgumentParser(prog="gpu_check.sh", description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("runs/gpu_check.json"))
+    parser.add_argument(
+        "--only", action="append", choices=CHECKS + BENCHMARKS, help="a part to run; may be repeated"
+    )
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself"
     )
@@ -83,25 +109,11 @@ def main():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     name = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     report = {"device": name, "torch": torch.__version__, "checks": {}}
-
-    def record(title, result):
+    args.report.parent.mkdir(parents=True, exist_ok=True)
+    for title, result in results(args.only or CHECKS + BENCHMARKS, args.device, deadline - time.monotonic()):
         report["checks"][title] = result
         report["ok"] = all(check["status"] == "passed" for check in report["checks"].values())
-        args.report.parent.mkdir(parents=True, exist_ok=True)
         args.report.write_text(json.dumps(report, indent=1) + "\n")
-
-    with tempfile.TemporaryDirectory() as folder:
-        checks, benchmarks = commands(args.device, Path(folder))
-        # The CPU's FP32 results, which share no kernel with the GPU's.
-        on_cpu = ["env", "CUDA_VISIBLE_DEVICES=", *checks["one rank"][:-1], "reference"]
-        record("FP32 on the CPU", run("FP32 on the CPU", on_cpu, deadline))
-        halfway = deadline - args.seconds / 2
-        with ThreadPoolExecutor(len(checks)) as pool:
-            running = {title: pool.submit(run, title, command, halfway) for title, command in checks.items()}
-            for title, future in running.items():
-                record(title, future.result())
-        for title, command in benchmarks.items():
-            record(f"benchmark: {title}", run(f"benchmark: {title}", command, deadline))
     print(f"{'all passed' if report['ok'] else 'not all passed'}; the report is {args.report}")
     sys.exit(not report["ok"])
 

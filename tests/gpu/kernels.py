@@ -1,13 +1,71 @@
-"""Compares a device's native kernels and GEMMs with their references."""
+"""Compares a device's native kernels and GEMMs with their references, and tries each transfer of its backend."""
 
 import json
 import sys
+import time
 
+import torch
+import torch.distributed as dist
+
+from fp8.comm import Ledger, Link, Pending
 from fp8.kernels.selfcheck import check_kernels
+from fp8.kernels.tensor_cores import target_of
+from megatron.trainer.config.run import parse_run
+from megatron.trainer.imports import heavy_imports
 
-if __name__ == "__main__":
-    report = check_kernels(sys.argv[1])
+with heavy_imports():
+    from fp8.mcore.proofs import prove_fast_paths
+    from megatron.trainer.models import fast_paths_of
+
+GPT_13B = (
+    "--num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 2048 --train-iters 1 --lr 1"
+)
+
+
+def check_transfers(link, device):
+    """A link of one rank returns early, so this calls its transport."""
+    transport, x = link.transport, torch.arange(4096, device=device).to(torch.uint8)[None]
+    for steps, sent in (
+        (transport.gather(x[0], torch.empty_like(x), "gather"), x),
+        (transport.exchange(x, [0], "exchange"), x),
+        (transport.reduce_scatter(x.bfloat16(), "scatter"), x[0].bfloat16()),
+        (transport.all_reduce(x.int(), dist.ReduceOp.MAX, "largest"), x.int()),
+    ):
+        assert torch.equal(Pending(steps).wait(), sent)
+    seconds = {operation: traffic.seconds for (_, operation), traffic in transport.ledger.take().items()}
+    assert len(seconds) == 4
+    print(f"seconds waited for {dist.get_backend()}", json.dumps(seconds))
+
+
+def failed_proofs(link, device):
+    failures = []
+    for flags in (
+        "O3",
+        "O1 --fp8-recipe rowwise --reset-attention-mask",
+        "O2 --fp8-recipe blockwise --swiglu",
+    ):
+        uses = fast_paths_of(parse_run(f"{GPT_13B} --fp8-opt-level {flags}".split(), "gpt", 1))
+        began = time.perf_counter()
+        notices = prove_fast_paths(uses, target_of(device), link, device)[1]
+        print(f"the start-up proofs of {flags} took {time.perf_counter() - began:.2f} s", *notices, sep="\n")
+        failures += notices
+    return failures
+
+
+def main(device):
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    link = Link(dist.group.WORLD, fp8=False, ledger=Ledger())
+    failures = failed_proofs(link, device)
+    report = check_kernels(device)
     for name, check in report["checks"].items():
         print(name, json.dumps(check))
     print(report["kernels"])
-    sys.exit(not (report["ok"] and report["kernels"].startswith("native")))
+    check_transfers(link, device)
+    dist.destroy_process_group()
+    return bool(failures) or not (report["ok"] and report["kernels"].startswith("native"))
+
+
+if __name__ == "__main__":
+    sys.exit(main(torch.device(sys.argv[1])))

@@ -19,6 +19,20 @@ def test_a_failure_and_a_hang_are_reported_and_survived():
     assert (failed["status"], failed["output"], hung["status"]) == ("failed", ["the cause"], "out of time")
 
 
+def test_only_the_chosen_parts_run_and_each_result_comes_as_it_arrives(monkeypatch):
+    names = ("reference", *check.CHECKS, *check.BENCHMARKS)
+    parts = {name: ["sleep", "1" if name == "one-rank" else "0"] for name in names}
+    monkeypatch.setattr(check, "commands", lambda device, folder: parts)
+    for chosen, order in (
+        (["casts"], ["casts"]),
+        (
+            ["casts", "linears", "one-rank", "two-ranks"],
+            ["reference", "two-ranks", "one-rank", "linears", "casts"],
+        ),
+    ):
+        assert [name for name, _ in check.results(chosen, "cpu", 60)] == order
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_whole_check_passes_on_the_cpu(tmp_path):
@@ -37,4 +51,4 @@ def test_the_whole_check_passes_on_the_cpu(tmp_path):
         command, env={**os.environ, "PYTHON": sys.executable}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(json.loads(report.read_text())["checks"]) == 9
+    assert len(json.loads(report.read_text())["checks"]) == 10

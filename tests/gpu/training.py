@@ -8,6 +8,7 @@ import io
 import os
 import sys
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -35,6 +36,9 @@ MODELS = {
     "llama": ("gpt", LLAMA),
     "bert": ("bert", ""),
     "odd": ("gpt", "--seq-length 17"),
+    "documents": ("gpt", "--reset-attention-mask --reset-position-ids"),
+    "window": ("gpt", "--window-size 15,0"),
+    "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
 }
 RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise")]
 O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
@@ -44,12 +48,23 @@ CASES = {
         *((model, flags) for model in MODELS for flags in ("--bf16", O3)),
         *((model, f"{O1} {recipe}") for model in ("gpt", "odd") for recipe in RECIPES),
         ("gpt", f"{O2} --no-fused-casts --main-grads-dtype fp8 --recompute-granularity full"),
+        ("gpt", f"{O2} --fp8-output-layer"),
+        ("gpt", f"{O2} --fp8-format none"),
+        *(
+            [("gpt", f"{O2} --transformer-impl transformer_engine")]
+            if find_spec("transformer_engine")
+            else []
+        ),
+        # Last, since a capture that fails can spoil the process.
+        *((model, f"{O3} --cuda-graph-impl local") for model in ("gpt", "llama")),
     ],
     "pair": [
         *(("gpt", f"{TP2} {SP} {O2} {recipe}") for recipe in RECIPES),
         ("gpt", f"{TP2} {O1}"),
+        ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),
+        ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
     ],
     "four": [
         (model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")
@@ -60,6 +75,9 @@ CASES = {
 def gradients_and_losses(trainer):
     engine, rows = trainer.engine, []
     batches = first_batches(trainer)
+    assert not [notice for notice in trainer.config.notices if "failed its check" in notice], (
+        trainer.config.notices
+    )
     engine.backward(batches, seed=0, iteration=0)
     gradients = whole_tensors(engine, lambda state: state.read_grad(state.owns).cpu())
     if engine.rank.device.type == "cuda" and dist.get_world_size() == 1:
@@ -88,7 +106,8 @@ def compare(folder, model, flags):
 
 def resume(folder):
     """With dropout, at the layout and level that keep the most state."""
-    flags = f"{TP2} {SP} {PP2} {O3} --fp8-recipe delayed --hidden-dropout 0.1 --deterministic-mode"
+    dropout = "--hidden-dropout 0.1 --attention-dropout 0.1"
+    flags = f"{TP2} {SP} {PP2} {O3} --fp8-recipe delayed {dropout} --deterministic-mode"
     saving = f"{flags} --save {folder}/saved --load {folder}/saved"
     whole, first, second = (
         call_with_trainer(

@@ -137,6 +137,8 @@ def test_every_fp8_gradient_of_bert_points_where_fp32s_does(layout, recipe):
         ("", "--fp8-opt-level O2 --first-last-layers-bf16"),
         ("", "--fp8-opt-level O3 --fp8-format none"),
         ("", "--fp8-opt-level O3 --main-grads-dtype fp8"),
+        ("", "--fp8-opt-level O3 --fp8-output-layer --fp8-recipe delayed"),
+        (LLAMA, "--fp8-opt-level O2 --fp8-output-layer --fp8-recipe blockwise"),
         (LLAMA, "--fp8-opt-level O3 --fp8-recipe blockwise"),
         ("--hidden-size 320", "--fp8-opt-level O3 --fp8-recipe blockwise --ddp-bucket-size 50000"),
         ("--seq-length 34 --micro-batch-size 1", "--fp8-opt-level O1 --fp8-recipe rowwise"),

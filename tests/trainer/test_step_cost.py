@@ -1,5 +1,6 @@
 """What a step costs, in things that can be counted: bytes kept, kernels launched, and waits for the device."""
 
+import sys
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron.trainer.config.gemm_choice import choose_gemms
 from megatron.trainer.config.run import parse_run
 from tests.support.numerics import assert_same_direction, same_bits
-from tests.support.training import PP2, SP, TINY, TP2, first_batches, gradients, with_trainer
+from tests.support.training import PP2, SP, TINY, TP2, first_batches, gradients, whole_tensors, with_trainer
 
 RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise"]
 
@@ -56,6 +57,43 @@ def test_rebuilding_inputs_changes_no_bit(recipe):
 def test_fused_casts_give_the_gradients_of_separate_ones(model):
     flags = f"{model} --fp8-format e4m3 --init-method-std 0.1 --num-layers 1"
     assert_same_direction(gradients(flags), gradients(f"{flags} --no-fused-casts"), cosine=0.9999, norm=1e-3)
+
+
+def gradients_with_a_hook(trainer):
+    outputs = []
+    fc1 = trainer.engine.chunks[0].decoder.layers[0].mlp.linear_fc1
+    fc1.register_forward_hook(lambda module, inputs, output: outputs.append(output[0].shape))
+    trainer.engine.backward(first_batches(trainer), seed=0, iteration=0)
+    return whole_tensors(trainer.engine, lambda state: state.read_grad(state.owns)), outputs
+
+
+@pytest.mark.parametrize(
+    "model", ["--hidden-dropout 0.3", "--position-embedding-type rope --rotary-percent 0.5"]
+)
+def test_a_hook_on_a_part_is_called_and_the_unfused_layer_gives_the_same_gradients(model):
+    flags = f"{model} --fp8-format e4m3 --init-method-std 0.1 --num-layers 1"
+    ((unfused, outputs),) = with_trainer(gradients_with_a_hook, flags)
+    assert outputs == [(32, 2, 256)] * 4
+    assert_same_direction(gradients(flags), unfused, cosine=0.999, norm=2e-3)
+
+
+def python_calls_of_a_step(trainer):
+    batches, calls = first_batches(trainer), []
+    trainer.engine.train_step(batches, trainer.progress, 1e-3)
+    sys.setprofile(lambda frame, event, argument: calls.append(event == "call"))
+    trainer.engine.backward(batches, 0, 1)
+    sys.setprofile(None)
+    return sum(calls) / len(batches)
+
+
+@pytest.mark.parametrize("layout", [TP2, f"{TP2} {SP}"])
+def test_python_calls_of_a_layer_on_real_ranks(layout):
+    one, three = (
+        with_trainer(python_calls_of_a_step, f"{layout} --fp8-opt-level O3 --num-layers {layers}", 2)[0]
+        for layers in (1, 3)
+    )
+    print((three - one) / 2)
+    assert 500 <= (three - one) / 2 <= 1800
 
 
 def test_16_bit_attention_with_groups_and_a_window():

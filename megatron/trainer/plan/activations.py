@@ -48,10 +48,10 @@ def activation_bytes(stage: Stage, micro_batches: int) -> int:
 
 
 def scratch_bytes(stage: Stage) -> int:
-    """The short-lived buffers of a layer's backward pass, and of the gradients' reduction beside it."""
+    """The buffers of a layer's backward pass and of the gradients' reduction beside it, and converted weights."""
     backward = layer_bytes(stage, in_fp8=False)
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
-    return backward + BUCKETS_IN_FLIGHT * bucket * 8
+    return backward + BUCKETS_IN_FLIGHT * bucket * 8 + stage.converted_weight_bytes()
 
 
 def _tokens(stage: Stage) -> int:

@@ -94,22 +94,24 @@ class Stage:
         return self._unsharded_bytes() + (owned // self.dp if self.sharded else 0)
 
     def weight_cache_bytes(self) -> int:
-        """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second.
-
-        Layers without FP8 GEMMs keep a BF16 copy of an FP16 weight.
-        """
-        precision = self.config.precision
+        """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second."""
+        precision, model = self.config.precision, self.config.model
         if not precision.fp8_weight_cache:
             return 0
-        block, shapes = Recipe(precision.fp8_recipe).weight_block, linear_shapes(self.config.model, self.tp)
-        layer = sum(_cast_bytes(shape, block, precision.fp8_param_gather) for shape in shapes)
-        converted = sum(
+        block = Recipe(precision.fp8_recipe).weight_block
+        layer = sum(
+            _cast_bytes(shape, block, precision.fp8_param_gather) for shape in linear_shapes(model, self.tp)
+        )
+        head = _cast_bytes((self.vocab_rows, model.hidden_size), block, held=False)
+        return layer * len(self.fp8_layers) + head * self.has_fp8_head
+
+    def converted_weight_bytes(self) -> int:
+        """The BF16 copies of FP16 weights, which layers without FP8 GEMMs keep for the length of a step."""
+        count = sum(
             n not in self.fp8_layers and self._storage(n).weight == torch.float16 for n in self.layers
         )
-        total = layer * len(self.fp8_layers) + 2 * converted * sum(rows * cols for rows, cols in shapes)
-        if self.has_fp8_head:
-            total += _cast_bytes((self.vocab_rows, self.config.model.hidden_size), block, held=False)
-        return total
+        layer = sum(rows * cols for rows, cols in linear_shapes(self.config.model, self.tp))
+        return 2 * layer * count * self.config.precision.fp8_weight_cache
 
     def _unsharded_bytes(self) -> int:
         precision, total = self.config.precision, 0

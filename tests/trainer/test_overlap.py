@@ -1,0 +1,72 @@
+"""Transfers that hide behind compute: at the token counts that split the GEMMs, and in the order that hides them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.numerics import assert_same_direction
+from tests.support.training import SP, TP2, first_batches, gradients, with_trainer
+
+MODEL = "--num-layers 1 --seq-length 512 --micro-batch-size 8 --global-batch-size 16"
+TP4 = "--tensor-model-parallel-size 4"
+
+
+def test_fp32_gradients_are_one_ranks_when_the_gemms_are_split():
+    torch.testing.assert_close(gradients(f"{MODEL} {TP4} {SP}", 4), gradients(MODEL), rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "precision", ["--fp8-opt-level O3", "--fp8-opt-level O1 --fp8-recipe blockwise --fp8-comm tp-gather"]
+)
+def test_fp8_gradients_point_where_fp32s_do_when_the_gemms_are_split(precision):
+    assert_same_direction(gradients(f"{MODEL} {TP4} {SP} {precision}", 4), gradients(MODEL), cosine=0.99)
+
+
+def events_of_a_backward(trainer):
+    """G for a GEMM, s for the start of a transfer of more than a scale, and w for its wait."""
+    from fp8 import matmuls
+    from fp8.comm.transport import Transport
+
+    events, wait, gemm = [], Transport.wait, matmuls.gemm
+    links = trainer.rank.links
+
+    def note(transport, event):
+        if transport.name in ("tp", "dp"):
+            events.append(event)
+
+    def starting(start, label):
+        def steps(transport, *args):
+            note(transport, label(transport, *args))
+            return (yield from start(transport, *args))
+
+        return steps
+
+    def crosses(transport, messages, peers, operation):
+        return "S" if len({transport.hosts[peer] for peer in peers}) > 1 else "s"
+
+    def waiting(transport, works, operation, *rest):
+        note(transport, "w" * (operation != "all_reduce"))
+        wait(transport, works, operation, *rest)
+
+    Transport.gather = starting(Transport.gather, lambda *args: "s")
+    Transport.exchange, Transport.wait = starting(Transport.exchange, crosses), waiting
+    matmuls.gemm = lambda *args, **options: (events.append("G"), gemm(*args, **options))[1]
+    trainer.engine.backward(first_batches(trainer)[:1], 0, 0)
+    dist.barrier(links.world.transport.group)
+    return "".join(events)
+
+
+def test_no_transfer_of_a_layer_is_awaited_before_a_gemm_has_covered_it():
+    for events in with_trainer(
+        events_of_a_backward, f"{MODEL} {TP2} {SP} --fp8-opt-level O3 --global-batch-size 8", 2
+    ):
+        column, row = "sGwG", "GsGw"
+        assert events == (column + row) * 2 + (column + "G" + "sGswGw") * 2
+
+
+def test_the_hop_between_hosts_starts_while_backward_still_computes():
+    flags = "--fp8-opt-level O3 --overlap-grad-reduce --ddp-bucket-size 49152 --hidden-size 64"
+    for events in with_trainer(events_of_a_backward, flags, 4, hosts=2):
+        during = events[: events.rindex("G")]
+        assert during.count("S") >= 3
+        assert "Sw" not in during
