@@ -31,8 +31,9 @@ struct Matrix {
   int64_t rows, cols, block_rows, scale_cols;
 };
 
-// What one place in a model remembers between its casts with one scale. A cast first tries the last scale while
-// it measures, and then settles: only if the values needed another scale, it casts them again with that.
+// What one place in a model remembers between its casts with one scale. A cast first tries the last scale
+// while it measures, and then settles: only if the values needed another scale, it casts them again with
+// that.
 struct Guess {
   float scale;
   float needed;      // zero between casts; between the two phases, other ranks may raise it
@@ -152,7 +153,8 @@ struct EncodeArgs {
   Messages messages;
 };
 
-// Each row of `out` is the sum of `count` messages, times `multiplier`. Row r's are r, r + out.rows, and so on.
+// Each row of `out` is the sum of `count` messages, times `multiplier`. Row r's are r, r + out.rows, and so
+// on.
 struct DecodeSumArgs {
   Messages messages;
   Matrix out;

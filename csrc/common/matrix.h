@@ -29,7 +29,9 @@ FP8_SHARED Matrix shaped_like(const Matrix& like, void* data, DType dtype) {
   return {data, nullptr, dtype, like.rows, like.cols, 1, 1};
 }
 
-FP8_SHARED Matrix one_row(void* data, DType dtype, int64_t cols) { return {data, nullptr, dtype, 1, cols, 1, 1}; }
+FP8_SHARED Matrix one_row(void* data, DType dtype, int64_t cols) {
+  return {data, nullptr, dtype, 1, cols, 1, 1};
+}
 
 FP8_SHARED Matrix message_at(const Messages& all, int64_t index) {
   Matrix message = all.first;

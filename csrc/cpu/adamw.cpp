@@ -16,7 +16,7 @@ struct StateSegment {
 
   StateSegment(void* array, DType dtype, int64_t offset, int length)
       : home(static_cast<char*>(array) + offset * element_size(dtype)), bytes(length * element_size(dtype)) {
-    prefetch_ahead(home, element_size(dtype));
+    if (dtype != kF32) prefetch_ahead(home, element_size(dtype));  // at FP32's rate it only hinders
     data = static_cast<char*>(padded(home, length, element_size(dtype), spare));
   }
   ~StateSegment() {
@@ -37,7 +37,7 @@ void update_segment(const AdamConstants c, const AdamSlot& slot, int64_t row, in
   alignas(64) float scratch[kSegment], new_master[kSegment], spare_first[kSegment], spare_second[kSegment];
   float* const ms = Compact ? spare_first : reinterpret_cast<float*>(first);
   float* const vs = Compact ? spare_second : reinterpret_cast<float*>(second);
-  prefetch_ahead(address(slot.grad, row, col), element_size(slot.grad.dtype));
+  if (slot.grad.dtype != kF32) prefetch_ahead(address(slot.grad, row, col), element_size(slot.grad.dtype));
   const float* grads = read_segment(slot.grad, row, col, length, scratch);
 
   // Several short loops. In a single one the constants outnumber the registers, and the chain of dependent

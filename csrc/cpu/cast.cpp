@@ -195,7 +195,8 @@ FP8_KERNEL(encode_messages)(const EncodeArgs& a, const Context& context) {
     CastArgs one = {};
     one.x = one_row(address(a.x, row, 0), a.x.dtype, a.x.cols), one.q = message_at(a.messages, row);
     one.scaling = kPerSegment;
-    a.x.dtype == kBF16 ? cast_streaming<E4M3, uint16_t>(one, context) : cast_streaming<E4M3, float>(one, context);
+    a.x.dtype == kBF16 ? cast_streaming<E4M3, uint16_t>(one, context)
+                       : cast_streaming<E4M3, float>(one, context);
   }
   return nullptr;
 }

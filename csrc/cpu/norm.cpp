@@ -1,4 +1,5 @@
-// What surrounds a norm that a cast computes: its row statistics, the residual sum before it, and its gradient.
+// What surrounds a norm that a cast computes: its row statistics, the residual sum before it, and its
+// gradient.
 #include "cpu/math.h"
 
 namespace fp8::FP8_VARIANT {

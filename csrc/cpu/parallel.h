@@ -41,9 +41,10 @@ static inline void atomic_raise(float* target, int32_t bits) {
 // Calls body(row) on each row of a matrix.
 template <class Body>
 static void parallel_rows(const Context& context, const Matrix& m, const Body& body) {
-  parallel_for(context, m.rows, ceil_div(kSegmentsPerTask, segments_per_row(m)), [&](int64_t row, int64_t last) {
-    for (; row < last; ++row) body(row);
-  });
+  parallel_for(context, m.rows, ceil_div(kSegmentsPerTask, segments_per_row(m)),
+               [&](int64_t row, int64_t last) {
+                 for (; row < last; ++row) body(row);
+               });
 }
 
 // Calls body(col, length) on the segments of `cols` columns.

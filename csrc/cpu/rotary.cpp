@@ -14,7 +14,8 @@ void turn_head(const RotaryArgs& a, const float* angles, const Matrix& from, con
                 *cosines = read_segment(table, 0, col, length, spare[2]),
                 *sines = read_segment(table, 0, a.pairs + col, length, spare[3]);
     FP8_EACH_VECTOR (i) {
-      const F x = load<F>(xs + i), y = load<F>(ys + i), c = load<F>(cosines + i), s = load<F>(sines + i) * sign;
+      const F x = load<F>(xs + i), y = load<F>(ys + i), c = load<F>(cosines + i),
+              s = load<F>(sines + i) * sign;
       store(first + i, x * c - y * s), store(second + i, y * c + x * s);
     }
     write_segment(to, 0, col, length, first);

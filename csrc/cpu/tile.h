@@ -104,7 +104,8 @@ static inline void write_transposed(const uint8_t (*codes)[kSegment], int height
 }
 
 static inline void transpose_tile(const CastArgs& a, int64_t index) {
-  const int64_t row = index / segments_per_row(a.x) * kSegment, col = index % segments_per_row(a.x) * kSegment;
+  const int64_t row = index / segments_per_row(a.x) * kSegment,
+                col = index % segments_per_row(a.x) * kSegment;
   const int height = int(smaller(kSegment, a.x.rows - row)), width = int(smaller(kSegment, a.x.cols - col));
   alignas(64) uint8_t codes[kSegment][kSegment];
   if (height < kSegment || width < kSegment) memset(codes, 0, sizeof codes);

@@ -53,7 +53,8 @@ void add_run(const IndexedRowsArgs& a, int64_t first) {
   if (id < 0 || id >= a.total.rows || (first > 0 && a.ids[first - 1] == id)) return;
   for_columns(a.x.cols, [&](int64_t col, int length) {
     alignas(64) float sum[kSegment] = {};
-    for (int64_t i = first; i < a.x.rows && a.ids[i] == id; ++i) add_segment(a.x, a.order[i], col, length, sum);
+    for (int64_t i = first; i < a.x.rows && a.ids[i] == id; ++i)
+      add_segment(a.x, a.order[i], col, length, sum);
     add_segment(a.total, id, col, length, sum);
     write_segment(a.total, id, col, length, sum);
   });

@@ -7,7 +7,9 @@ namespace {
 
 template <class Fmt>
 void cast_produced_as(Queue& queue, ProducedCastArgs a) {
-  const auto measure = [&] { queue.launch(measure_tile<Fmt, ProducedCastArgs>, tile_count(a.x), kTileThreads, a); };
+  const auto measure = [&] {
+    queue.launch(measure_tile<Fmt, ProducedCastArgs>, tile_count(a.x), kTileThreads, a);
+  };
   if (a.guess) {
     if (a.phases & kTry) measure();
     if (!(a.phases & kSettle)) return;
@@ -26,7 +28,8 @@ void cast_produced_as(Queue& queue, ProducedCastArgs a) {
 FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   Queue queue(context);
   if (!cast_whole_tiles(queue, a))
-    (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_produced_as<E4M3>(queue, a) : cast_produced_as<E5M2>(queue, a);
+    (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_produced_as<E4M3>(queue, a)
+                                           : cast_produced_as<E5M2>(queue, a);
   return queue.error();
 }
 

@@ -8,7 +8,8 @@
 namespace fp8::cuda {
 namespace {
 
-// About two rounds of an H100's resident blocks. Most settling launches have nothing to do, and must end soon.
+// About two rounds of an H100's resident blocks. Most settling launches have nothing to do, and must end
+// soon.
 constexpr int kSettlingBlocks = 512;
 
 // A thread's codes: 8 columns of each of its rows.
@@ -37,7 +38,8 @@ FP8_LANES void store_transposed(const Matrix& qt, U tile_row, U tile_col, const 
   __syncthreads();
   FP8_EACH (half, 2) {
     const int column = threadIdx.x / 8 + half * (kSegment / 2), first = threadIdx.x % 8 * 4;
-    static_cast<uint4*>(qt.data)[(tile_col * kSegment + column) * (U(qt.cols) / 16) + tile_row * 8 + first / 4] = {
+    static_cast<uint4*>(
+        qt.data)[(tile_col * kSegment + column) * (U(qt.cols) / 16) + tile_row * 8 + first / 4] = {
         staged[staged_index(column, first)], staged[staged_index(column, first + 1)],
         staged[staged_index(column, first + 2)], staged[staged_index(column, first + 3)]};
   }
@@ -91,7 +93,8 @@ struct Inputs {
       if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half);
     }
     if constexpr (Kind >= kNorm) shift = shift_at(p, at.chunk);
-    if constexpr (Kind == kNorm) second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
+    if constexpr (Kind == kNorm)
+      second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
     if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
   }
 
@@ -161,8 +164,9 @@ FP8_LANES void cast_one_tile(const ProducedCastArgs& a, U tile, F inverse) {
     FP8_EACH (i, kChunk) x.v[i] = inputs.value(r, i), sums.v[i] = r ? sums.v[i] + x.v[i] : x.v[i];
     codes[r] = encode_chunk<Fmt>(x, inverse, amax, clipped);
   }
-  if (a.q.data) FP8_EACH (r, kTileRows)
-    static_cast<uint2*>(a.q.data)[(at.row + r) * (U(a.x.cols) / kChunk) + at.chunk] = codes[r];
+  if (a.q.data)
+    FP8_EACH (r, kTileRows)
+      static_cast<uint2*>(a.q.data)[(at.row + r) * (U(a.x.cols) / kChunk) + at.chunk] = codes[r];
   amax = group_max<32>(amax);
   if (threadIdx.x % 32 == 0 && a.amax) atomic_raise(a.amax, amax);
   if (threadIdx.x % 32 == 0 && a.phases == kTry) atomic_raise(&a.guess->needed, scale_bits<Fmt>(amax));
@@ -172,7 +176,8 @@ FP8_LANES void cast_one_tile(const ProducedCastArgs& a, U tile, F inverse) {
   if (a.qt.data) store_transposed(a.qt, tile_row, tile_col, codes);
 }
 
-// Reads the scale that was needed, and says whether the guess was wrong. The last block to do so ends the guess.
+// Reads the scale that was needed, and says whether the guess was wrong. The last block to do so ends the
+// guess.
 FP8_LANES bool must_recast(Guess* guess, F& scale) {
   const volatile Guess* shared = guess;
   scale = shared->needed;
@@ -237,8 +242,9 @@ bool are_aligned(Words... words) {
 }
 
 bool has_whole_tiles(const CastArgs& a) {
-  return a.scaling == kPerTensor && (a.given || a.guess) && a.x.rows % kSegment == 0 && a.x.cols % kSegment == 0 &&
-         a.x.rows * a.x.cols < (int64_t(1) << 33) && are_aligned(a.x.data, a.q.data, a.qt.data);
+  return a.scaling == kPerTensor && (a.given || a.guess) && a.x.rows % kSegment == 0 &&
+         a.x.cols % kSegment == 0 && a.x.rows * a.x.cols < (int64_t(1) << 33) &&
+         are_aligned(a.x.data, a.q.data, a.qt.data);
 }
 
 bool is_aligned(const Producer& p) {
@@ -251,7 +257,8 @@ bool is_aligned(const Producer& p) {
 
 bool cast_whole_tiles(Queue& queue, const ProducedCastArgs& args) {
   const WholeKernel kernel = kernel_for(args.from, (args.q.data ? args.q : args.qt).dtype);
-  if (!kernel || args.from.input.dtype != kBF16 || !has_whole_tiles(args) || !is_aligned(args.from)) return false;
+  if (!kernel || args.from.input.dtype != kBF16 || !has_whole_tiles(args) || !is_aligned(args.from))
+    return false;
   ProducedCastArgs a = args;
   if (!a.guess) {
     a.phases = 0;

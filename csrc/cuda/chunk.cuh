@@ -114,7 +114,9 @@ FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
   store_codes(m, at, codes);
 }
 
-FP8_LANES void add_chunk(Chunk& sum, const Chunk& x) { FP8_EACH (i, kChunk) sum.v[i] += x.v[i]; }
+FP8_LANES void add_chunk(Chunk& sum, const Chunk& x) {
+  FP8_EACH (i, kChunk) sum.v[i] += x.v[i];
+}
 
 FP8_LANES I chunk_amax(const Chunk& x) {
   I amax = 0;

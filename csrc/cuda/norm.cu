@@ -1,5 +1,5 @@
-// What surrounds a norm that a cast computes: its row statistics, the residual sum before it, and its gradient.
-// A warp takes a row, and reads it the second time from cache.
+// What surrounds a norm that a cast computes: its row statistics, the residual sum before it, and its
+// gradient. A warp takes a row, and reads it the second time from cache.
 #include "cuda/chunk.cuh"
 
 namespace fp8::cuda {
@@ -7,12 +7,13 @@ namespace {
 
 constexpr int kRowsPerBlock = kThreads / 32, kBandThreads = 32 * kNormRows;
 
-#define FP8_EACH_CHUNK_OF_ROW(col, m) for (int64_t col = threadIdx.x % 32 * kChunk; col < (m).cols; col += 32 * kChunk)
+#define FP8_EACH_CHUNK_OF_ROW(col, m) \
+  for (int64_t col = threadIdx.x % 32 * kChunk; col < (m).cols; col += 32 * kChunk)
 
 // The mean over a row of x - center, or of its square. The whole warp must call it.
 FP8_LANES F row_moment(const Matrix& x, int64_t row, F center, bool squared) {
   F sum = 0.0f;
-  FP8_EACH_CHUNK_OF_ROW(col, x) {
+  FP8_EACH_CHUNK_OF_ROW (col, x) {
     const Place at = place_at(x, row, col);
     const Chunk chunk = load_floats(x, at);
     FP8_EACH (i, kChunk) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) statistics_kernel(const StatisticsAr
 __global__ void __launch_bounds__(kThreads) residual_kernel(const ResidualArgs a) {
   const int64_t row = int64_t(blockIdx.x) * kRowsPerBlock + threadIdx.x / 32;
   const DType dtype = as_floats(a.branch).dtype;
-  FP8_EACH_CHUNK_OF_ROW(col, a.branch) {
+  FP8_EACH_CHUNK_OF_ROW (col, a.branch) {
     const Place at = place_at(a.branch, row, col);
     const RawChunk branch = load_raw(as_floats(a.branch), at), residual = load_raw(as_floats(a.residual), at);
     Chunk sum = values_of(branch, dtype);
@@ -59,13 +60,14 @@ __global__ void __launch_bounds__(kBandThreads, 1) norm_backward_kernel(const No
   __shared__ F along[kNormRows], offset[kNormRows];  // the means of slope * normed, and of slope
   const int64_t top = int64_t(blockIdx.x) * kNormRows, own = smaller(top + threadIdx.x / 32, a.x.rows - 1);
   F products = 0.0f, slopes = 0.0f;
-  FP8_EACH_CHUNK_OF_ROW(col, a.x) {
+  FP8_EACH_CHUNK_OF_ROW (col, a.x) {
     const Place at = place_at(a.x, own, col);
     const RawChunk raw[] = {load_raw(as_floats(a.dy), at), load_raw(as_floats(a.x), at)};
     const Chunk gain = load_floats(a.gain, {0, col, at.count});
     const Chunk dy = values_of(raw[0], as_floats(a.dy).dtype), x = values_of(raw[1], as_floats(a.x).dtype);
     const F mean = a.mean[own], rstd = a.rstd[own];
-    FP8_EACH (i, kChunk) products += dy.v[i] * gain.v[i] * ((x.v[i] - mean) * rstd), slopes += dy.v[i] * gain.v[i];
+    FP8_EACH (i, kChunk)
+      products += dy.v[i] * gain.v[i] * ((x.v[i] - mean) * rstd), slopes += dy.v[i] * gain.v[i];
   }
   products = warp_sum(products), slopes = warp_sum(slopes);
   if (threadIdx.x % 32 == 0) {

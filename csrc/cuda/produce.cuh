@@ -20,7 +20,8 @@ FP8_LANES RawChunk load_input(const Producer& p, const Place& at) {
   char* start = address(as_floats(p.input), from.row, from.col);
   if (p.kind == kJoin && at.count) {
     const U width = U(p.heads.width), col = U(at.col);
-    start = head_address(p.heads, head_at(p.heads, col / width), U(at.row), dtype) + col % width * element_size(dtype);
+    start = head_address(p.heads, head_at(p.heads, col / width), U(at.row), dtype) +
+            col % width * element_size(dtype);
   }
   return load_raw(one_row(start, dtype, kChunk), {0, 0, at.count});
 }
@@ -48,7 +49,8 @@ FP8_LANES Chunk produce_chunk(const Producer& p, const Place& at, Chunk x, const
     const F mean = p.mean[at.row], rstd = p.rstd[at.row];
     FP8_EACH (i, kChunk) x.v[i] = (x.v[i] - mean) * rstd * terms.second.v[i];
   }
-  if (p.shift.data) FP8_EACH (i, kChunk) x.v[i] += terms.shift.v[i];
+  if (p.shift.data)
+    FP8_EACH (i, kChunk) x.v[i] += terms.shift.v[i];
   if (p.kind >= kGelu) {
     const Place from = input_place(p, at);
     const bool backward = p.upstream.data;

@@ -15,11 +15,13 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const __grid_constant_
   const U index = blockIdx.x % per_token * kBlockHeads + threadIdx.x / kHeadThreads;
   if (index >= heads) return;
   const Head head = head_at(a.heads, index);
-  char *const joined = address(a.joined, token, index * width), *const apart = head_address(a.heads, head, token, dtype);
+  char *const joined = address(a.joined, token, index * width), *const apart =
+                                                                    head_address(a.heads, head, token, dtype);
   const Matrix from = one_row(a.backward ? apart : joined, dtype, width);
   const Matrix to = one_row(a.backward ? joined : apart, dtype, width);
   const U turned = head.part < 2 ? 2 * pairs : 0, first = threadIdx.x % kHeadThreads * kChunk;
-  const Matrix table = one_row(const_cast<F*>(a.table) + int64_t(token / U(a.heads.samples)) * turned, kF32, turned);
+  const Matrix table =
+      one_row(const_cast<F*>(a.table) + int64_t(token / U(a.heads.samples)) * turned, kF32, turned);
   for (U col = first; 2 * col < turned; col += kHeadThreads * kChunk) {
     const int count = lesser(kChunk, I(pairs - col));
     const Place low = {0, col, count}, high = {0, pairs + col, count};
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const __grid_constant_
 
 FP8_KERNEL(rotary)(const RotaryArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(rotary_kernel, a.joined.rows * ceil_div(a.joined.cols / a.heads.width, kBlockHeads), kThreads, a);
+  queue.launch(rotary_kernel, a.joined.rows * ceil_div(a.joined.cols / a.heads.width, kBlockHeads), kThreads,
+               a);
   return queue.error();
 }
 

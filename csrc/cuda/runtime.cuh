@@ -32,7 +32,8 @@ FP8_LANES I group_max(I x) {
 // The whole warp must call it, and all of it gets the same bits.
 FP8_LANES F warp_sum(F x) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x += as_float(__shfl_xor_sync(0xFFFFFFFFu, as_int(x), distance));
+  for (int distance = 16; distance > 0; distance /= 2)
+    x += as_float(__shfl_xor_sync(0xFFFFFFFFu, as_int(x), distance));
   return x;
 }
 

@@ -13,7 +13,8 @@ FP8_LANES F exponential(F x) { return two_to(x * kLog2E); }
 // The logits at `col`, with -Inf in place of those that take no part.
 FP8_LANES Chunk logits_of(const SoftmaxArgs& a, const RawChunk& raw, int64_t col) {
   Chunk x = values_of(raw, as_floats(a.logits).dtype);
-  if (col + kChunk > a.columns) FP8_EACH (i, kChunk) x.v[i] = col + i < a.columns ? x.v[i] : -as_float(kInfinity);
+  if (col + kChunk > a.columns)
+    FP8_EACH (i, kChunk) x.v[i] = col + i < a.columns ? x.v[i] : -as_float(kInfinity);
   return x;
 }
 
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(kThreads) softmax_statistics_kernel(const Soft
   F peak = kLowest, sum = 0.0f;
   for (int64_t first = threadIdx.x * kChunk; first < a.columns; first += kLoads * kBlockColumns) {
     RawChunk raw[kLoads];
-    FP8_EACH (k, kLoads) raw[k] = load_raw(as_floats(a.logits), place_at(a.logits, row, first + k * kBlockColumns));
+    FP8_EACH (k, kLoads)
+      raw[k] = load_raw(as_floats(a.logits), place_at(a.logits, row, first + k * kBlockColumns));
     FP8_EACH (k, kLoads) {
       const Chunk x = logits_of(a, raw[k], first + k * kBlockColumns);
       F raised = peak;
@@ -38,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) softmax_statistics_kernel(const Soft
     __syncthreads();
     if (threadIdx.x >= half) continue;
     const F other = peaks[threadIdx.x + half], raised = fmaxf(peak, other);
-    sum = sum * exponential(peak - raised) + sums[threadIdx.x + half] * exponential(other - raised), peak = raised;
+    sum = sum * exponential(peak - raised) + sums[threadIdx.x + half] * exponential(other - raised),
+    peak = raised;
   }
   if (threadIdx.x) return;
   const int64_t label = a.labels[row] - a.first_token;
@@ -52,7 +55,8 @@ __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const Softma
   const int64_t row = blockIdx.x / per_row;
   const int64_t first = int64_t(blockIdx.x % per_row) * kLoads * kBlockColumns + threadIdx.x * kChunk;
   RawChunk raw[kLoads];
-  FP8_EACH (k, kLoads) raw[k] = load_raw(as_floats(a.logits), place_at(a.logits, row, first + k * kBlockColumns));
+  FP8_EACH (k, kLoads)
+    raw[k] = load_raw(as_floats(a.logits), place_at(a.logits, row, first + k * kBlockColumns));
   const int64_t label = a.labels[row] - a.first_token;
   const F peak = a.peak[row], share = 1.0f / a.total[row], upstream = a.upstream[row];
   FP8_EACH (k, kLoads) {
@@ -69,7 +73,8 @@ __global__ void __launch_bounds__(kThreads) indexed_rows_kernel(const IndexedRow
   const U per_row = U(ceil_div(a.x.cols, kBlockColumns));
   const int64_t first = blockIdx.x / per_row, id = a.ids[first];
   if (id < 0 || id >= a.total.rows || (first > 0 && a.ids[first - 1] == id)) return;
-  const Place at = place_at(a.total, id, int64_t(blockIdx.x % per_row) * kBlockColumns + threadIdx.x * kChunk);
+  const Place at =
+      place_at(a.total, id, int64_t(blockIdx.x % per_row) * kBlockColumns + threadIdx.x * kChunk);
   Chunk sum = {};
   for (int64_t next = first; next < a.x.rows && a.ids[next] == id; next += kLoads) {
     RawChunk raw[kLoads];
@@ -93,7 +98,8 @@ FP8_KERNEL(softmax_statistics)(const SoftmaxArgs& a, const Context& context) {
 
 FP8_KERNEL(softmax_gradient)(const SoftmaxArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(softmax_gradient_kernel, a.logits.rows * ceil_div(a.logits.cols, kLoads * kBlockColumns), kThreads, a);
+  queue.launch(softmax_gradient_kernel, a.logits.rows * ceil_div(a.logits.cols, kLoads * kBlockColumns),
+               kThreads, a);
   return queue.error();
 }
 

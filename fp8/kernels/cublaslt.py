@@ -50,12 +50,12 @@ def add_product(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: T
 
     Scales per segment are [k / 128, m] and [k / 128, n].
     """
-    workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=total.device)
     increment_version(total)
     if total.is_meta:
         for observer in dispatch.observers:
             observer(NAME, 1, a.nbytes + b.nbytes + 2 * total.nbytes)
         return
+    workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=total.device)
     plan = _plan(total.device, *total.shape, a.shape[1], total.dtype, a.dtype, b.dtype, scaling)
     if torch._C._cuda_getDevice() == total.device.index:
         plan.run(total, a, a_scale, b, b_scale, workspace)

@@ -33,7 +33,7 @@ class StageTrace:
     """Of the stage's first rank."""
 
     stage: int
-    peak_memory_bytes: int  # of tensors, without the allocator's slack or CUDA's and NCCL's own
+    peak_memory_bytes: int  # of tensors, without the allocator's slack or the libraries' own buffers
     host_syncs: int  # in all forward and backward passes of a step
     layer: Counts  # forward and backward, for a later micro-batch
     update: Counts  # the gradients' reduction, the optimizer's step and the weights' gather

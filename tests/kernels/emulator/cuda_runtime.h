@@ -47,7 +47,8 @@ inline void __threadfence() {}
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) word |= uint8_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    word |= uint8_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
   return word;
 }
 
