@@ -108,7 +108,7 @@ def plain_gemm(
     if not target.gpu:
         # Without BF16 instructions a CPU multiplies BF16 up to 70 times slower than FP32, and sums in FP32 anyway.
         a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
-    widen = {}
+    widen: dict[str, Any] = {}
     if out.dtype != a.dtype:
         if not (out.dtype == torch.float32 and bias is None and accumulates_wide(target)):
             return _store(torch.nn.functional.linear(a, b, bias), out, accumulate)

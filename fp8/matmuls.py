@@ -90,10 +90,8 @@ class FP8Matmuls(WeightCache):
         partial_sums: Tensor | None = None,
     ) -> tuple[ScaledTensor, ScaledTensor]:
         """Also the transposed operand."""
-        options = self._scaling(x, operand, record) | {
-            "column_sums": column_sums,
-            "partial_sums": partial_sums,
-        }
+        options = self._scaling(x, operand, record)
+        options.update(column_sums=column_sums, partial_sums=partial_sums)
         cast, transposed = quantize_both(x, self._formats[operand], self._block, **options)
         if record and self.probe is not None:
             self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)

@@ -52,7 +52,10 @@ class Heads(NamedTuple):
             raise ValueError(f"{heads} query heads cannot share {groups} keys evenly")
         if width > 1 and any(x.stride(3) != 1 for x in self):
             return None
-        return [*(field for x in self for field in (x, *x.stride()[:3])), samples, heads // groups, width]
+        fields: list[Field] = []
+        for x in self:
+            fields += [x, *x.stride()[:3]]
+        return [*fields, samples, heads // groups, width]
 
 
 def rotary_table(angles: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from fp8.mcore.linear_passes import Pass
 from fp8.mcore.saving import as_rows, save, saved
 from fp8.weights import deliver_vector_grad
 
-Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Any, ...]  # each a tensor, or None where there is none or an optimizer took it
 
 
 class NormPass(NamedTuple):
@@ -56,10 +56,10 @@ class LayerPass(NamedTuple):
     rebuild_context: bool
     rebuild_activation: bool
 
-    def parameters_before(self) -> Gradients:
+    def parameters_before(self) -> tuple[Tensor | None, ...]:
         return *self.first_norm[:2], self.qkv.weight, self.qkv.bias
 
-    def parameters_after(self) -> Gradients:
+    def parameters_after(self) -> tuple[Tensor | None, ...]:
         projection, fc1, fc2 = self.projection, self.fc1, self.fc2
         return (
             projection.weight,
@@ -119,10 +119,10 @@ class BeforeAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, residual_grad: Tensor, *heads: Tensor) -> Gradients:
         layer: LayerPass = ctx.layer
-        kept, *norm_input = saved(ctx)
+        kept, x, mean, rstd = saved(ctx)
         d_joined = join_heads(Heads(*heads), layer.table)
         d_normed, dw, db = layer.qkv.column_backward(d_joined, kept, layer.qkv.bias is not None)
-        return None, *layer.first_norm.backward(d_normed, *norm_input, residual_grad), dw, db
+        return None, *layer.first_norm.backward(d_normed, x, mean, rstd, residual_grad), dw, db
 
 
 class AfterAttention(torch.autograd.Function):

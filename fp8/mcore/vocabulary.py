@@ -100,7 +100,7 @@ class _LookUp(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
         def add(total: Tensor, overwrite: bool) -> None:
-            add_rows(total.zero_() if overwrite else total, *ctx.saved_tensors, dy)
+            add_rows(total.zero_() if overwrite else total, ctx.saved_tensors[0], dy)
 
         if bypasses_autograd(ctx.weight):
             ctx.weight.accumulate_with(add)

@@ -26,13 +26,14 @@ def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
     dist.Backend.register_backend(
         BACKEND, lambda store, own, size, timeout: _Group(own, size, meter), devices=["cuda"]
     )
+    replacements: list[tuple[Any, str, Any]] = [
+        *cuda_replacements(META),
+        (torch.cuda, "Event", _Event),
+        (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
+        (torch.nn.functional, "scaled_dot_product_attention", _attention),
+    ]
     with contextlib.ExitStack() as stack:
-        for owner, name, replacement in (
-            *cuda_replacements(META),
-            (torch.cuda, "Event", _Event),
-            (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
-            (torch.nn.functional, "scaled_dot_product_attention", _attention),
-        ):
+        for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
         stack.callback(dist.destroy_process_group)
@@ -48,7 +49,7 @@ class _Done:
 
 class _Group(dist.ProcessGroup):
     def __init__(self, rank: int, size: int, meter: Meter) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._meter = meter
 
     def _count(self, name: str, tensors: Sequence[Tensor], sizes_fit: bool = True) -> Any:
@@ -57,19 +58,19 @@ class _Group(dist.ProcessGroup):
         return _Done()
 
     @stands_for_native_code
-    def allreduce(self, tensors: Any, *options: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, *options: Any) -> Any:
         return self._count("all-reduce", tensors)
 
     @stands_for_native_code
-    def all_gather_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:  # type: ignore[override]
+    def all_gather_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:
         return self._count("all-gather", [out, x], out.numel() == self.size() * x.numel())
 
     @stands_for_native_code
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:  # type: ignore[override]
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:
         return self._count("reduce-scatter", [out, x], x.numel() == self.size() * out.numel())
 
     @stands_for_native_code
-    def all_to_all_single(self, out: Tensor, x: Tensor, *splits_and_options: Any) -> Any:  # type: ignore[override]
+    def all_to_all_single(self, out: Tensor, x: Tensor, *splits_and_options: Any) -> Any:
         fit = all(
             (len(splits), sum(splits)) == (self.size(), len(rows)) if splits else len(rows) % self.size() == 0
             for rows, splits in zip((out, x), splits_and_options, strict=False)
@@ -80,7 +81,7 @@ class _Group(dist.ProcessGroup):
     def send(self, tensors: Any, peer: int, tag: int) -> Any:
         return self._count("send or receive", tensors, peer != self.rank() and 0 <= peer < self.size())
 
-    recv = send
+    recv: Any = send
     # Their names before torch 2.13.
     _allgather_base: Any = all_gather_single
     _reduce_scatter_base: Any = reduce_scatter_single

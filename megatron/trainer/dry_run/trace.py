@@ -103,7 +103,8 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
         for module in chunk.modules()
         if isinstance(module, TransformerLayer)
     ]
-    layer, arguments = layers[len(layers) // 2], {}
+    layer = layers[len(layers) // 2]
+    arguments: dict[str, Any] = {}
 
     def note_arguments(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         arguments.update(kwargs, hidden_states=kwargs["hidden_states"].shape)

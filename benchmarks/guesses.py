@@ -1,0 +1,38 @@
+"""How often a cast's guess of its scale is wrong, so that it must read its input again. Takes the trainer's flags."""
+
+import sys
+import time
+from collections import Counter
+
+from megatron.trainer import cli
+from megatron.trainer.config.run import parse_run
+from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.imports import heavy_imports
+from megatron.trainer.stopping import StopRequests
+
+
+def main(argv: list[str]) -> None:
+    config = parse_run(argv, "gpt", world_size=1)
+    with heavy_imports():
+        from fp8.cast import guess_counts
+        from megatron.trainer import ranks
+        from megatron.trainer.loop import Trainer
+    with ranks.join(config) as rank:
+        trainer = Trainer(
+            config, rank, build_tokenizer(config.tokenizer), StopRequests(config, time.monotonic())
+        )
+        trainer.run()
+    casts: Counter[str] = Counter()
+    misses: Counter[str] = Counter()
+    for name, matmuls in trainer.engine.optimizer.matmuls.items():
+        for (operand, _), guess in matmuls.guesses.items():
+            made, wrong = guess_counts(guess)
+            for place in (f"{name.rsplit('.')[-1]}'s {('input', 'gradient')[operand]}", "all"):
+                casts[place] += made
+                misses[place] += wrong
+    for place in sorted(casts):
+        print(f"{place:<24}{misses[place] / casts[place]:6.1%} of {casts[place]:,} guesses were wrong")
+
+
+if __name__ == "__main__":
+    cli.run(main)
