@@ -1,6 +1,5 @@
 """How often a cast's guess of its scale is wrong, so that it must read its input again. Takes the trainer's flags."""
 
-import sys
 import time
 from collections import Counter
 

@@ -119,7 +119,8 @@ def plain_gemm(
 
 
 def accumulates_wide(target: Target) -> bool:
-    return target.gpu and target.torch_release >= (2, 8) and WIDE_ACCUMULATION not in target.turned_off
+    # `out_dtype` came with 2.8, but until 2.10 what is added to must have the operands' dtype (pytorch 167931).
+    return target.gpu and target.torch_release >= (2, 10) and WIDE_ACCUMULATION not in target.turned_off
 
 
 def accumulates_fp8(target: Target, block: tuple[int, int] | None) -> bool:

@@ -6,6 +6,7 @@ afterwards all of them must agree. No case needs another kernel, so a failure na
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ from fp8.cast import new_guess, new_partial_sums
 from fp8.formats import E4M3, E5M2, Format
 from fp8.kernels import casts, decoding, gradients, heads, messages, residual, statistics, update, vocabulary
 from fp8.kernels.cast_results import SETTLE, TRY
+from fp8.kernels.dispatch import kernels_for
 from fp8.kernels.launch import Kernel, flattened
 from fp8.kernels.operand import SEGMENT, WHOLE, Block, block_count, scale_shape
 from fp8.kernels.producers import Production
 
 Arguments = tuple[Any, ...]
-_SHAPES = ((128, 256), (21, 144))  # whole tiles have CUDA kernels of their own
+_RAGGED, _WHOLE_TILES = (21, 144), (384, 256)  # the second has CUDA kernels of its own
 
 
 class Example(NamedTuple):
@@ -38,7 +40,8 @@ class Example(NamedTuple):
 def prove(kernel: Kernel, example: Example, device: torch.device) -> None:
     """Raises AssertionError if the kernel's results are not the reference's."""
     cases, exact = PROOFS[kernel]
-    for arguments in cases(_Draw(example.dtype), example):
+    shapes = [_RAGGED, _WHOLE_TILES] if kernels_for(device).variant == "cuda" else [_RAGGED]
+    for arguments in cases(_Draw(example.dtype, shapes), example):
         copies: dict[int, Tensor] = {}
         kernel(*(_copied(argument, device, copies) for argument in arguments))
         kernel.reference(*arguments)
@@ -74,7 +77,8 @@ def _compare(got: Tensor, expected: Tensor, exact: bool) -> None:
 
 
 class _Draw:
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> None:
+        self.shapes = shapes  # of the matrices to cast
         self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -111,9 +115,7 @@ def _results(
 
 
 def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
-    for shape, format in zip(
-        _SHAPES * 2, (E4M3, example.gradient_format, example.gradient_format, E4M3), strict=True
-    ):
+    for shape, format in itertools.product(draw.shapes, dict.fromkeys((E4M3, example.gradient_format))):
         x = draw(*shape)
         x[1, 2], x[3, 40], x[5, 6] = math.inf, math.nan, -0.0
         for block in example.blocks:
@@ -140,7 +142,7 @@ def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
 
 def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
     kind, cpu = example.activation, torch.device("cpu")
-    for rows, cols in _SHAPES:
+    for rows, cols in draw.shapes:
         x, shift, block = draw(rows, cols), draw(cols), example.blocks[0]
         narrow = cols // 2 if kind == Production.SWIGLU else cols
         forward, backward = (
@@ -172,7 +174,7 @@ def _heads(draw: _Draw, positions: int) -> heads.Heads:
 
 
 def _head_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
-    for positions in (64, 5):
+    for positions in (rows // 2 for rows, _ in draw.shapes):
         x = _heads(draw, positions)
         sums = new_partial_sums(x.shape, x.device).zero_()
         yield *x, sums, *_results((2 * positions, 256), example.gradient_format, example.blocks[0])

@@ -27,19 +27,26 @@ class Recorder(Protocol):
     def record(self, work: Callable[[], Tensor], pool: Any) -> tuple[Tensor, Callable[[], None]]:
         """Does `work` once. Returns its result, and a function that does it again on the same memory."""
 
+    def close(self) -> None:
+        """Destroys the graphs."""
+
 
 class CudaRecorder:
     def __init__(self) -> None:
         # Autograd runs a backward pass on the stream of its forward pass, so all graphs are recorded on one.
         self._stream = torch.cuda.Stream()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def new_pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], Tensor], pool: Any) -> tuple[Tensor, Callable[[], None]]:
         # `torch.cuda.graph` would first wait for the whole device, and so for a pipeline's posted receives.
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.stream(self._stream):
+            # torch keeps a cuBLAS workspace for each thread and stream, which must not lie in one slot's pool.
+            ones = torch.ones(16, 16, device="cuda")
+            torch.addmm(ones[0], ones, ones @ ones)
             # NCCL's watchdog and ours query events from their own threads.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -49,12 +56,18 @@ class CudaRecorder:
         graph.replay()
         return result, graph.replay
 
+    def close(self) -> None:
+        torch.cuda.synchronize()
+        while self._graphs:
+            self._graphs.pop().reset()
+
 
 class StepGraphs:
     """Takes over the fused layers of `chunks`, whose gradients must be dense and in an optimizer's care."""
 
     def __init__(self, chunks: Sequence[nn.Module], ledger: Ledger, recorder: Recorder) -> None:
         self.layers: list[LayerGraphs] = []
+        self._recorder = recorder
         for chunk in chunks:
             pools: defaultdict[int, Any] = defaultdict(recorder.new_pool)  # by slot
             fused = (module for module in chunk.modules() if isinstance(module, FusedLayer))
@@ -70,6 +83,12 @@ class StepGraphs:
         settled &= all(bypasses_autograd(param) for layer in self.layers for param in layer.parameters)
         for layer in self.layers:
             layer.begin_step(micro_batches if settled else 0)
+
+    def close(self) -> None:
+        """To be called before the process groups end: NCCL waits for every graph that holds one of its collectives."""
+        for layer in self.layers:
+            layer.close()
+        self._recorder.close()
 
 
 class _Graph:
@@ -116,6 +135,10 @@ class LayerGraphs:
         self._count, self._seen = micro_batches, 0
         for slot in self.slots:
             slot.busy = False
+
+    def close(self) -> None:
+        self.slots.clear()
+        self._pools.clear()
 
     def next_micro_batch(self) -> bool:
         """To be called once for each forward pass. Says whether that may be `run` as a graph."""

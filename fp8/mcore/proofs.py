@@ -109,7 +109,9 @@ def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[st
     except ValueError:  # for which the run will be refused
         native = False
     without_cudnn = target._replace(turned_off=target.turned_off | {CUDNN_ATTENTION})
-    length = min(uses.length, 128 + uses.length % 128)
+    length = min(
+        uses.length, (384 if target.gpu else 32) + uses.length % 128
+    )  # a few blocks of keys, and the last one's size
     proofs = {
         TENSOR_CORES: (native, _prove_fp8_gemms, target),
         FP8_ACCUMULATION: (

@@ -17,6 +17,7 @@ from fp8.optim.keys import key_of
 from megatron.trainer import losses
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.data.loader import Batch
+from megatron.trainer.errors import UserError
 from megatron.trainer.initialization import initialize
 from megatron.trainer.memory import check_state_fits
 from megatron.trainer.models import build_chunks, build_optimizer
@@ -49,6 +50,10 @@ class Engine:
         self.weight_cache_bytes = 0
         self.graphs: StepGraphs | None = None
         if config.training.cuda_graph_impl == "local" and device.type == "cuda":
+            if rank.target.torch_release < (2, 7):  # whose recording waits for a pipeline's posted receives
+                raise UserError(
+                    f"--cuda-graph-impl local needs torch 2.7 or later, and this is {torch.__version__}"
+                )
             self.graphs = StepGraphs(self.chunks, links.ledger, CudaRecorder())
         if draw_weights and device != _META:
             initialize(self.state_blocks(), config.model, vocab_size, config.training.seed)
@@ -64,6 +69,12 @@ class Engine:
     def refresh(self) -> None:
         """To be called after writing masters or histories."""
         self.optimizer.refresh()
+
+    def finish(self) -> None:
+        """To be called before the ranks part."""
+        self.optimizer.finish_gather()
+        if self.graphs is not None:
+            self.graphs.close()
 
     def backward(self, batches: list[Batch], seed: int, iteration: int) -> Tensor:
         """Leaves the batch's reduced gradients in the optimizer, and returns this rank's sums of losses."""

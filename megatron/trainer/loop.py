@@ -70,7 +70,7 @@ class Trainer:
                 self.console.notify(f"the run is already complete, at step {progress.iteration}")
             else:
                 self._train()
-            self.engine.optimizer.finish_gather()
+            self.engine.finish()
             self.checkpoints.wait()
         finally:
             if self.metrics is not None:

@@ -71,10 +71,14 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     if config.parallel.tensor_model_parallel_size > 1:
         # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if config.training.cuda_graph_impl != "none":
+        # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     device, backend = _choose_device(config)
     if config.training.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if store is not None:
         timeout, number = datetime.timedelta(minutes=_timeout_minutes(config)), int(os.environ.get("RANK", 0))
         store.set_timeout(timeout)

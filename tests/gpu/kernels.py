@@ -7,6 +7,8 @@ import time
 import torch
 import torch.distributed as dist
 
+from fp8 import E4M3
+from fp8.cast import guess_counts, new_guess, quantize
 from fp8.comm import Ledger, Link, Pending
 from fp8.kernels.selfcheck import check_kernels
 from fp8.kernels.tensor_cores import target_of
@@ -37,6 +39,17 @@ def check_transfers(link, device):
     print(f"seconds waited for {dist.get_backend()}", json.dumps(seconds))
 
 
+def check_a_large_recast(device):
+    """A 13B layer's activation, with more tiles than a settling launch has blocks, and its two phases apart."""
+    rows = 4096 if device.type == "cuda" else 128
+    x, guess = torch.randn(rows, 10240, device=device).bfloat16(), new_guess(device)
+    for values in (x, x, 8 * x, x):
+        q = quantize(values, E4M3, guess=guess, agree=torch.neg)
+        assert 224 < (values.abs().max() / q.scale).item() <= 448
+        assert torch.equal(q.data.float(), (values.float() / q.scale).to(E4M3.dtype).float())
+    assert guess_counts(guess) == (4, 3)
+
+
 def failed_proofs(link, device):
     failures = []
     for flags in (
@@ -62,6 +75,7 @@ def main(device):
     for name, check in report["checks"].items():
         print(name, json.dumps(check))
     print(report["kernels"])
+    check_a_large_recast(device)
     check_transfers(link, device)
     dist.destroy_process_group()
     return bool(failures) or not (report["ok"] and report["kernels"].startswith("native"))

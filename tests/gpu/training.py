@@ -65,6 +65,7 @@ CASES = {
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),
         ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
+        *([("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local")] if torch.cuda.device_count() >= 2 else []),
     ],
     "four": [
         (model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")

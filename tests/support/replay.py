@@ -10,12 +10,13 @@ class ReplayingRecorder:
     """As on a GPU, a replay runs none of the work's Python, and sees only the memory that the recording saw."""
 
     def __init__(self):
-        self.replays = 0
+        self.graphs = self.closed = self.replays = 0
 
     def new_pool(self):
         return None
 
     def record(self, work, pool):
+        self.graphs += 1
         with _Tape() as tape:
             result = work()
 
@@ -24,6 +25,9 @@ class ReplayingRecorder:
             tape.play()
 
         return result, replay
+
+    def close(self):
+        self.closed = self.graphs
 
 
 class _Tape(TorchDispatchMode):

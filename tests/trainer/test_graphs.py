@@ -21,7 +21,7 @@ def train(recorded, trainer):
         (row["lm_loss"], row["grad_norm"], row["wire_bytes"])
     )
     trainer.run()
-    slots = max(len(layer.slots) for layer in engine.graphs.layers) if recorded else 0
+    slots = recorder.closed / (2 * len(engine.graphs.layers)) if recorded else 0
     return rows, whole_tensors(engine, lambda state: state.master), recorder.replays, slots
 
 
