@@ -98,11 +98,20 @@ struct Inputs {
     if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
   }
 
+  // Makes the compiler unpack a norm's shift for each row. Held as floats beside the gain, it would spill.
+  __device__ __forceinline__ void begin_row() {
+#ifdef __CUDA_ARCH__
+    if constexpr (Kind == kNorm)
+      asm volatile("" : "+r"(shift.x), "+r"(shift.y), "+r"(shift.z), "+r"(shift.w));
+#endif
+  }
+
   __device__ __forceinline__ F value(int r, int i) const {
     F z = bfloat_at(x[r], i);
-    if constexpr (Kind == kNorm) z = (z - mean[r]) * rstd[r] * bfloat_at(second, i);
-    if constexpr (Kind >= kNorm) z += bfloat_at(shift, i);
-    if constexpr (Kind == kSwiglu) {
+    if constexpr (Kind >= kGelu) z += bfloat_at(shift, i);
+    if constexpr (Kind == kNorm) {
+      return multiply_add((z - mean[r]) * rstd[r], bfloat_at(second, i), bfloat_at(shift, i));
+    } else if constexpr (Kind == kSwiglu) {
       const F other = bfloat_at(linear[r], i) + bfloat_at(second, i);
       return Backward ? swiglu_gradient(z, other, bfloat_at(upstream[r], i), of_gate) : swiglu(z, other);
     } else if constexpr (Kind >= kGelu) {
@@ -118,7 +127,7 @@ struct Inputs {
 template <class Fmt>
 FP8_LANES uint2 encode_chunk(Chunk x, F inverse, I& amax, I& clipped) {
   const auto pair = [&](int i) { return encode_pair<Fmt>(x.v[i] * inverse, x.v[i + 1] * inverse); };
-  const uint2 codes = {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
+  uint2 codes = {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
   F largest = absolute(x.v[0]);  // a maximum passes over NaN
   FP8_EACH (i, kChunk - 1) largest = fmaxf(largest, absolute(x.v[i + 1]));
   if (largest * inverse <= as_float(Fmt::kMax)) {
@@ -127,15 +136,15 @@ FP8_LANES uint2 encode_chunk(Chunk x, F inverse, I& amax, I& clipped) {
   }
   // The conversion counts nothing, and gave Inf the largest finite code, which is one below its own.
   static_assert(Fmt::kInfCode == Fmt::kMaxCode + 1);
-  uint64_t infinite = 0;
 #pragma unroll 1
-  for (uint64_t byte = 1; byte; byte <<= 8) {
+  for (int i = 0; i < kChunk; ++i) {
     const I finite = finite_magnitude(x.v[0]);
     amax = greater(amax, finite), clipped += as_float(finite) * inverse > as_float(Fmt::kMax);
-    if (magnitude(x.v[0]) == kInfinity) infinite |= byte;
+    codes.x += magnitude(x.v[0]) == kInfinity;
+    codes = {__byte_perm(codes.x, codes.y, 0x4321), __byte_perm(codes.x, codes.y, 0x0765)};  // round by one
     FP8_EACH (j, kChunk - 1) x.v[j] = x.v[j + 1];
   }
-  return {codes.x + U(infinite), codes.y + U(infinite >> 32)};
+  return codes;
 }
 
 // In a fixed order, so that a bias's gradient is repeatable. The whole block must call it.
@@ -155,12 +164,13 @@ template <class Fmt, Production Kind, bool Backward>
 FP8_LANES void cast_one_tile(const ProducedCastArgs& a, U tile, F inverse) {
   const U across = U(a.x.cols) / kSegment, tile_row = tile / across, tile_col = tile % across;
   const Corner at = corner_of(tile_row, tile_col);
-  const Inputs<Kind, Backward> inputs(a.from, at);
+  Inputs<Kind, Backward> inputs(a.from, at);
   Codes codes;
   Chunk sums;
   I amax = 0, clipped = 0;
   FP8_EACH (r, kTileRows) {
     Chunk x;
+    inputs.begin_row();
     FP8_EACH (i, kChunk) x.v[i] = inputs.value(r, i), sums.v[i] = r ? sums.v[i] + x.v[i] : x.v[i];
     codes[r] = encode_chunk<Fmt>(x, inverse, amax, clipped);
   }

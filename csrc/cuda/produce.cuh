@@ -47,10 +47,12 @@ FP8_LANES ColumnTerms column_terms(const Producer& p, const Place& at) {
 FP8_LANES Chunk produce_chunk(const Producer& p, const Place& at, Chunk x, const ColumnTerms& terms) {
   if (p.kind == kNorm && at.count) {
     const F mean = p.mean[at.row], rstd = p.rstd[at.row];
-    FP8_EACH (i, kChunk) x.v[i] = (x.v[i] - mean) * rstd * terms.second.v[i];
+    FP8_EACH (i, kChunk)
+      x.v[i] =
+          multiply_add((x.v[i] - mean) * rstd, terms.second.v[i], p.shift.data ? terms.shift.v[i] : -0.0f);
+  } else if (p.shift.data) {
+    add_chunk(x, terms.shift);
   }
-  if (p.shift.data)
-    FP8_EACH (i, kChunk) x.v[i] += terms.shift.v[i];
   if (p.kind >= kGelu) {
     const Place from = input_place(p, at);
     const bool backward = p.upstream.data;
