@@ -19,6 +19,8 @@ class AmaxHistory:
     pass casts exactly as the first one did.
     """
 
+    shared = False  # whether `advance` always gives all ranks of the layer the same scales
+
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
         self.history = torch.zeros(2, recipe.amax_history_len, device=device)  # newest first
@@ -27,7 +29,6 @@ class AmaxHistory:
         self.saturated = torch.zeros((), dtype=torch.int64, device=device)
         # A row with no history has no scale to trust, and is cast by its present amax.
         self.known = [False, False]
-        self.shared = False  # whether `advance` always gives all ranks of the layer the same scales
 
 
 def advance(layers: Sequence[AmaxHistory], share: Callable[[Tensor], None] | None = None) -> None:

@@ -49,6 +49,11 @@ class FP8Matmuls(WeightCache):
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
         self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy starts without guesses, which may be on another device. An older pickle lacks some attributes."""
+        FP8Matmuls.__init__(self, state["recipe"])
+        self.__dict__.update(state, guesses={})
+
     def history(self, device: torch.device) -> AmaxHistory | None:
         """The state of delayed scaling, made at first use; None under the other recipes."""
         if self.recipe.name == "delayed" and (self.amax is None or self.amax.scale.device != device):

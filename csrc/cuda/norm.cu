@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) statistics_kernel(const StatisticsAr
   write_statistics(a, int64_t(blockIdx.x) * kRowsPerBlock + threadIdx.x / 32);
 }
 
-__global__ void __launch_bounds__(kThreads) residual_kernel(const ResidualArgs a) {
+__global__ void __launch_bounds__(kThreads, 4) residual_kernel(const ResidualArgs a) {
   const int64_t row = int64_t(blockIdx.x) * kRowsPerBlock + threadIdx.x / 32;
   const DType dtype = as_floats(a.branch).dtype;
   FP8_EACH_CHUNK_OF_ROW (col, a.branch) {

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -156,3 +157,14 @@ def test_torch_compile_traces_it_whole_and_changes_no_bit(recipe):
     # torch 2.6 breaks the graph where a backward pass asks whether a tensor is contiguous.
     layer.compile(fullgraph=torch.__version__ >= "2.13", backend="aot_eager")
     assert all(same_bits(a, b) for a, b in zip(run(layer, x, dy), eager, strict=True))
+
+
+def test_a_pickled_layer_with_only_the_first_releases_attributes_trains():
+    layer, x = fp8.Linear(16, 16, recipe="delayed"), torch.randn(4, 16)
+    expected = layer(x)
+    first = ("recipe", "amax", "probe", "_casts", "_cast_of")
+    layer.matmuls.__dict__ = {name: getattr(layer.matmuls, name) for name in first}
+    loaded = pickle.loads(pickle.dumps(layer))
+    (got := loaded(x)).sum().backward()
+    fp8.end_step(loaded)
+    assert torch.equal(got, expected) and loaded.weight.grad.any()

@@ -4,7 +4,7 @@ from megatron.trainer.config.run import RunConfig
 
 # Estimates from an H100's data sheet, derated as large GEMMs and streaming kernels usually are; not measured.
 _BF16_FLOPS, _FP8_FLOPS, _BYTES_PER_SECOND = 650e12, 1200e12, 2.7e12
-_CAST_BYTES = 6  # for each value: read twice in 16 bits, written in both layouts
+_CAST_BYTES = 5  # for each value: read in 16 bits and written in both layouts, and again after a wrong guess
 _LAUNCH_SECONDS = 300e-6  # of a layer's casts, which a small layer's GEMMs do not hide
 
 
