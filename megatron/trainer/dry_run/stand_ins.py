@@ -22,10 +22,11 @@ BACKEND = "nccl_stand_in"  # links take NCCL's paths on a backend with that in i
 @contextlib.contextmanager
 def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
     """Within it, this process is that rank, and the meta device its GPU. It must have no process group of its own."""
-    meter = Meter()
-    dist.Backend.register_backend(
-        BACKEND, lambda store, own, size, timeout: _Group(own, size, meter), devices=["cuda"]
-    )
+    meter = _Group.meter = Meter()
+    if not hasattr(dist.Backend, BACKEND.upper()):
+        dist.Backend.register_backend(
+            BACKEND, lambda store, own, size, timeout: _Group(own, size), devices=["cuda"]
+        )
     replacements: list[tuple[Any, str, Any]] = [
         *cuda_replacements(META),
         (torch.cuda, "Event", _Event),
@@ -48,13 +49,14 @@ class _Done:
 
 
 class _Group(dist.ProcessGroup):
-    def __init__(self, rank: int, size: int, meter: Meter) -> None:
+    meter: Meter  # of the dry run under way
+
+    def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._meter = meter
 
     def _count(self, name: str, tensors: Sequence[Tensor], sizes_fit: bool = True) -> Any:
         check_collective(name, tensors, sizes_fit)
-        self._meter.counts.collectives += 1
+        self.meter.counts.collectives += 1
         return _Done()
 
     @stands_for_native_code
