@@ -54,6 +54,13 @@ class _Group(dist.ProcessGroup):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
 
+    def _set_group_name(self, name: Any) -> None:  # which torch would keep in a backend, and this has none
+        self._name = name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
     def _count(self, name: str, tensors: Sequence[Tensor], sizes_fit: bool = True) -> Any:
         check_collective(name, tensors, sizes_fit)
         self.meter.counts.collectives += 1

@@ -107,7 +107,7 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
     arguments: dict[str, Any] = {}
 
     def note_arguments(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        arguments.update(kwargs, hidden_states=kwargs["hidden_states"].shape)
+        arguments.update(kwargs, hidden_states=(args[0] if args else kwargs["hidden_states"]).shape)
 
     with layer.register_forward_pre_hook(note_arguments, with_kwargs=True):
         engine.train_step(enough, Progress(), lr=1e-4)
@@ -141,15 +141,15 @@ def _batch(config: RunConfig) -> Batch:
 
 
 def _count_layer(engine: Engine, meter: Meter, layer: TransformerLayer, arguments: dict[str, Any]) -> Counts:
+    shape = arguments.pop("hidden_states")
     engine.optimizer.begin_step(0, 2)
     with engine.optimizer.reducer.no_sync():
         for _ in range(2):  # the first micro-batch also casts the weights
-            x, dy = torch.empty(2, *arguments["hidden_states"], dtype=layer.config.params_dtype, device=META)
-            x, given = x.detach().requires_grad_(), dict(arguments)
-            given["hidden_states"] = x
+            x, dy = torch.empty(2, *shape, dtype=layer.config.params_dtype, device=META)
+            x = x.detach().requires_grad_()
             meter.restart()
             with meter.counting_python_calls():
-                torch.autograd.backward(layer(**given)[0], dy)
+                torch.autograd.backward(layer(x, **arguments)[0], dy)
     return meter.restart()
 
 
