@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from fp8.cast import normalized
+from fp8.mcore.fused_passes import NormPass
+from fp8.mcore.saving import as_rows
 
 
 class Norm(nn.Module):
@@ -34,7 +39,26 @@ class Norm(nn.Module):
             return apex.FusedLayerNormAffineFunction.apply(x, self.weight, self.bias, shape, self.eps, False)
         if self.bias is None:
             return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        if x.is_cpu and x.itemsize == 2:
+            return _CPULayerNorm.apply(x, self.weight, self.bias, self.eps)
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class _CPULayerNorm(torch.autograd.Function):
+    """torch's own backward pass on a CPU sums the tokens in 16 bits, which stalls after some hundreds of them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+        ctx.norm = NormPass(gain, shift, eps)
+        ctx.save_for_backward(x)
+        return functional.layer_norm(x, gain.shape, gain, shift, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        normed = normalized(x, *ctx.norm)
+        return *ctx.norm.backward(as_rows(dy), x, normed.mean, normed.rstd, torch.zeros_like(x)), None
 
 
 @functools.cache

@@ -148,6 +148,12 @@ def test_gradients_under_each_mix_of_precisions(model, flags):
     assert_same_direction(gradients(f"{model} {TP2} {SP} {flags}", 4), gradients(model))
 
 
+@pytest.mark.parametrize("precision", ["--bf16", "--fp8-opt-level O3"])
+def test_no_sum_over_tokens_stalls_with_8192_in_a_micro_batch(precision):
+    model = "--num-layers 1 --seq-length 256 --micro-batch-size 32 --global-batch-size 32"
+    assert_same_direction(gradients(f"{model} {precision}"), gradients(model), cosine=0.985)
+
+
 def test_seventeen_tokens_in_a_micro_batch():
     model = "--seq-length 17 --micro-batch-size 1"
     assert_same_direction(gradients(f"{model} {TP2} {PP2} {FP8} --fp8-recipe blockwise", 4), gradients(model))
