@@ -29,6 +29,7 @@ _LAYOUT_FIELDS = (
 )
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16)
 _CHUNKS = (1, 2, 4, 5)
+_MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _fitting(
             except UserError:
                 break  # nor will twice the size divide
             plan = make_plan(config, vocab_size, cluster, exact=False)
-            if not plan.estimated_to_fit:
+            if plan.estimated_memory_bytes > _MOST_OF_MEMORY * cluster.gpu_memory_gb * 1e9:
                 break
             words = (
                 flag_name(name) + ("" if value is True else f" {value}") for name, value in layout.items()
