@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fp8.formats import E4M3
 from fp8.kernels import cublaslt, tensor_cores
-from fp8.kernels.operand import SEGMENT, WHOLE, as_matrix, check_float, check_tensor, matrix_shape
+from fp8.kernels.operand import SEGMENT, WHOLE, as_matrix, check_float, check_tensor
 from fp8.kernels.tensor_cores import target_of
+from fp8.kernels.vocabulary import add_indexed_rows
 from fp8.scaled_tensor import ScaledTensor, operand_of
 from fp8.target import FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
 
@@ -26,8 +27,8 @@ _RECIPE_OF_BLOCKS = {
     (_STRIP, _STRIP): "blockwise",
 }
 _LT_SCALING = {None: cublaslt.PER_TENSOR, _ROW: cublaslt.PER_ROW, _STRIP: cublaslt.PER_SEGMENT}
-# Values of the taller operand that are decoded at a time: 16 MB, which the allocator reuses without page faults.
-_PANEL = 1 << 22
+# Values of an operand or a product that a CPU holds in FP32 at a time: 4 MB, which its allocator and cache keep.
+_PANEL = 1 << 20
 _MOST_ROUTES = 4096  # bounds the memory of a program whose shapes never repeat
 
 # Takes `gemm`'s arguments in their order, without the target.
@@ -105,9 +106,9 @@ def plain_gemm(
     """`gemm` for floats of one dtype, with any strides. `out` may be wider; without it the result has their dtype."""
     if out is None:
         out = a.new_empty(a.shape[0], b.shape[0])
-    if not target.gpu:
+    if not target.gpu and a.itemsize == 2:
         # Without BF16 instructions a CPU multiplies BF16 up to 70 times slower than FP32, and sums in FP32 anyway.
-        a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
+        return _in_panels(a, b, bias, out, accumulate)
     widen: dict[str, Any] = {}
     if out.dtype != a.dtype:
         if not (out.dtype == torch.float32 and bias is None and accumulates_wide(target)):
@@ -227,27 +228,38 @@ class _Accumulating:
 def _emulated(
     a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
 ) -> Tensor:
-    """Decodes the shorter operand whole and the taller one in panels."""
     if torch.is_autocast_enabled(device := a.data.device.type):
         with torch.autocast(device, enabled=False):
             return _emulated(a, b, dtype, bias, fast, out, accumulate)
     if not (a.data.dim() == b.data.dim() == 2 and a.data.is_contiguous() and b.data.is_contiguous()):
         a, b = (ScaledTensor(as_matrix(x.data), x.scale, x.block) for x in (a, b))
-    (m, k), n = matrix_shape(a.data.shape), b.data.shape[0]
     if out is None:
-        out = torch.empty(m, n, dtype=dtype, device=a.data.device)
-    height = max(4, _PANEL // max(k, 1) // SEGMENT) * SEGMENT
+        out = torch.empty(a.data.shape[0], b.data.shape[0], dtype=dtype, device=a.data.device)
+    return _in_panels(a, b, bias, out, accumulate)
+
+
+def _in_panels(a: Any, b: Any, bias: Tensor | None, out: Tensor, accumulate: bool) -> Tensor:
+    """Multiplies in FP32. It widens the shorter operand whole, and the taller one a panel at a time."""
+    (m, n), k = out.shape, a.shape[1]
+    height = max(2, _PANEL // max(k, min(m, n), 1) // SEGMENT) * SEGMENT
     if max(m, n) <= height:
-        return _store_product(a.dequantize(), b.dequantize(), bias, out, accumulate)
-    tall, whole = (a, b.dequantize()) if m >= n else (b, a.dequantize())
+        return _store_product(_widened(a), _widened(b), bias, out, accumulate)
+    whole = _widened(b if m >= n else a)
     for start in range(0, max(m, n), height):
         part = slice(start, min(start + height, max(m, n)))
-        panel = tall.rows(part.start, part.stop).dequantize()
         if m >= n:
-            _store_product(panel, whole, bias, out[part], accumulate)
+            _store_product(_widened(a, part), whole, bias, out[part], accumulate)
         else:
-            _store_product(whole, panel, None if bias is None else bias[part], out[:, part], accumulate)
+            _store_product(
+                whole, _widened(b, part), None if bias is None else bias[part], out[:, part], accumulate
+            )
     return out
+
+
+def _widened(x: Tensor | ScaledTensor, rows: slice | None = None) -> Tensor:
+    if isinstance(x, Tensor):
+        return (x if rows is None else x[rows]).float()
+    return (x if rows is None else x.rows(rows.start, rows.stop)).dequantize()
 
 
 def _store_product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> Tensor:
@@ -255,7 +267,11 @@ def _store_product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accum
 
 
 def _store(product: Tensor, out: Tensor, accumulate: bool) -> Tensor:
-    """`product` is a temporary. The sum is rounded once."""
-    if accumulate and product.itemsize <= out.itemsize:
-        return out.add_(product)
-    return out.copy_(product.add_(out) if accumulate else product)
+    """A sum is rounded once."""
+    if not accumulate:
+        return out.copy_(product)
+    if out.is_cpu and out.itemsize < product.itemsize:  # where torch would make two wide copies on the way
+        rows = torch.arange(out.shape[0])
+        add_indexed_rows(product, rows, rows, out)
+        return out
+    return out.add_(product)
