@@ -153,7 +153,8 @@ class GradientReducer:
 
     def _sum_owned_rows(self, states: Collection[ParameterState], link: Link) -> None:
         for state in states if link.size > 1 else ():
-            step = max(self._bucket_size // state.param.shape[1], 1)
+            # An all-reduce needs more scratch than a bucket's reduce-scatter, and the weights' casts are still held.
+            step = max(self._bucket_size // 4 // state.param.shape[1], 1)
             for first in range(0, len(state.owns), step):
                 rows = state.owns[first : first + step]
                 state.write_grad(rows, link.all_reduce(state.read_grad(rows)).wait(), self._key)
