@@ -43,13 +43,30 @@ def main() -> None:
         default=3,
         help="timed steps on a limited link, 8x as many on an unlimited one; the fastest counts",
     )
+    parser.add_argument("--unlimited", action="store_true", help="time only the link without a limit")
     parser.add_argument("--plot", type=Path, help="a PNG to write; needs matplotlib")
     args = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(f"error: {reason}")
+    if args.unlimited:
+        for link in args.links:
+            _compare_unlimited(link, 8 * args.rounds)
+        return
     results = {link: _sweep(link, args.rounds) for link in args.links}
     if args.plot:
         _plot(results, args.plot)
+
+
+def _compare_unlimited(link: str, steps: int) -> None:
+    """By medians, since the sides differ here by less than a shared machine's fastest steps do."""
+    run, in_fp8, _ = CASES[link]
+    with two_hosts(None) as cable:
+        timings = measure(f"{_MODEL} {run}", {"FP8": in_fp8, "BF16": "", "stock": STOCK}, steps, cable.hosts)
+    ours, bf16, stock = (timing["seconds"] for timing in timings.values())
+    print(
+        f"{link}: FP8 takes {ours / bf16:.3f} of BF16's time, and BF16 {bf16 / stock:.3f} of stock's",
+        flush=True,
+    )
 
 
 def _sweep(link: str, rounds: int) -> Timings:

@@ -18,6 +18,7 @@ from megatron.trainer.data.loader import MicroBatches
 from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.engine import Engine
 from megatron.trainer.errors import UserError
+from megatron.trainer.memory import return_freed_memory
 from megatron.trainer.metrics import Metrics, Row
 from megatron.trainer.models import gemm_mode
 from megatron.trainer.nonfinite import NonFiniteFinder
@@ -107,6 +108,7 @@ class Trainer:
         row = self._watched_step(batches.take(progress.consumed_samples, size), lr)
         progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
         progress.optimizer_steps += not row["skipped"]
+        return_freed_memory(self.rank.device)
         reason = self.stops.reason()
         tally = self.accountant.tally(stop_requested=reason is not None)
         seconds = time.perf_counter() - began
