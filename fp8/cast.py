@@ -134,6 +134,7 @@ def quantize_transposed(
     return qt
 
 
+@torch.inference_mode(False)
 def new_guess(device: torch.device) -> Tensor:
     """The memory of one place in a model where tensors are cast with one scale, one after the other.
 

@@ -1,6 +1,9 @@
-"""Moves an existing model's linear layers to FP8."""
+"""Moves an existing model's linear layers to FP8, and tells those layers about its steps."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from torch import nn
@@ -11,33 +14,81 @@ from fp8.recipes import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# These hold matrices, but nobody takes them for linear layers.
+_OTHER_LAYERS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+
 
 def convert(
     model: Model, recipe: Recipe | str = "tensorwise", *, skip: Callable[[str, nn.Linear], bool] | None = None
 ) -> Model:
     """Turns each `torch.nn.Linear` of `model` into an `fp8.Linear`, in place, and returns the model.
 
-    The modules stay the same objects, so parameters, ties, hooks, attributes and state-dict keys are kept.
-    Left alone are subclasses of `nn.Linear`, which have a forward pass of their own; output heads tied to an
-    embedding; and the layers for which `skip(name, layer)` is true.
+    The modules stay the same objects, so parameters, ties, hooks, attributes and state-dict keys are kept. Layers
+    for which `skip(name, layer)` is true are left alone. A warning names every other matrix that stays out of FP8.
     """
-    recipe = as_recipe(recipe)
+    recipe, left_out, seen = as_recipe(recipe), defaultdict(list), False
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear) or type(module) not in (nn.Linear, Linear):
+        seen |= isinstance(module, nn.Linear)
+        if isinstance(module, nn.Linear) and skip is not None and skip(name, module):
             continue
-        if id(module.weight) in embeddings or (skip is not None and skip(name, module)):
-            continue
-        module.__class__ = Linear
-        module.matmuls = FP8Matmuls(recipe)  # type: ignore[assignment]
+        if reason := _obstacle(module, embeddings):
+            left_out[reason].append(name or "the model itself")
+        elif type(module) in (nn.Linear, Linear):
+            module.__class__ = Linear
+            module.matmuls = FP8Matmuls(recipe)
+    if left_out or not seen:
+        lines = [f"{_some(names)}: {reason}" for reason, names in left_out.items()]
+        lines += ["everything: the model has no nn.Linear"] * (not seen)
+        warnings.warn("\n  ".join(["fp8.convert left these out of FP8:", *lines]), stacklevel=2)
     return model
 
 
 def end_step(model: nn.Module) -> None:
     """Advances delayed scales after a step of an optimizer other than `fp8.optim.AdamW`, which does it itself.
 
-    Without it a `delayed` layer never gains a history, and goes on scaling by its present values.
+    Without it a `delayed` layer scales by its present values.
     """
-    for module in model.modules():
-        if isinstance(matmuls := getattr(module, "matmuls", None), FP8Matmuls):
-            matmuls.end_step()
+    for matmuls in _matmuls_of(model):
+        matmuls.end_step()
+
+
+@contextlib.contextmanager
+def cached_weights(model: nn.Module) -> Iterator[None]:
+    """Casts each weight only once for all training passes inside. The weights must not change meanwhile."""
+    layers = _matmuls_of(model)
+    for matmuls in layers:
+        matmuls.pinned += 1
+    try:
+        yield
+    finally:
+        for matmuls in layers:
+            matmuls.pinned -= 1
+            matmuls.drop_casts()
+
+
+def _matmuls_of(model: nn.Module) -> list[FP8Matmuls]:
+    found = (getattr(module, "matmuls", None) for module in model.modules())
+    return [matmuls for matmuls in found if isinstance(matmuls, FP8Matmuls)]
+
+
+def _obstacle(module: nn.Module, embeddings: set[int]) -> str | None:
+    kind = type(module).__name__
+    if isinstance(module, nn.TransformerEncoderLayer) and module.self_attn.batch_first:
+        return (
+            "in eval mode without gradients, nn.TransformerEncoderLayer bypasses its linears unless you call "
+            "torch.backends.mha.set_fastpath_enabled(False)"
+        )
+    if not isinstance(module, nn.Linear):
+        has_matrix = any(param.dim() == 2 for param in module.parameters(recurse=False))
+        is_known = isinstance(module, _OTHER_LAYERS) or hasattr(module, "matmuls")
+        return f"{kind} has a matrix outside any nn.Linear" if has_matrix and not is_known else None
+    if type(module) not in (nn.Linear, Linear):
+        return None if isinstance(module, Linear) else f"{kind} is a subclass of nn.Linear"
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
+    return "it is tied to an embedding" if id(module.weight) in embeddings else None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

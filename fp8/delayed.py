@@ -1,6 +1,8 @@
 """Delayed scaling: the amax history of a linear layer, and the scales that follow from it."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from fp8.formats import E4M3
 from fp8.recipes import Recipe
 
 INPUT, GRADIENT = 0, 1
+# How an optimizer finds the layers of its weights. torch cannot swap a tensor that has a weak reference itself.
+_followed: "WeakSet[AmaxHistory]" = WeakSet()
 
 
 class AmaxHistory:
@@ -20,15 +24,36 @@ class AmaxHistory:
     """
 
     shared = False  # whether `advance` always gives all ranks of the layer the same scales
+    # Outside the trainer nothing guarantees that steps go on being ended: a model is copied for an average, or gets
+    # another optimizer. So only training uses the scales, and only for some steps' worth of passes.
+    training, is_stale, passes, passes_a_step, weight_id = True, False, 0, 1, 0
 
+    @torch.inference_mode(False)
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
-        self.history = torch.zeros(2, recipe.amax_history_len, device=device)  # newest first
-        self.observed = torch.zeros(2, device=device)
-        self.scale = torch.ones(2, device=device)
+        self.scale = torch.ones(2, dtype=torch.float32, device=device)
+        self.history = self.scale.new_zeros(2, recipe.amax_history_len)  # newest first
+        self.observed = self.scale.new_zeros(2)
         self.saturated = torch.zeros((), dtype=torch.int64, device=device)
         # A row with no history has no scale to trust, and is cast by its present amax.
         self.known = [False, False]
+
+    def follow(self, weight: Tensor, training: bool) -> None:
+        """To be called before each forward pass, unless it is `shared`."""
+        _followed.add(self)
+        self.weight_id, self.training = id(weight), training
+        self.passes += training
+        self.is_stale = self.passes > 4 * self.passes_a_step + 8
+
+
+def advance_for(weights: Iterable[Tensor]) -> None:
+    """Ends a step for the layers that use these weights."""
+    ids, groups = set(map(id, weights)), defaultdict(list)
+    for layer in _followed:
+        if layer.weight_id in ids and not layer.scale.is_meta:
+            groups[layer.recipe, layer.scale.device].append(layer)
+    for layers in groups.values():
+        advance(layers)
 
 
 def advance(layers: Sequence[AmaxHistory], share: Callable[[Tensor], None] | None = None) -> None:
@@ -43,6 +68,8 @@ def advance(layers: Sequence[AmaxHistory], share: Callable[[Tensor], None] | Non
     # A step of zeros says nothing about the next one; its scale would clip everything.
     history = torch.where(observed[..., None] > 0, shifted, history)
     torch._foreach_copy_([layer.history for layer in layers], list(history))
+    for layer in layers:
+        layer.is_stale, layer.passes, layer.passes_a_step = False, 0, layer.passes or layer.passes_a_step
     forget_step(layers)
     update_scales(layers)
 

@@ -119,6 +119,10 @@ def plain_gemm(
     return torch.mm(a, b.T, out=out, **widen) if bias is None else torch.addmm(bias, a, b.T, out=out)
 
 
+def autocast_device(x: Tensor) -> str:
+    return "cpu" if x.is_meta else x.device.type  # autocast knows no meta device
+
+
 def accumulates_wide(target: Target) -> bool:
     # `out_dtype` came with 2.8, but until 2.10 what is added to must have the operands' dtype (pytorch 167931).
     return target.gpu and target.torch_release >= (2, 10) and WIDE_ACCUMULATION not in target.turned_off
@@ -228,7 +232,7 @@ class _Accumulating:
 def _emulated(
     a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
 ) -> Tensor:
-    if torch.is_autocast_enabled(device := a.data.device.type):
+    if torch.is_autocast_enabled(device := autocast_device(a.data)):
         with torch.autocast(device, enabled=False):
             return _emulated(a, b, dtype, bias, fast, out, accumulate)
     if not (a.data.dim() == b.data.dim() == 2 and a.data.is_contiguous() and b.data.is_contiguous()):
@@ -271,7 +275,7 @@ def _store(product: Tensor, out: Tensor, accumulate: bool) -> Tensor:
     if not accumulate:
         return out.copy_(product)
     if out.is_cpu and out.itemsize < product.itemsize:  # where torch would make two wide copies on the way
-        rows = torch.arange(out.shape[0])
+        rows = torch.arange(out.shape[0], device=out.device)
         add_indexed_rows(product, rows, rows, out)
         return out
     return out.add_(product)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fp8.delayed import GRADIENT, INPUT
+from fp8.gemm import autocast_device
 from fp8.matmuls import FP8Matmuls
 from fp8.recipes import Recipe, as_recipe
 from fp8.scaled_tensor import ScaledTensor
@@ -36,12 +37,14 @@ class Linear(nn.Linear):
             raise ValueError(
                 f"the input has shape {tuple(input.shape)}, but this layer takes {self.in_features}"
             )
-        device = input.device.type
+        device = autocast_device(input)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
         x = input.reshape(-1, self.in_features)
+        weight = self.weight  # once, since a parametrization computes it
+        self.matmuls.begin_pass(weight, self.training)
         with torch.autocast(device, enabled=False):
             y = _Linear.apply(
-                x, self.weight, self.bias, self.matmuls, dtype, self.training, torch.is_grad_enabled()
+                x, weight, self.bias, self.matmuls, dtype, self.training, torch.is_grad_enabled()
             )
         return y.view(*input.shape[:-1], self.out_features)
 
@@ -62,7 +65,7 @@ class _Linear(torch.autograd.Function):
         has_backward: bool,
     ) -> Tensor:
         record = training and has_backward
-        if has_backward and weight.requires_grad:
+        if has_backward and ctx.needs_input_grad[1]:
             cast, x_t = matmuls.cast_both(x, INPUT, record)
             ctx.save_for_backward(weight, x_t.data, x_t.scale)
         else:
@@ -77,7 +80,7 @@ class _Linear(torch.autograd.Function):
         matmuls: FP8Matmuls = ctx.matmuls
         weight, *saved = ctx.saved_tensors
         dx = dw = None
-        with torch.autocast(dy.device.type, enabled=False):
+        with torch.autocast(autocast_device(dy), enabled=False):
             if saved:
                 cast, dy_t = matmuls.cast_both(dy, GRADIENT, ctx.training)
                 x_t = ScaledTensor(saved[0], saved[1], matmuls.recipe.activation_block)

@@ -50,15 +50,20 @@ class FP8Matmuls(WeightCache):
         self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy starts without guesses, which may be on another device. An older pickle lacks some attributes."""
+        """A copy starts without guesses and casts, which may be stale. An older pickle lacks some attributes."""
         FP8Matmuls.__init__(self, state["recipe"])
-        self.__dict__.update(state, guesses={})
+        self.__dict__.update(state, guesses={}, _casts={})
 
     def history(self, device: torch.device) -> AmaxHistory | None:
         """The state of delayed scaling, made at first use; None under the other recipes."""
         if self.recipe.name == "delayed" and (self.amax is None or self.amax.scale.device != device):
             self.amax = AmaxHistory(self.recipe, device)
         return self.amax
+
+    def begin_pass(self, weight: Tensor, training: bool) -> None:
+        amax = None if torch.compiler.is_dynamo_compiling() else self.history(weight.device)
+        if amax is not None and not amax.shared:
+            amax.follow(weight, training)
 
     def format(self, operand: int) -> Format:
         return self._formats[operand]
@@ -132,7 +137,7 @@ class FP8Matmuls(WeightCache):
 
     def end_step(self) -> None:
         super().end_step()
-        if self.amax is not None:
+        if self.amax is not None and not self.amax.history.is_meta:
             delayed.advance([self.amax])
 
     def _scaling(
@@ -143,7 +148,7 @@ class FP8Matmuls(WeightCache):
         device, scaling = x.device, {}
         if (amax := self.history(device)) is not None:
             scaling = {"amax": amax.observed[operand], "saturated": amax.saturated} if record else {}
-            if amax.known[operand]:
+            if amax.known[operand] and not amax.is_stale and (record or amax.training):
                 scale = amax.scale[operand]
                 if agree is not None and not amax.shared:
                     scale = scale.clone()

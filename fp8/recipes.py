@@ -21,7 +21,7 @@ class Recipe:
 
     `margin`, `amax_history_len` and `amax_compute_algo` belong to `delayed`, which scales activations and
     gradients by the largest magnitudes of earlier steps, times `2 ** margin`. Weights change once a step, so
-    every recipe scales them by their present values. `cache_weights` keeps those casts until the next step.
+    every recipe scales them by their present values. Without `cache_weights` those casts are never kept.
     """
 
     name: str = "tensorwise"

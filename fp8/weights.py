@@ -1,7 +1,7 @@
 """What a layer and an optimizer agree on about a parameter: who keeps its casts, and who takes its gradient.
 
 An optimizer can take charge of a parameter by setting attributes on it:
-- `fp8_users`, a set. A `WeightCache` joins it, and may then keep the weight's casts until its `end_step` is called.
+- `fp8_caches`, a set. A `WeightCache` joins it, and may then keep the weight's casts until it is told to drop them.
 - `quantized`, a `ScaledTensor` that is the weight. The parameter itself then holds no values.
 - `accumulate_grad`, a function that takes the gradient in autograd's place, and `grad_precision`, its dtype.
 - `accumulate_with(add, *operands)`, which calls `add(total, overwrite, *operands)` to have the gradient added
@@ -18,14 +18,21 @@ from torch import Tensor
 class WeightCache:
     """Keeps a weight's casts from a step's first micro-batch to its update.
 
-    With `keep_buffers` the next step's casts go to the same addresses, as a CUDA graph needs.
+    It does so only for a weight in an optimizer's charge, or while its user holds it `pinned`: nothing on a tensor
+    shows a write through `.data`, or by a fused optimizer. With `keep_buffers` the next step's casts go to the same
+    addresses, as a CUDA graph needs.
     """
+
+    pinned = 0  # a count, so that scopes can nest
 
     def __init__(self, enabled: bool) -> None:
         self.caches, self.keep_buffers = enabled, False
         self._casts: dict[bool, Any] = {}  # by "is transposed"
         self._stale: dict[bool, Any] = {}
         self._cast_of: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_casts": {}, "_stale": {}, "pinned": 0}
 
     @property
     def cached_bytes(self) -> int:
@@ -41,12 +48,13 @@ class WeightCache:
         self.drop_casts()
 
     def _cached(self, weight: Tensor, transposed: bool, training: bool, *details: Any) -> Any:
-        # Optimizers that write through `.data` leave no trace on a tensor, so a cast is kept only for one
-        # that has promised to say when it steps. Evaluation often swaps weights in the same way.
-        users = None if torch.compiler.is_dynamo_compiling() else getattr(weight, "fp8_users", None)
-        if users is not None:
-            users.add(self)
-        if users is None or not (training and self.caches):
+        if torch.compiler.is_dynamo_compiling():
+            return self._cast_weight(weight, transposed, None, *details)
+        if (caches := getattr(weight, "fp8_caches", None)) is not None:
+            caches.add(self)
+        # A parametrized weight is a new tensor in each pass, which may get the last one's address.
+        kept = caches is not None or (self.pinned and isinstance(weight, torch.nn.Parameter))
+        if not (kept and training and self.caches):
             return self._cast_weight(weight, transposed, None, *details)
         if self._cast_of != (identity := (weight.data_ptr(), weight._version)):
             self.drop_casts()
@@ -93,5 +101,6 @@ def _add_rows(total: Tensor, overwrite: bool, parts: Tensor) -> None:
 
 
 @functools.cache
+@torch.inference_mode(False)
 def _ones(count: int, device: torch.device) -> Tensor:
     return torch.ones(count, dtype=torch.float32, device=device)

@@ -113,6 +113,9 @@ class PlainCodec:
     def sum(
         self, messages: Tensor, count: int, sent: torch.dtype, multiplier: float, dtype: torch.dtype
     ) -> Tensor:
+        if len(messages) > 2 and not messages.is_cpu:  # one launch; a CPU would first widen them all
+            wide = torch.promote_types(sent, torch.float32)
+            return messages.view(sent).sum(0, dtype=wide).mul_(multiplier).to(dtype)
         first, *others = messages.view(sent)
         if (
             len(others) == 1 and dtype == sent != torch.float16 and multiplier in (1, 0.5)

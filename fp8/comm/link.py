@@ -24,6 +24,7 @@ class Link:
     """Every method starts its operation and returns a `Pending`; the input must not change until that is done.
 
     `name` is the link's name in `ledger`. `hosts` has a number for each member's host (see `find_hosts`).
+    Without FP8 the backend sums, in the tensors' type. With `wide_sums`, 16-bit tensors are summed here in FP32.
     """
 
     def __init__(
@@ -34,8 +35,9 @@ class Link:
         name: str = "default",
         ledger: Ledger | None = None,
         hosts: Sequence[int] | None = None,
+        wide_sums: bool = False,
     ) -> None:
-        self.fp8 = fp8
+        self.fp8, self._wide_sums = fp8, wide_sums
         self.codec = FP8Codec() if fp8 else PlainCodec()
         self.transport = Transport(group, name, ledger, hosts)
         self.rank, self.size = group.rank(), group.size()
@@ -77,12 +79,12 @@ class Link:
             raise ValueError(
                 f"cannot scatter a tensor of shape {tuple(x.shape)} evenly over {self.size} ranks"
             )
-        transfers = 1 + (self.sums_by_host and (self.fp8 or not self.transport.is_nccl(x)))
+        transfers = 1 + (self.sums_by_host and (self._sums_itself(x) or not self.transport.is_nccl(x)))
         return self._start("reduce_scatter", x, self._reduce_scatter(x, multiplier), multiplier, transfers)
 
     def all_reduce(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
-        """Sums over the members, times `multiplier`. Without FP8 it does so in `x` itself."""
-        transfers = 2 + self.sums_by_host if self.fp8 and self.size > 2 else 1
+        """Sums over the members, times `multiplier`. Where the backend sums, it does so in `x` itself."""
+        transfers = 2 + self.sums_by_host if self._sums_itself(x) and self.size > 2 else 1
         return self._start("all_reduce", x, self._all_reduce(x, multiplier), multiplier, transfers)
 
     def all_reduce_exact(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -133,6 +135,9 @@ class Link:
         if then is not None:
             then.wait()
 
+    def _sums_itself(self, x: Tensor) -> bool:
+        return self.fp8 or (self._wide_sums and x.itemsize < 4)
+
     def _start(
         self, operation: str, x: Tensor, steps: Steps[Tensor], multiplier: float = 1.0, transfers: int = 1
     ) -> Pending[Tensor]:
@@ -179,7 +184,7 @@ class Link:
         if not x.numel():
             return x.new_empty(shape)
         chunks = _as_rows(x, self.size)
-        if self.fp8 or not self.transport.is_nccl(x):
+        if self._sums_itself(x) or not self.transport.is_nccl(x):
             return (yield from self._sum(chunks, multiplier, x.dtype, "reduce_scatter")).view(shape)
         total = yield from self.transport.reduce_scatter(chunks, "reduce_scatter")
         return (total if multiplier == 1 else total.mul_(multiplier)).view(shape)
@@ -187,7 +192,7 @@ class Link:
     def _all_reduce(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
         if not x.numel():
             return x
-        if not self.fp8:
+        if not self._sums_itself(x):
             total = yield from self.transport.all_reduce(x.contiguous(), dist.ReduceOp.SUM, "all_reduce")
             return total if multiplier == 1 else total.mul_(multiplier)
         if self.size == 2:  # the same bytes as the general way, in one transfer and with one rounding

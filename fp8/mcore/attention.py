@@ -105,6 +105,7 @@ def may_use_cudnn(target: Target, masked: bool, length: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4)
+@torch.inference_mode(False)  # or a later training pass could not save it
 def _band(length: int, left: int, right: int, device: torch.device) -> Tensor:
     """[length, length], true within `left` and `right` of the diagonal; -1 is unlimited."""
     band = torch.ones(length, length, dtype=torch.bool, device=device)

@@ -111,5 +111,5 @@ def _production(config: TransformerConfig) -> Production | None:
 @functools.lru_cache(maxsize=4)
 def _table(angles: Tensor) -> Tensor:
     """Megatron hands all layers, and all micro-batches of one length, the same tensor."""
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         return rotary_table(angles)

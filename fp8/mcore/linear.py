@@ -60,6 +60,7 @@ class ParallelLinear(nn.Module):
         self.gather, self.reduce, self.gather_output = gather, reduce, False
         self.sequence_parallel = config.sequence_parallel and gather.size > 1
         self.rebuild_input = rebuild_input and recipe is not None
+        self._is_delayed = recipe is not None and recipe.name == "delayed"
         self.matmuls: Any = (
             PlainMatmuls(target, cache_weights)
             if recipe is None
@@ -85,6 +86,8 @@ class ParallelLinear(nn.Module):
     def new_pass(self, weight: Tensor | None = None) -> Pass:
         links = self.gather, self.reduce, self.sequence_parallel
         weight = self.weight if weight is None else weight
+        if self._is_delayed:
+            self.matmuls.begin_pass(weight, self.training)
         return Pass(self.matmuls, *links, weight, self.training, torch.is_grad_enabled(), self.bias)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> Any:

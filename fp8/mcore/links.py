@@ -51,7 +51,8 @@ class Links:
 
         def link(group: dist.ProcessGroup, name: str, in_fp8: bool = False) -> Link:
             members = [hosts[rank] for rank in dist.get_process_group_ranks(group)]
-            return Link(group, fp8=in_fp8, name=name, ledger=ledger, hosts=members)
+            # A ring rounds at every rank, and only data parallelism has hundreds of them.
+            return Link(group, fp8=in_fp8, name=name, ledger=ledger, hosts=members, wide_sums=name == "dp")
 
         tensor = parallel_state.get_tensor_model_parallel_group()
         pipeline = parallel_state.get_pipeline_model_parallel_group()

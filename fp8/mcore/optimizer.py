@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8 import delayed
@@ -83,6 +82,11 @@ class DistributedAdamW:
             history.shared = True
         self._key: tuple[int, ...] = ()
 
+    def widen_gradients(self) -> None:
+        """Between steps, moves the BF16 gradients to FP32, for steps of more micro-batches than BF16 can sum."""
+        for state in self.states:
+            state.widen_grad()
+
     def begin_step(self, seed: int, iteration: int) -> None:
         """All of the step's stochastic rounding follows from these two."""
         self._key = (seed, iteration)
@@ -113,7 +117,7 @@ class DistributedAdamW:
             step=update.number,
             grad_scale=min(1.0, update.clip_grad / (norm + 1e-6)) if update.clip_grad else 1.0,
         )
-        delayed.advance(histories, self._share_amaxes)
+        delayed.advance(histories, self.links.stage.raise_to_largest)
         self._publish_weights(wait=not self._overlap_gather)
         return norm
 
@@ -203,17 +207,13 @@ class DistributedAdamW:
     def _weight_amaxes(self) -> list[Tensor]:
         return [state.amax for state in self.states if state.amax is not None]
 
-    def _share_amaxes(self, amaxes: Tensor) -> None:
-        self.links.stage.all_reduce_exact(amaxes, dist.ReduceOp.MAX)
-
     def _publish_weights(self, wait: bool) -> None:
         if self._sharded and (amaxes := self._weight_amaxes()):
-            torch._foreach_copy_(
-                amaxes, list(self.links.dp.all_reduce_exact(torch.stack(amaxes), dist.ReduceOp.MAX))
-            )
+            self.links.dp.raise_to_largest(largest := torch.stack(amaxes))
+            torch._foreach_copy_(amaxes, list(largest))
         for state in self.states:
             state.cast_weight()
-        for cache in (cache for state in self.states for cache in state.param.fp8_users):
+        for cache in (cache for state in self.states for cache in state.param.fp8_caches):
             cache.drop_casts()
         self._gather.start()
         if wait:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8.comm import Link, Pending
 from fp8.mcore.buckets import Bucket
 from fp8.mcore.links import Links
-from fp8.optim.parameter_state import ParameterState
+from fp8.optim.parameter_state import LazyGradient, ParameterState
 
 # Bounds the scratch memory: one bucket is on the wire while the next is packed.
 BUCKETS_IN_FLIGHT = 2
@@ -87,26 +87,14 @@ class GradientReducer:
         if links.tied is not None:
             self._sum_owned_rows(self._tied, links.tied)
 
-    def _accumulate(self, state: ParameterState, grad: Tensor) -> None:
-        self._check_open(state)
-        state.add_grad(grad, (*self._key, self._links.dp.rank))
-        self._arrived(state)
-
-    def _accumulate_with(self, state: ParameterState, add: Callable[..., None], *operands: Any) -> None:
-        self._check_open(state)
-        add(state.grad, state.contributions == 0, *operands)
-        state.contributions += 1
-        self._arrived(state)
-
-    def _check_open(self, state: ParameterState) -> None:
+    def _accumulate(self, state: ParameterState, grad: Tensor | LazyGradient) -> None:
         for bucket in self._buckets_of[state]:
             if bucket not in self._waiting:
                 raise RuntimeError(
                     f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
                     "but the last under no_sync(), and call begin_step() before each step"
                 )
-
-    def _arrived(self, state: ParameterState) -> None:
+        state.add_grad(grad, (*self._key, self._links.dp.rank))
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied:
             if self._buckets_of[state]:
@@ -115,6 +103,9 @@ class GradientReducer:
                 self._waiting[bucket].discard(state)
                 if not self._waiting[bucket]:
                     self._launch(bucket)
+
+    def _accumulate_with(self, state: ParameterState, add: Callable[..., None], *operands: Any) -> None:
+        self._accumulate(state, LazyGradient(add, operands, state.param))
 
     def _hasten(self) -> None:
         """Starts the hop between hosts of the reductions that have summed within each, so that compute hides it."""

@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8 import delayed
 from fp8.kernels.adamw import AdamSlot, adamw_step
 from fp8.optim.keys import key_of
-from fp8.optim.moments import new_moments
+from fp8.optim.moments import first_moment, new_moments, ratio_of
+
+# torch's options that are refused when set, and why.
+_REFUSED = {
+    "amsgrad": "it keeps no largest second moment",
+    "capturable": "it counts steps on the host, where a CUDA graph would not see them",
+    "differentiable": "its kernel has no gradient",
+}
 
 
 class AdamW(torch.optim.Optimizer):
@@ -20,8 +28,8 @@ class AdamW(torch.optim.Optimizer):
     A 16-bit parameter is its own master and is rounded stochastically, so small updates are not lost. All
     rounding depends on `seed`, the step and the parameter's position alone: replicas stay identical.
 
-    A step also refreshes the `fp8.Linear` layers that use its parameters, which lets them cast each weight
-    once a step.
+    A step also advances the delayed scales of the layers that use its parameters. `foreach` and `fused` choose
+    among torch's implementations, and change nothing here.
     """
 
     def __init__(
@@ -31,7 +39,13 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         compact: bool = True,
         seed: int = 0,
     ) -> None:
@@ -41,9 +55,11 @@ class AdamW(torch.optim.Optimizer):
                 "and the betas must be below 1"
             )
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "compact": compact, "seed": seed})
+        _check_options({"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable})
+        super().__init__(params, {**defaults, "maximize": maximize, "compact": compact, "seed": seed})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_options(param_group)
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"]:
             if param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -61,21 +77,28 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             self._step_group(group, position)
             position += len(group["params"])
+        delayed.advance_for(param for group in self.param_groups for param in group["params"])
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """`exp_avg` is always m itself, so `torch.optim.AdamW` can go on from it."""
+        saved = super().state_dict()
+        states = {
+            index: {**state, "exp_avg": first_moment(state["exp_avg"], state["exp_avg_sq"])}
+            for index, state in saved["state"].items()
+            if state and state["exp_avg"].itemsize == 1
+        }
+        return {**saved, "state": saved["state"] | states}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The base class would cast each moment to its parameter's dtype, and the ratio would pass for m.
+        for group in state_dict["param_groups"]:
+            _check_options({**group, "capturable": False})  # which only says where torch kept its count
+        # The base class would cast each moment to its parameter's dtype.
         super().load_state_dict({**state_dict, "state": {}})
-        saved_ids = (index for group in state_dict["param_groups"] for index in group["params"])
-        params = (param for group in self.param_groups for param in group["params"])
-        for index, param in zip(saved_ids, params, strict=True):
-            if (saved := state_dict["state"].get(index)) is None:
-                continue
-            state = self.state[param] = {"step": int(saved["step"])}
-            compact = saved["exp_avg"].dtype.itemsize == 1
-            for name in ("exp_avg", "exp_avg_sq"):
-                dtype = saved[name].dtype if compact else torch.float32
-                state[name] = saved[name].to(param.device, dtype, copy=True).contiguous()
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for index, param in zip(saved_group["params"], group["params"], strict=True):
+                if saved := state_dict["state"].get(index):
+                    self.state[param] = _loaded(saved, param, saved_group.get("compact", False))
         for group in self.param_groups:  # a state dict of torch.optim.AdamW lacks ours
             for name, value in self.defaults.items():
                 group.setdefault(name, copy.copy(value))
@@ -92,7 +115,7 @@ class AdamW(torch.optim.Optimizer):
                 )
             state = self.state[param]
             if not state:
-                moments = new_moments(param.shape or (1,), param.device, group["compact"] and param.dim() > 1)
+                moments = new_moments(param.shape, param.device, group["compact"] and param.dim() > 1)
                 state.update(step=0, exp_avg=moments[0], exp_avg_sq=moments[1])
             state["step"] += 1
             master = _as_matrix(param.detach())
@@ -108,16 +131,35 @@ class AdamW(torch.optim.Optimizer):
                 )
             )
             updated.append((param, master))
-        (beta1, beta2), lr = group["betas"], float(group["lr"])
+        lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
+        sign = -1.0 if group.get("maximize") else 1.0
         for (step, _), slots in batches.items():
-            adamw_step(slots, lr=lr, beta1=beta1, beta2=beta2, eps=group["eps"], step=step, grad_scale=1.0)
+            adamw_step(slots, lr=lr, beta1=beta1, beta2=beta2, eps=group["eps"], step=step, grad_scale=sign)
         for param, master in updated:
             if not param.is_contiguous():
                 param.copy_(master.view(param.shape))
             torch.autograd.graph.increment_version(param)
-            users, param.fp8_users = getattr(param, "fp8_users", ()), set()
-            for user in users:
-                user.end_step()
+
+
+def _check_options(group: dict[str, Any]) -> None:
+    for name, reason in _REFUSED.items():
+        if group.get(name):
+            raise ValueError(f"fp8.optim.AdamW cannot take {name}=True: {reason}")
+    if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
+        raise ValueError("fp8.optim.AdamW cannot take decoupled_weight_decay=False: that is torch.optim.Adam")
+
+
+def _loaded(saved: dict[str, Any], param: Tensor, compact: bool) -> dict[str, Any]:
+    """A one-byte `exp_avg` is the ratio already, as the first release saved it."""
+    m, v = (saved[name].to(param.device, copy=True).contiguous() for name in ("exp_avg", "exp_avg_sq"))
+    if m.numel() != param.numel():
+        raise ValueError(
+            f"a saved moment of shape {tuple(m.shape)} is for a parameter of {tuple(param.shape)}"
+        )
+    if m.itemsize > 1:
+        compact = compact and param.dim() > 1 and v.dtype == torch.bfloat16
+        m, v = (ratio_of(m, v), v) if compact else (m.float(), v.float())
+    return {"step": int(saved["step"]), "exp_avg": m, "exp_avg_sq": v}
 
 
 def _as_matrix(x: Tensor) -> Tensor:

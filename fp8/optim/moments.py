@@ -15,4 +15,14 @@ from fp8.formats import E4M3
 
 def new_moments(shape: Sequence[int], device: torch.device, compact: bool) -> tuple[Tensor, Tensor]:
     first, second = (E4M3.dtype, torch.bfloat16) if compact else (torch.float32, torch.float32)
-    return torch.zeros(*shape, dtype=first, device=device), torch.zeros(*shape, dtype=second, device=device)
+    return torch.zeros(shape, dtype=first, device=device), torch.zeros(shape, dtype=second, device=device)
+
+
+def first_moment(ratio: Tensor, v: Tensor) -> Tensor:
+    """m itself, in BF16. That has four more bits than the ratio, so `ratio_of` gives the ratio back exactly."""
+    return (ratio.float() * v.float().sqrt()).bfloat16()
+
+
+def ratio_of(m: Tensor, v: Tensor) -> Tensor:
+    ratio = torch.where(v == 0, 0, m.float() / v.float().sqrt())
+    return ratio.clamp(-E4M3.max, E4M3.max).to(E4M3.dtype)

@@ -1,7 +1,7 @@
 """All that training keeps for one parameter on one rank: weight, gradient, master and moments."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,20 @@ class Storage:
         return self.weight_block[0] if self.weight == E4M3.dtype and self.weight_block is not None else 1
 
 
+@dataclass(slots=True)
+class LazyGradient:
+    """A gradient that is computed straight into its sum, by `add(total, overwrite, *operands)`."""
+
+    add: Callable[..., None]
+    operands: tuple[Any, ...]
+    like: Tensor
+
+    def double(self) -> Tensor:
+        """Its values alone, for whoever checks the sum."""
+        self.add(values := torch.empty_like(self.like, dtype=torch.float32), True, *self.operands)
+        return values.double()
+
+
 class ParameterState:
     """Allocates a parameter like `template`, which may be a meta tensor, as `self.param`.
 
@@ -57,8 +71,8 @@ class ParameterState:
         self.param: Any
         self.param = nn.Parameter(values)
         self.param.__dict__.update(template.__dict__)
-        self.param.main_grad, self.param.fp8_users = self.grad, set()
-        self.param.grad_precision = torch.float32 if storage.grad == torch.float32 else torch.bfloat16
+        self.param.fp8_caches = set()
+        self._show_grad()
         if isinstance(self.weight, ScaledTensor):
             self.param.quantized = self.weight
         owned_shape = (len(owns), *shape[1:])
@@ -68,13 +82,22 @@ class ParameterState:
             self.master = torch.zeros(owned_shape, dtype=storage.master, device=device)
         self.exp_avg, self.exp_avg_sq = new_moments(owned_shape, device, storage.compact_moments)
         per_tensor = isinstance(self.weight, ScaledTensor) and storage.weight_block is None
-        self.amax = torch.zeros((), device=device) if per_tensor else None
+        self.amax = torch.zeros((), dtype=torch.float32, device=device) if per_tensor else None
         self.contributions = 0
 
-    def add_grad(self, grad: Tensor, key: tuple[int, ...]) -> None:
+    def widen_grad(self) -> None:
+        """From now on a BF16 gradient accumulates in FP32. Its values are dropped."""
+        if self.storage.grad == torch.bfloat16:
+            self.storage = replace(self.storage, grad=torch.float32)
+            self.grad = _allocate(self.param.shape, torch.float32, None, self.param.device)
+            self._show_grad()
+
+    def add_grad(self, grad: Tensor | LazyGradient, key: tuple[int, ...]) -> None:
         """Adds one micro-batch's gradient. A step's first overwrites, so gradients are never zeroed."""
         first = self.contributions == 0
-        if isinstance(self.grad, ScaledTensor):
+        if isinstance(grad, LazyGradient):
+            grad.add(self.grad, first, *grad.operands)
+        elif isinstance(self.grad, ScaledTensor):
             accumulate(self.grad, grad, key=self._key("grad", *key, self.contributions), overwrite=first)
         elif first:
             self.grad.copy_(grad)
@@ -160,6 +183,10 @@ class ParameterState:
         for held in (self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq):
             yield from (held.data, held.scale) if isinstance(held, ScaledTensor) else (held,)
 
+    def _show_grad(self) -> None:
+        self.param.main_grad = self.grad
+        self.param.grad_precision = torch.float32 if self.storage.grad == torch.float32 else torch.bfloat16
+
     def _key(self, *parts: int | str) -> int:
         return key_of(self.placement.name, self.placement.part, *parts)
 
@@ -171,7 +198,7 @@ def _allocate(
     if dtype != E4M3.dtype:
         return data
     scales = () if block is None else (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
-    return ScaledTensor(data, torch.ones(scales, device=device), block)
+    return ScaledTensor(data, torch.ones(scales, dtype=torch.float32, device=device), block)
 
 
 def _rows(x: Tensor | ScaledTensor, start: int, stop: int) -> Tensor | ScaledTensor:

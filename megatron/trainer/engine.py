@@ -79,6 +79,10 @@ class Engine:
     def backward(self, batches: list[Batch], seed: int, iteration: int) -> Tensor:
         """Leaves the batch's reduced gradients in the optimizer, and returns this rank's sums of losses."""
         self._seed_dropout(seed, iteration)
+        if self.config.needs_wide_gradients(len(batches)):  # only for a larger batch than the config's
+            self.optimizer.widen_gradients()
+            if self.graphs is not None:
+                self.graphs.close()  # they add to the old addresses
         self.optimizer.begin_step(seed, iteration)
         sums = self._run(batches, training=True)
         self.weight_cache_bytes = self.optimizer.weight_cache_bytes

@@ -1,11 +1,13 @@
+import inspect
 import io
+import itertools
 
 import pytest
 import torch
 from torch import nn
 
 import fp8
-from tests.support.numerics import same_bits
+from tests.support.numerics import same_bits, snr_db
 
 
 def optimize(optimizer, gradients):
@@ -74,6 +76,54 @@ def test_it_takes_over_from_torchs_adamw():
     second.load_state_dict(first.state_dict())
     list(optimize(second, gradients[3:]))
     torch.testing.assert_close(halves, whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torchs_adamw_takes_over_from_it(dtype):
+    gradients = noisy_gradients(30, torch.logspace(-6, 0, 16).expand(16, 16))
+    whole, halves = (nn.Parameter(torch.zeros(16, 16, dtype=dtype)) for _ in range(2))
+    expected = list(optimize(torch.optim.AdamW([whole]), gradients))[20:]
+    first, second = fp8.optim.AdamW([halves]), torch.optim.AdamW([halves])
+    list(optimize(first, gradients[:20]))
+    second.load_state_dict(first.state_dict())
+    assert snr_db(sum(optimize(second, gradients[20:])), sum(expected)) > 20
+
+
+def test_every_ratio_survives_the_state_dict_and_so_does_the_first_releases_form():
+    codes = torch.arange(256).to(torch.uint8).view(fp8.E4M3.dtype)
+    ratio = codes[~codes.float().isnan()].expand(60, -1).contiguous()
+    v = torch.logspace(-37, 30, 60)[:, None].expand_as(ratio).bfloat16().contiguous()
+    param = nn.Parameter(torch.zeros(ratio.shape))
+    first, second = fp8.optim.AdamW([param]), fp8.optim.AdamW([param])
+    first.state[param] = {"step": 1, "exp_avg": ratio, "exp_avg_sq": v}
+    for saved in (first.state_dict(), torch.optim.Optimizer.state_dict(first)):
+        second.load_state_dict(saved)
+        assert same_bits(second.state[param]["exp_avg"], ratio)
+
+
+def test_each_of_torchs_keywords_does_the_same_or_is_refused():
+    gradients, refused = noisy_gradients(3, torch.ones(4, 4)), []
+    signature = inspect.signature(torch.optim.AdamW).parameters.values()
+    for name, value in itertools.product([p.name for p in signature if not p.default], [False, True]):
+        ours, theirs = (nn.Parameter(torch.ones(4, 4)) for _ in range(2))
+        try:
+            optimizer = fp8.optim.AdamW([ours], compact=False, **{name: value})
+        except ValueError as refusal:
+            refused.append(f"{name}={value}")
+            assert refused[-1] in str(refusal)
+        else:
+            list(optimize(optimizer, gradients))
+            list(optimize(torch.optim.AdamW([theirs], **{name: value}), gradients))
+            torch.testing.assert_close(ours, theirs)
+    assert refused == ["amsgrad=True", "capturable=True", "differentiable=True"]
+
+
+def test_an_option_is_also_refused_in_a_group_and_in_a_saved_state():
+    param = nn.Parameter(torch.ones(4, 4))
+    with pytest.raises(ValueError, match="amsgrad"):
+        fp8.optim.AdamW([{"params": [param], "amsgrad": True}])
+    with pytest.raises(ValueError, match="amsgrad"):
+        fp8.optim.AdamW([param]).load_state_dict(torch.optim.AdamW([param], amsgrad=True).state_dict())
 
 
 def test_a_parameter_that_is_not_contiguous_is_updated():

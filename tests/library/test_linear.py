@@ -100,11 +100,13 @@ def test_evaluation_leaves_the_delayed_state_alone():
 def test_a_cached_weight_keeps_its_scale_through_more_micro_batches_than_the_history_holds():
     layer = fp8.Linear(64, 32, recipe=fp8.Recipe("delayed", amax_history_len=2))
     optimizer, x, dy = fp8.optim.AdamW(layer.parameters(), lr=0.5), torch.randn(16, 64), torch.randn(16, 32)
-    for step in range(3):
-        outputs = [run(layer, x, dy)[0] for _ in range(5)]
+    for _ in range(3):
+        with fp8.cached_weights(layer):
+            outputs = [run(layer, x, dy)[0] for _ in range(5)]
+            assert layer.matmuls.cached_bytes > 0
         assert all(same_bits(y, outputs[0]) for y in outputs)
         assert snr_db(outputs[0], nn.functional.linear(x, layer.weight, layer.bias)) > 25
-        assert (layer.matmuls.cached_bytes > 0) == (step > 0)
+        assert layer.matmuls.cached_bytes == 0
         optimizer.step()
 
 

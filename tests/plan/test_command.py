@@ -40,18 +40,16 @@ def test_fp8_halves_the_13b_models_links_and_state(plan):
     for link in ("tp", "pp"):
         assert 0.5 <= fp8["wire_bytes"][link] / bf16["wire_bytes"][link] <= 0.52
     assert bf16["state_bytes_per_param"] == pytest.approx(6 + 12 / 4, rel=0.01)
-    assert fp8["state_bytes_per_param"] == pytest.approx(3 + 5 / 4, rel=0.02)
+    assert fp8["state_bytes_per_param"] == pytest.approx(5 + 5 / 4, rel=0.02)  # 320 micro-batches
     assert fp8["wire_bytes_between_hosts"]["pp"] == fp8["wire_bytes"]["pp"]
     assert fp8["wire_bytes_between_hosts"]["tp"] == fp8["wire_bytes_between_hosts"]["dp"] == 0
     assert fp8["bubble_fraction"] == pytest.approx(3 / (320 + 3))
 
 
 def test_nccls_ring_and_fp8_between_two_hosts_of_four(plan):
-    result = plan(
-        f"{SMALL} --bf16 --main-grads-dtype bf16 --nodes 2 --gpus-per-node 4 --use-distributed-optimizer"
-    )
-    # A ring of 8 crosses twice, and carries 7/8 of the gradients and then of the weights.
-    ring = 2 * 7 / 8 * 4 * result["bf16"]["parameters"]
+    result = plan(f"{SMALL} --bf16 --nodes 2 --gpus-per-node 4 --use-distributed-optimizer")
+    # A ring of 8 crosses twice, and carries 7/8 of the FP32 gradients and then of the weights.
+    ring = 2 * 7 / 8 * (4 + 2) * result["bf16"]["parameters"]
     assert result["bf16"]["wire_bytes_between_hosts"]["dp"] == pytest.approx(ring, rel=0.01)
 
 

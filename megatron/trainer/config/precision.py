@@ -58,7 +58,7 @@ class PrecisionConfig:
     )
     main_grads_dtype: str | None = flag(
         None,
-        "type in which gradients accumulate; bf16 at O2 and O3, else fp32",
+        "type in which gradients accumulate; bf16 at O2 and O3 for up to 32 micro-batches a step, else fp32",
         choices=["fp32", "bf16", "fp8"],
     )
     fp8_output_layer: bool = flag(False, "compute the logits and their two gradients with FP8 GEMMs too")

@@ -1,6 +1,7 @@
 """The whole configuration of a run, and its command line."""
 
 import dataclasses
+import math
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from megatron.trainer.config.schedule import ScheduleConfig
 from megatron.trainer.config.training import LoggingConfig, TrainingConfig
 from megatron.trainer.errors import UserError
 
-_MOST_FP8_ACCUMULATIONS = 8
+# The most micro-batches whose gradients each type can sum. Beyond them, additions are rounded away.
+_MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
 
 
 @dataclass
@@ -33,6 +35,7 @@ class RunConfig:
     logging: LoggingConfig
     world_size: int = 1
     notices: list[str] = dataclasses.field(default_factory=list)  # for the user, from one rank
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # the user's own fields
 
     @classmethod
     def parts(cls) -> dict[str, type]:
@@ -45,9 +48,8 @@ class RunConfig:
     @classmethod
     def from_values(cls, values: Mapping[str, Any], world_size: int) -> "RunConfig":
         """Builds and checks a run from the fields that the user gave."""
-        config = cls(
-            **{name: build(kind, values) for name, kind in cls.parts().items()}, world_size=world_size
-        )
+        parts: dict[str, Any] = {name: build(kind, values) for name, kind in cls.parts().items()}
+        config = cls(**parts, world_size=world_size, given=values)
         config._resolve()
         config._check()
         config.notices += _idle_flags(config, values)
@@ -70,6 +72,11 @@ class RunConfig:
     def micro_batches(self, batch_size: int) -> int:
         return batch_size // (self.training.micro_batch_size * self.data_parallel_size)
 
+    def needs_wide_gradients(self, micro_batches: int) -> bool:
+        """Whether the level's BF16 gradients must give way to FP32 ones, for a step of so many."""
+        is_preset = self.precision.main_grads_dtype == "bf16" and not self.given.get("main_grads_dtype")
+        return is_preset and micro_batches > _MOST_ACCUMULATIONS["bf16"]
+
     def samples_needed(self) -> tuple[int, int, int]:
         """Of the training, validation and test data."""
         training = self.training
@@ -81,6 +88,12 @@ class RunConfig:
         training.global_batch_size = (
             training.global_batch_size or training.micro_batch_size * self.data_parallel_size
         )
+        if self.needs_wide_gradients(count := self.micro_batches(training.global_batch_size)):
+            self.precision.main_grads_dtype = "fp32"
+            self.notices.append(
+                f"gradients accumulate in FP32, for 2 more bytes a parameter: a step has {count} micro-batches, "
+                f"and BF16 sums at most {_MOST_ACCUMULATIONS['bf16']} accurately"
+            )
         parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
@@ -148,10 +161,11 @@ class RunConfig:
                     f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
                 )
         count = self.micro_batches(training.global_batch_size)
-        if self.precision.main_grads_dtype == "fp8" and count > _MOST_FP8_ACCUMULATIONS:
+        if count > (most := _MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
+            wider = next(name for name, limit in _MOST_ACCUMULATIONS.items() if count <= limit)
             self.notices.append(
-                f"warning: --main-grads-dtype fp8 rounds the gradient {count} times a step, and above "
-                f"{_MOST_FP8_ACCUMULATIONS} that noise can cost loss; use bf16, or larger micro-batches"
+                f"warning: --main-grads-dtype {dtype} rounds the gradient {count} times a step, and above "
+                f"{most} that noise can cost loss; use {wider}, or larger micro-batches"
             )
 
 

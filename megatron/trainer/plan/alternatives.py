@@ -48,6 +48,7 @@ def in_precision(config: RunConfig, **precision: Any) -> RunConfig:
 def best_layouts(config: RunConfig, vocab_size: int, cluster: Cluster, count: int) -> list[Layout]:
     """The `count` fastest that are estimated to fit, with at most one for each pair of TP and PP sizes."""
     base = {name: value for name, value in config.flat().items() if name not in _LAYOUT_FIELDS}
+    base["main_grads_dtype"] = config.given.get("main_grads_dtype")  # the preset follows the micro-batches
     found = []
     for grid in _grids(config, cluster) if count else ():
         # Recomputation only ever costs time, so it is tried where nothing else fits.

@@ -29,8 +29,8 @@ class Sent:
 class Groups:
     """Process groups of one size that all make the same calls. Each is given as its members' hosts."""
 
-    def __init__(self, groups: Iterable[tuple[int, ...]], nccl: bool) -> None:
-        self._nccl = nccl
+    def __init__(self, groups: Iterable[tuple[int, ...]], nccl: bool, wide_sums: bool = False) -> None:
+        self._nccl, self._wide_sums = nccl, wide_sums
         self._ring = self._exchange = Sent()  # for one byte to the next member, and for one to each
         for hosts in groups:
             self.size = size = len(hosts)
@@ -49,15 +49,18 @@ class Groups:
 
     def reduce_scatter(self, values: int, width: int) -> Sent:
         chunk = message_bytes(values // self.size, width)
-        return self.gather(chunk) if width != FP8 and self._nccl else self._exchange * chunk
+        return self.gather(chunk) if self._nccl and not self._sums_itself(width) else self._exchange * chunk
 
     def all_reduce(self, values: int, width: int) -> Sent:
-        if width != FP8:
+        if not self._sums_itself(width):
             return self._ring * (2 * (self.size - 1) * values * width // self.size)
         if self.size == 2:
-            return self.gather(message_bytes(values, FP8))
-        chunk = message_bytes(round_up(values, self.size * VALUES_PER_SCALE) // self.size, FP8)
+            return self.gather(message_bytes(values, width))
+        chunk = message_bytes(round_up(values, self.size * VALUES_PER_SCALE) // self.size, width)
         return self._exchange * chunk + self.gather(chunk)
+
+    def _sums_itself(self, width: int) -> bool:
+        return width == FP8 or (self._wide_sums and width < 4)
 
 
 def message_bytes(values: int, width: int) -> int:
@@ -91,7 +94,7 @@ def stage_groups(grid: Grid, stage: int) -> StageGroups:
     hosts = grid.hosts(stage)
     return StageGroups(
         tensor=Groups((hosts[first : first + grid.tp] for first in range(0, len(hosts), grid.tp)), grid.nccl),
-        data=Groups((hosts[first :: grid.tp] for first in range(grid.tp)), grid.nccl),
+        data=Groups((hosts[first :: grid.tp] for first in range(grid.tp)), grid.nccl, wide_sums=True),
         whole=Groups([hosts], grid.nccl),
     )
 
