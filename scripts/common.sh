@@ -17,8 +17,10 @@ use_python() {
 }
 
 count_gpus() {
-    "$PYTHON" -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)' ||
-        fail "$PYTHON cannot import torch. Unset PYTHON, or install this project into it."
+    local status=0
+    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m megatron.trainer.gpus || status=$?
+    ((status != 2)) || exit 2 # it has said why
+    ((status == 0)) || fail "$PYTHON cannot import torch. Unset PYTHON, or install this project into it."
 }
 
 # require_counts NAME...: each of these variables is a whole number above 0.
@@ -41,7 +43,7 @@ has_flag() {
 # Appends to the array `flags` the data and tokenizer that the environment names.
 add_data_flags() {
     local paths=("${DATA_PATH:-}")
-    [[ -e ${DATA_PATH:-}.idx ]] || read -ra paths <<<"${DATA_PATH:-}" # a blend: WEIGHT PREFIX WEIGHT PREFIX ...
+    [[ -e ${DATA_PATH:-}.idx ]] || IFS=$' \t\r\n' read -d '' -ra paths <<<"${DATA_PATH:-}" || true # a blend, on any lines
     ((${#paths[@]} == 0)) || flags+=(--data-path "${paths[@]}")
     if [[ -n ${TOKENIZER_MODEL:-} ]]; then
         flags+=(--tokenizer-type SentencePieceTokenizer --tokenizer-model "$TOKENIZER_MODEL")

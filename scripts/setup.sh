@@ -9,12 +9,29 @@ venv=$root/.venv
 stamp=$venv/.setup-stamp
 problems=()
 
+# The pinned torch is built for CUDA 13, which needs driver 580. This is the last whose usual build is for CUDA 12.
+cuda_12_torch=2.10.0
+driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]{3}(\.[0-9]+)+') || driver=''
+
+is_driver_below() {
+    [[ -n $driver ]] && ((${driver%%.*} < $1))
+}
+
+constraints() {
+    if is_driver_below 580; then
+        sed "s/^torch==.*/torch==$cuda_12_torch/" "$root/constraints.txt"
+    else
+        cat "$root/constraints.txt"
+    fi
+}
+
 # Changes whenever a new install or build would give something else.
 fingerprint() {
     (
         cd "$root"
         pwd
         command -v nvcc || true
+        constraints
         find pyproject.toml constraints.txt scripts/setup.sh csrc -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum
     ) | sha256sum
 }
@@ -52,6 +69,14 @@ check_compiler() {
     fi
 }
 
+check_driver() {
+    if is_driver_below 525; then
+        problems+=("NVIDIA's driver is $driver, and every supported torch needs 525 or later. Update it.")
+    elif is_driver_below 580 && [[ $(nvcc --version 2>/dev/null) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] > 12)); then
+        problems+=("Driver $driver cannot run kernels that nvcc ${BASH_REMATCH[1]} builds. Put a CUDA 12 toolkit on PATH, or update the driver to 580.")
+    fi
+}
+
 check_room() {
     local free_gb memory_gb needed_gb=8 # a CUDA build of torch
     [[ ! -x $venv/bin/torchrun ]] || needed_gb=1
@@ -69,6 +94,7 @@ if [[ $(uname -s) != Linux || ! $(uname -m) =~ ^(x86_64|aarch64)$ ]]; then
 fi
 check_python
 check_compiler
+check_driver
 check_room
 if ((${#problems[@]})); then
     printf 'setup: %s\n' "${problems[@]}" >&2
@@ -81,10 +107,12 @@ flock 9 # another script may be setting up at the same moment
 is_current && exit 0
 log=$venv/setup.log
 echo "setup: installing into $venv and building the kernels. This takes a few minutes; the log is $log."
+! is_driver_below 580 || echo "setup: taking torch $cuda_12_torch, because driver $driver cannot run CUDA 13."
 rm -f "$stamp"
+constraints >"$venv/constraints.txt"
 if ! {
     { "$venv/bin/python" -m pip --version || "$python" -m venv "$venv"; } &&
-        "$venv/bin/python" -m pip install --constraint "$root/constraints.txt" --editable "${root}[dev]"
+        "$venv/bin/python" -m pip install --constraint "$venv/constraints.txt" --editable "${root}[dev]"
 } >"$log" 2>&1; then
     tail -n 25 "$log" >&2
     echo "setup: the install failed; all of its output is in $log. It needs a package index. To start afresh, delete $venv." >&2

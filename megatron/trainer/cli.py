@@ -1,14 +1,13 @@
 """The `megatron-fp8` command. Each subcommand is imported only when it runs."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from megatron.trainer.errors import UserError
 from megatron.trainer.imports import heavy_imports
-from megatron.trainer.notices import say_once
+from megatron.trainer.notices import drop_unwritable_output, say_once
 
 # name: (module under megatron.trainer, its function of the remaining arguments, summary)
 COMMANDS = {
@@ -47,9 +46,9 @@ def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        # The reader of our output left; without this Python reports the pipe again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        drop_unwritable_output()
 
 
 def _dispatch(argv: list[str]) -> None:

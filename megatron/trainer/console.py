@@ -12,6 +12,7 @@ from fp8.comm import Traffic
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.metrics import Row
 from megatron.trainer.models import gemm_mode
+from megatron.trainer.notices import say
 from megatron.trainer.ranks import Rank
 from megatron.trainer.units import format_bytes, format_count, format_duration
 
@@ -28,7 +29,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._rank.is_first:
-            print(text, flush=True)
+            say(text)
 
     def notify(self, text: str) -> None:
         self.say(text if text.lower().startswith("warning") else f"note: {text}")
@@ -78,11 +79,11 @@ class Console:
         if is_first:
             self._recent.clear()  # the first step also pays for warming up
         if stats := row.get("fp8_stats"):
-            self.say(f"  the noisiest of {len(stats)} FP8 tensors (all are in the metrics):")
-            for name, stat in sorted(stats.items(), key=lambda item: _snr(item[1]))[:5]:
+            self.say(f"  of {len(stats)} FP8 tensors, the furthest from healthy (all are in the metrics):")
+            for name, stat in sorted(stats.items(), key=lambda item: -_ill_health(item[1]))[:5]:
                 self.say(
-                    f"    {stat['snr_db']:5.1f} dB, {stat['saturated']:.2%} saturated, "
-                    f"{stat['underflow']:.2%} underflow: {name}"
+                    f"    {stat['snr_db']:5.1f} dB of {stat['healthy_snr_db']:.1f}, "
+                    f"{stat['saturated']:.2%} saturated, {stat['underflow']:.2%} underflow: {name}"
                 )
 
     def evaluation(self, iteration: int, split: str, loss: float) -> None:
@@ -139,7 +140,8 @@ class Console:
     def _links(self) -> str:
         links, wide = self._rank.links, self._wide()
         gradients = "FP32" if self._config.precision.main_grads_dtype == "fp32" else "BF16"
-        half = f"FP8 gathers and {wide} reductions" if links.tp_gather.fp8 else wide
+        gathers = links.tp_gather.fp8 and self._config.parallel.sequence_parallel
+        half = f"FP8 gathers and {wide} reductions" if gathers else wide
         described = {
             "tp": (links.tp_reduce, "FP8" if links.tp_reduce.fp8 else half),
             "pp": (links.pp, "FP8" if links.pp.fp8 else wide),
@@ -164,5 +166,9 @@ class Console:
         return "BF16" if self._config.precision.bf16 else "FP32"
 
 
-def _snr(stat: Mapping[str, float]) -> float:
-    return -math.inf if math.isnan(stat["snr_db"]) else stat["snr_db"]
+def _ill_health(stat: Mapping[str, float]) -> float:
+    """In lost dB. Each 1% of underflow counts as one, and so does each 0.1% that is clipped."""
+    lost = (
+        max(stat["healthy_snr_db"] - stat["snr_db"], 0) + 100 * stat["underflow"] + 1000 * stat["saturated"]
+    )
+    return math.inf if math.isnan(lost) else lost

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -21,6 +22,7 @@ from megatron.trainer.config.flags import Parser
 from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.errors import UserError
 from megatron.trainer.imports import heavy_imports
+from megatron.trainer.notices import drop_unwritable_output, say
 from megatron.trainer.stopping import PATIENT_LAUNCHER
 
 # What the launcher gets, and what its ranks then get. A closed terminal is also a reason to save.
@@ -108,13 +110,16 @@ def main() -> None:
         from torch.distributed import run
 
     arguments = run.parse_args(sys.argv[1:])
+    arguments.training_script_args = [_escaped(word) for word in arguments.training_script_args]
+    if not arguments.no_python:
+        arguments.training_script = _escaped(arguments.training_script)
     if arguments.nproc_per_node.isdigit() and (ranks := int(arguments.nproc_per_node)):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
     os.environ[PATIENT_LAUNCHER] = "1"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     cut_short_by = supervisor.run(lambda: run.run(arguments))
     status = _report(supervisor) if cut_short_by is None else 128 + cut_short_by
-    sys.stdout.flush()
+    drop_unwritable_output()
     # The agent may be in a rendezvous, and the next launch of a script may be about to use the same port.
     os._exit(status)
 
@@ -130,24 +135,29 @@ def _report(supervisor: Supervisor) -> int:
         return 0
     if isinstance(error, DistError | RendezvousError):
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        print(
+        say(
             f"error: the hosts' launchers could not meet: {reason}\nEach host needs the same NNODES, MASTER_ADDR and "
             "MASTER_PORT and its own NODE_RANK, and the port must be free on node 0.",
-            file=sys.stderr,
+            sys.stderr,
         )
         return 1
     if not isinstance(error, ChildFailedError):
         raise error
     rank, failure = error.get_first_failure()
     if supervisor.has_killed(failure.pid):
-        print(
+        say(
             f"error: rank {rank} stayed frozen past --distributed-timeout-minutes, and was killed",
-            file=sys.stderr,
+            sys.stderr,
         )
     elif failure.exitcode < 0:
         hint = "; Linux does that when the host runs out of memory" * (failure.exitcode == -signal.SIGKILL)
-        print(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", file=sys.stderr)
+        say(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", sys.stderr)
     return failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+
+
+def _escaped(word: str) -> str:
+    """torchrun reads each argument as a template, in which `$$` is one dollar sign. Its one macro stays."""
+    return re.sub(r"\$(?!\{local_rank\})", "$$", word)
 
 
 def _timeout_seconds(argv: Sequence[str]) -> float:

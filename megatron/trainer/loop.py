@@ -5,7 +5,12 @@ import functools
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from megatron.trainer.accounting import Accountant, flops_per_token
 from megatron.trainer.checkpoint.manager import Checkpoints
@@ -14,7 +19,7 @@ from megatron.trainer.config.run import RunConfig
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.console import Console
 from megatron.trainer.data.datasets import build_datasets
-from megatron.trainer.data.loader import MicroBatches
+from megatron.trainer.data.loader import Batch, MicroBatches
 from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.engine import Engine
 from megatron.trainer.errors import UserError
@@ -26,6 +31,12 @@ from megatron.trainer.progress import starting_point
 from megatron.trainer.quantization_stats import QuantizationStats
 from megatron.trainer.ranks import Rank
 from megatron.trainer.stopping import StopRequests
+
+
+@dataclass(eq=False)
+class _CutShort(Exception):
+    reason: str
+    is_fault: bool
 
 
 class Trainer:
@@ -55,7 +66,8 @@ class Trainer:
             self.datasets = build(samples=(needed, planned[1], planned[2]))
         self.accountant.tally()
         # A job that may be restarted can also die before its first checkpoint, and then starts again from 0.
-        restartable = config.checkpoint.load is not None and config.checkpoint.load == config.checkpoint.save
+        load, save = config.checkpoint.load, config.checkpoint.save
+        restartable = load is not None and save is not None and Path(load).resolve() == Path(save).resolve()
         resumes = (saved is not None or restartable) and not config.training.skip_train
         self.metrics = (
             Metrics(config, self.progress.iteration if resumes else None) if rank.is_first else None
@@ -84,12 +96,14 @@ class Trainer:
             while True:
                 stop = self._step(batches)
                 last = self._remaining()[0] == 0
-                # An evaluation may outlast the time that a signal leaves for saving.
-                if last or (_is_due(progress.iteration, training.eval_interval) and not stop):
-                    self._evaluate(final=last)
+                evaluates = last or (_is_due(progress.iteration, training.eval_interval) and not stop)
                 if _is_due(progress.iteration, training.exit_interval):
                     stop = stop or "--exit-interval"
-                if saving.save and (last or stop or _is_due(progress.iteration, saving.save_interval)):
+                # The save comes first: an evaluation may fail, or outlast the time that a signal leaves.
+                if last or stop or _is_due(progress.iteration, saving.save_interval):
+                    self.checkpoints.save(self.engine, progress)
+                if evaluates and (interruption := self._evaluate(final=last)):
+                    stop = interruption
                     self.checkpoints.save(self.engine, progress)
                 if stop and not last:
                     self.console.notify(f"stopping after step {progress.iteration} because of {stop}")
@@ -144,22 +158,50 @@ class Trainer:
             )
         return row if stats is None else {**row, "fp8_stats": stats.collect()}
 
-    def _evaluate(self, final: bool) -> None:
-        """Always on a split's first samples, so that a run's losses compare with each other."""
-        size = self.config.training.global_batch_size
+    def _evaluate(self, final: bool) -> str | None:
+        """Always on a split's first samples, so that a run's losses compare. Returns what cut it short."""
         row: Row = {"iteration": self.progress.iteration}
         splits = {"valid": self.datasets.valid, "test": self.datasets.test if final else None}
-        for name, dataset in splits.items():
-            if dataset is not None:
-                with self.batches(dataset) as batches:
-                    steps = range(self.config.training.eval_iters or 0)
-                    losses = self.engine.evaluate(batches.take(step * size, size) for step in steps)
-                self.console.evaluation(self.progress.iteration, name, losses["lm_loss"])
-                row |= {f"{name}_{key.removeprefix('lm_')}": value for key, value in losses.items()}
+        try:
+            for name, dataset in splits.items():
+                if dataset is not None:
+                    with self.batches(dataset) as batches:
+                        losses = self.engine.evaluate(self._evaluation_batches(batches))
+                    self.console.evaluation(self.progress.iteration, name, losses["lm_loss"])
+                    row |= {f"{name}_{key.removeprefix('lm_')}": value for key, value in losses.items()}
+        except _CutShort as cut:
+            if cut.is_fault:
+                self.checkpoints.save(self.engine, self.progress)
+                self.checkpoints.wait()
+                raise UserError(
+                    f"the evaluation at step {self.progress.iteration} failed: {cut.reason}"
+                ) from None
+            self.console.notify(f"{cut.reason} ended the evaluation; --skip-train evaluates a checkpoint")
+            return cut.reason
+        except Exception:
+            self.checkpoints.wait()  # this rank's exit would end all, and a save in the background with them
+            raise
+        finally:
+            if len(row) > 1:
+                self._write(row)
         if len(row) > 1:
             self.accountant.tally()
-        if "valid_loss" in row:
-            self._write(row)
+        return None
+
+    def _evaluation_batches(self, batches: MicroBatches) -> Iterator[list[Batch]]:
+        """Raises `_CutShort` on all ranks at once, if any has been told to stop or cannot read its data."""
+        size, world = self.config.training.global_batch_size, self.rank.links.world
+        for step in range(self.config.training.eval_iters or 0):
+            own = _CutShort(reason, is_fault=False) if (reason := self.stops.interruption()) else None
+            try:
+                taken = batches.take(step * size, size)
+            except UserError as error:
+                own = _CutShort(str(error), is_fault=True)
+            if world.all_reduce_exact(torch.tensor([float(own is not None)], device=self.rank.device)):
+                everyone: list[Any] = [None] * world.size
+                dist.all_gather_object(everyone, own and (own.reason, own.is_fault))
+                raise _CutShort(*next(filter(None, everyone)))
+            yield taken
 
     @contextlib.contextmanager
     def batches(self, dataset: Any) -> Iterator[MicroBatches]:

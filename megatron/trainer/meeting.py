@@ -55,8 +55,11 @@ def meet(config: RunConfig, interruption: Callable[[], str | None]) -> tuple[Mee
     card = {"ticket": secrets.token_hex(8), "host": host_name(), "pid": os.getpid(), "settings": settings}
     patience = _Patience(timeout, interruption)
     try:
-        store, second = _connect(timeout), _connect(timeout)
+        server = _connect(timeout)
+        store, second = (dist.PrefixStore("megatron-fp8", own) for own in (server, _connect(timeout)))
         meeting = _lead(store, config, card, patience) if rank == 0 else _follow(store, rank, card, patience)
+        # An NCCL error leaves this key, under no prefix. It would make every later attempt's ranks abort.
+        server.delete_key("exception_dump")
     except RuntimeError as error:
         raise UserError(
             f"the ranks cannot meet at {_address()}: {first_line(error)}; check MASTER_ADDR and MASTER_PORT, and "
@@ -128,7 +131,7 @@ def _follow(store: dist.Store, rank: int, card: dict[str, Any], patience: _Patie
 
 
 def _connect(timeout: float) -> dist.Store:
-    store = dist.TCPStore(
+    return dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         is_master=_serves_the_store(),
@@ -136,7 +139,6 @@ def _connect(timeout: float) -> dist.Store:
         wait_for_workers=False,
         multi_tenant=True,
     )
-    return dist.PrefixStore("megatron-fp8", store)
 
 
 def _serves_the_store() -> bool:

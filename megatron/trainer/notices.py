@@ -1,4 +1,4 @@
-"""Messages that many ranks may have at the same moment."""
+"""Messages that must not end a run if they cannot be written, and that many ranks may have at the same moment."""
 
 import contextlib
 import fcntl
@@ -8,6 +8,22 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TextIO
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Prints, unless the terminal has closed, the pipe's reader has left or the log's disk is full."""
+    with contextlib.suppress(OSError, ValueError):
+        print(text, file=stream, flush=True)
+
+
+def drop_unwritable_output() -> None:
+    """To be called last. Python would try it again as it exits, and then exit with status 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say_once(text: str) -> None:
@@ -24,8 +40,7 @@ def say_once(text: str) -> None:
                 if line in said.readlines():
                     return
                 said.write(line)
-        sys.stderr.write(text + "\n")
-        sys.stderr.flush()
+        say(text, sys.stderr)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -20,7 +20,9 @@ _BEST_DB = 99.0  # stands for no error at all, which JSON could not hold as infi
 class QuantizationStats:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._sums: dict[str, Tensor] = {}  # signal, noise, saturated, underflowed, values
+        self._sums: dict[
+            str, Tensor
+        ] = {}  # signal, noise, saturated, underflowed, values, healthy dB x values
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -61,9 +63,10 @@ class QuantizationStats:
         report = {}
         for name in dict.fromkeys(name for sums in everyone for name in sums):
             total = torch.stack([sums[name] for sums in everyone if name in sums]).sum(0)
-            signal, noise, saturated, underflowed, values = total.tolist()
-            snr = _BEST_DB if noise == 0 else 10 * math.log10(signal / noise)
+            signal, noise, saturated, underflowed, values, healthy = total.tolist()
+            snr = _BEST_DB if noise == 0 else 10 * math.log10(signal / noise or math.nan)
             report[name] = {"snr_db": snr, "saturated": saturated / values, "underflow": underflowed / values}
+            report[name]["healthy_snr_db"] = healthy / values
         return report
 
     def _record_operand(self, layer: str, operand: str, x: Tensor, cast: ScaledTensor) -> None:
@@ -77,5 +80,7 @@ class QuantizationStats:
             torch.linalg.vector_norm(part, dtype=torch.float64) ** 2 for part in (exact, exact - decoded)
         ]
         counts = [(at_limit & (exact.abs() > decoded.abs())).sum(), ((decoded == 0) & (exact != 0)).sum()]
-        sums = torch.stack([*norms, *(count.double() for count in counts), norms[0].new_full((), x.numel())])
+        healthy = 13.5 + 6 * cast.format.mantissa_bits  # of Gaussian values
+        sizes = [norms[0].new_full((), size) for size in (x.numel(), healthy * x.numel())]
+        sums = torch.stack([*norms, *(count.double() for count in counts), *sizes])
         self._sums[name] = self._sums.get(name, 0) + sums

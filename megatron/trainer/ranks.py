@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from fp8.kernels.tensor_cores import target_of
+from fp8.kernels.tensor_cores import TORCH_RELEASE, target_of
 from fp8.mcore import Links, enable_cpu_ranks
 from fp8.mcore.proofs import prove_fast_paths
 from fp8.target import Target
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.errors import UserError
+from megatron.trainer.gpus import can_compile, count_gpus, refuse_newer_kernels
 from megatron.trainer.meeting import meet
 from megatron.trainer.models import fast_paths_of
 from megatron.trainer.resuming import resume_from_own_save
@@ -74,6 +75,8 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     if config.training.cuda_graph_impl != "none":
         # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if TORCH_RELEASE < (2, 8):  # which would hold each message's memory until NCCL's stream has passed it
+        os.environ.setdefault("TORCH_NCCL_AVOID_RECORD_STREAMS", "1")
     device, backend = _choose_device(config)
     if config.training.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -88,7 +91,13 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     make_groups(config)
     links = Links.create(config.precision.fp8_links, device)
     target, notices = prove_fast_paths(fast_paths_of(config), target_of(device), links.world, device)
+    refuse_newer_kernels(notices)
     config.notices += notices
+    if device.type == "cuda" and config.training.bias_dropout_fusion and not can_compile():
+        config.training.bias_dropout_fusion = False
+        config.notices.append(
+            "Megatron's bias, dropout and residual sum run unfused: torch.compile needs a C compiler and Python.h"
+        )
     rank = Rank(device, backend, replace(links, target=target))
     yield rank
     # Only after success: a rank that failed must not wait for others, which may be waiting for it.
@@ -116,7 +125,7 @@ def _timeout_minutes(config: RunConfig) -> float:
 
 def _choose_device(config: RunConfig) -> tuple[torch.device, str]:
     backend = config.parallel.distributed_backend
-    if not torch.cuda.is_available():
+    if not count_gpus():
         if backend == "nccl":
             config.notices.append(
                 "--distributed-backend nccl needs a GPU, and none was found; using gloo on the CPU"

@@ -11,7 +11,7 @@ from types import FrameType
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.notices import say_once
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # the last is a closed terminal
 # Set by our launcher, which waits for a save however long it takes.
 PATIENT_LAUNCHER = "MEGATRON_FP8_LAUNCHER"
 
@@ -30,7 +30,8 @@ class StopRequests:
     def listening(self) -> Iterator[None]:
         """Turns the signals into requests, if there is anything to save before stopping."""
         catch = self._catch and threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._remember) for number in SIGNALS if catch}
+        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        previous = {number: signal.signal(number, self._remember) for number in set(SIGNALS) - nohup if catch}
         try:
             yield
         finally:

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 import threading
 import time
 import traceback
@@ -25,7 +24,7 @@ from megatron.trainer.activity import Activity, sample
 from megatron.trainer.agreement import name_ranks_and_hosts
 from megatron.trainer.errors import UserError
 from megatron.trainer.meeting import Meeting, first_line, read
-from megatron.trainer.notices import say_once
+from megatron.trainer.notices import drop_unwritable_output, say_once
 
 # The backends' timeouts are this much longer than the user's, which leaves time for the report.
 GRACE_SECONDS = 30
@@ -149,7 +148,7 @@ class Watchdog:
             )
             if is_news and not is_own_ctrl_c:
                 say_once(f"error: {failure.text}{origin}")
-            sys.stdout.flush()
+            drop_unwritable_output()
             if spread or "TORCHELASTIC_RUN_ID" not in os.environ:
                 time.sleep(3 * _BEAT_SECONDS)  # the store may end with this host, and the others must read it
         finally:

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -85,3 +86,41 @@ def test_other_files_are_refused_with_the_line(tmp_path, text, message):
     (tmp_path / "run.jsonl").write_text(text)
     with pytest.raises(UserError, match=message):
         main([str(tmp_path / "run.jsonl")])
+
+
+def append(path, *rows):
+    with open(path, "a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("last", [{"lm_loss": None}, {"lm_loss": 1.0, "skipped": True}, {"valid_loss": None}])
+def test_a_run_that_ends_without_a_finite_step_has_diverged(tmp_path, capsys, last):
+    sound, bad = write_run(tmp_path / "sound", 2.0, 30), write_run(tmp_path / "bad", 1.0)
+    append(bad, {"iteration": 21, **last})
+    rows = table(capsys, sound, bad, "-o", str(tmp_path / "x.png"))
+    assert [row[2:4] for row in rows] == [["2.0000", "-"], ["diverged", "-"]]
+
+
+def test_seeds_of_two_folders_stay_apart(tmp_path, capsys):
+    losses = {"old/o3.seed1": 3.0, "old/o3.seed2": 3.0, "new/o3.seed1": 4.0, "new/o3.seed3": 4.0}
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+    rows = table(capsys, *(write_run(tmp_path / f"{name}.jsonl", loss) for name, loss in losses.items()))
+    assert [row[1:3] for row in rows] == [["2", "3.0000"], ["2", "4.0000"]]
+
+
+def test_of_two_runs_in_one_file_the_last_counts(tmp_path, capsys):
+    path = write_run(tmp_path / "run", 9.0, 30)
+    append(path, {"iteration": 1, "lm_loss": 7.0}, {"iteration": 2, "lm_loss": 6.0})
+    main([path])
+    assert re.search(r"6\.0000.*\n.*more than one run.*line 32", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[" * 100_000, '{"iteration": true, "lm_loss": 1}', '{"iteration": 1, "lm_loss": "low"}', "\0" * 99],
+)
+def test_no_other_content_gives_a_traceback(tmp_path, text):
+    (tmp_path / "run").write_text(text)
+    with pytest.raises(UserError, match="not a row of metrics"):
+        main([str(tmp_path / "run")])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +22,9 @@ from tests.support.training import PP2, SP, TINY, TP2
 
 with quiet_megatron():
     from megatron.trainer.doctor import stragglers
+    from megatron.trainer.doctor.machine import rdma_obstacle
     from megatron.trainer.doctor.patterns import Pattern
-    from megatron.trainer.doctor.timings import Timing, links_that_pay
+    from megatron.trainer.doctor.timings import Timing, links_that_pay, noise_warnings
 
 QUICK = "--message-size 4096 --repeats 1"
 
@@ -179,3 +181,38 @@ def test_under_torchrun():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "--fp8-comm" in done.stdout and "All checks passed" in done.stdout
+
+
+def test_noisy_times_are_called_so():
+    timings = {
+        name: {"send": Timing(1, "BF16", 2, 1.0, 0.5, noise)} for name, noise in (("pp", 2.6), ("dp", 1.1))
+    }
+    (warning,) = noise_warnings(timings)
+    assert "pp link" in warning and "2.6 times" in warning
+
+
+def break_gloo_groups_and_a_kernel():
+    from fp8.kernels.casts import cast_produced
+
+    real = dist.new_group
+
+    def new_group(*args, backend=None, **kwargs):
+        if backend == "gloo":
+            raise RuntimeError("Gloo connectFullMesh failed")
+        return real(*args, backend=backend, **kwargs)
+
+    dist.new_group, cast_produced.reference = new_group, lambda *args: 1 / 0
+
+
+def test_it_tries_the_checkpoints_group_and_the_kernels():
+    status, output = doctor(QUICK, 2, break_gloo_groups_and_a_kernel)
+    assert status == 1 and "GLOO_SOCKET_IFNAME" in output and "the cast_produced kernel" in output
+
+
+def test_infiniband_that_nccl_cannot_use_is_found(tmp_path):
+    assert rdma_obstacle(tmp_path) is None
+    (tmp_path / "sys/class/infiniband/mlx5_0").mkdir(parents=True)
+    assert "/dev/infiniband" in rdma_obstacle(tmp_path)
+    (tmp_path / "dev/infiniband/uverbs0").mkdir(parents=True)
+    with mock.patch("ctypes.CDLL", side_effect=OSError):
+        assert "libibverbs" in rdma_obstacle(tmp_path)

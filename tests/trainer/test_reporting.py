@@ -120,3 +120,17 @@ def test_another_kind_of_file_is_left_alone(tmp_path):
     with pytest.raises(UserError, match="holds something other than metrics"):
         MetricsFile(path, 0)
     assert path.read_text() == '{"text": "precious"}\n'
+
+
+def print_statistics(trainer):
+    healthy = {"snr_db": 25.4, "healthy_snr_db": 25.5, "saturated": 0.0, "underflow": 0.0}
+    stats = {f"{n}.gradient": healthy for n in range(9)}
+    stats["ill.input"] = {"snr_db": 31.0, "healthy_snr_db": 31.5, "saturated": 0.0, "underflow": 0.11}
+    row = {"iteration": 1, "lm_loss": 1, "grad_norm": 1, "lr": 1, "skipped": False, "step_seconds": 1}
+    trainer.console.say = (lines := []).append
+    trainer.console.step(row | {"fp8_stats": stats}, 1, 1, 1)
+    return lines
+
+
+def test_statistics_are_ranked_by_their_distance_from_healthy():
+    assert with_trainer(print_statistics, "")[0][2].endswith("11.00% underflow: ill.input")

@@ -5,14 +5,18 @@ import os
 import pickle
 import stat
 import struct
+import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from megatron.trainer.errors import UserError
+
+Result = TypeVar("Result")
 
 # Files are checksummed in segments so that many ranks can share the work of checking one large file.
 SEGMENT_BYTES = 64 << 20
@@ -31,6 +35,21 @@ _MALFORMED = (
     struct.error,
     zipfile.BadZipFile,
 )
+# The errors that describe what is stored. All others are the storage's or this process's, and may pass.
+_MISSHAPEN = (
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.EOVERFLOW,
+    None,
+)
+_PAUSES_SECONDS = (1, 2, 4)
+
+
+class Unreadable(UserError):
+    """Reading failed, which says nothing about the checkpoint. Going back to an older one would lose good work."""
 
 
 class Damaged(UserError):
@@ -142,6 +161,25 @@ def path_inside(directory: Path, name: str) -> Path:
     return path
 
 
+def exists(path: Path) -> bool:
+    """`os.path.lexists`, which would take a failing disk for an empty one."""
+    with reading(path):
+        try:
+            path.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+    return True
+
+
+def retried(read: Callable[[], Result]) -> Result:
+    for pause in _PAUSES_SECONDS:
+        try:
+            return read()
+        except Unreadable:
+            time.sleep(pause)
+    return read()
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Reports any failure to read or make sense of `path` under its name."""
@@ -153,7 +191,12 @@ def reading(path: Path) -> Iterator[None]:
         # Not damage: going back to an older checkpoint would throw away good work.
         raise UserError(f"{path} cannot be read by this user; check its permissions") from None
     except OSError as error:
-        raise Damaged(f"{path} cannot be read: {error.strerror or error}") from None
+        if error.errno in _MISSHAPEN:
+            raise Damaged(f"{path} cannot be read: {error.strerror or error}") from None
+        raise Unreadable(
+            f"{path} cannot be read: {error.strerror}. That need not be damage, so nothing was changed; "
+            "check the storage and start again, or name an earlier --ckpt-step"
+        ) from None
     except _MALFORMED as error:
         raise Damaged(f"{path} is malformed ({type(error).__name__}: {error})") from None
 

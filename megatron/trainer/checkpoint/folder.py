@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megatron.trainer.checkpoint.files import reading, sync_directory, write_file, writing
+from megatron.trainer.checkpoint.files import exists, reading, sync_directory, write_file, writing
 from megatron.trainer.checkpoint.manifest import MANIFEST
 from megatron.trainer.errors import UserError
 
@@ -28,10 +28,10 @@ def iteration_of(directory: Path) -> int | None:
 def is_checkpoint(directory: Path) -> bool:
     """Whether this is one checkpoint, rather than a folder of them."""
     signs = (".metadata", "mp_rank_00", "mp_rank_00_000")
-    if any(os.path.exists(directory / name) for name in signs):
+    if any(exists(directory / name) for name in signs):
         return True
     is_named_so = directory.name == RELEASE or iteration_of(directory) is not None
-    return is_named_so and os.path.exists(directory / MANIFEST)
+    return is_named_so and exists(directory / MANIFEST)
 
 
 class Folder:
@@ -39,8 +39,9 @@ class Folder:
 
     def __init__(self, path: str | Path, flag: str) -> None:
         self.path, self.flag = Path(path), flag
-        if os.path.lexists(self.path) and not self.path.is_dir():
-            raise UserError(f"{self} is not a folder; give the folder that holds {TRACKER}")
+        with reading(self.path):
+            if exists(self.path) and not self.path.is_dir():
+                raise UserError(f"{self} is not a folder; give the folder that holds {TRACKER}")
 
     def __str__(self) -> str:
         return f"{self.flag} {self.path}"
@@ -49,7 +50,8 @@ class Folder:
         return self.path / (RELEASE if iteration is None else f"iter_{iteration:07d}")
 
     def iterations(self) -> list[int]:
-        found = (iteration_of(path) for path in self._entries() if path.is_dir())
+        with reading(self.path):
+            found = [iteration_of(path) for path in self._entries() if path.is_dir()]
         return sorted(iteration for iteration in found if iteration is not None)
 
     def candidates(self, step: int | None, notify: Callable[[str], None]) -> list[Path]:
@@ -67,8 +69,15 @@ class Folder:
                 there = ", ".join(map(str, saved)) or "none"
                 raise UserError(f"--ckpt-step {step} is not in {self}; its iterations are: {there}")
             return [self.directory(step)]
-        if tracked is not None and re.fullmatch(r"[0-9]{1,18}", tracked):
-            latest = int(tracked)
+        latest = int(tracked) if tracked is not None and re.fullmatch(r"[0-9]{1,18}", tracked) else None
+        # A missing newest step is reported as damage by whoever opens it.
+        is_stale = latest is not None and latest not in saved and any(other > latest for other in saved)
+        if saved and (is_stale or (tracked == RELEASE and not self.directory(None).is_dir())):
+            notify(
+                f"WARNING: {self.path / TRACKER} names {tracked}, which is missing; taking the newest, {saved[-1]}"
+            )
+            return [self.directory(iteration) for iteration in reversed(saved)]
+        if latest is not None:
             if saved and saved[-1] > latest:
                 notify(f"{self.path / TRACKER} names iteration {latest}, although {saved[-1]} is there too")
             return [self.directory(i) for i in (latest, *reversed([i for i in saved if i < latest]))]
@@ -132,6 +141,8 @@ class Folder:
         """Publishes a finished checkpoint. The tracker goes last, so it only ever names whole ones."""
         sync_directory(staging)
         directory = self.directory(iteration)
+        if exists(directory) and not directory.is_dir():  # such as a link to a checkpoint that has gone
+            directory.rename(f"{directory}.displaced-{secrets.token_hex(3)}")
         staging.rename(directory)
         sync_directory(self.path)
         self._write_tracker(iteration)

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron.trainer.checkpoint import live_state, schema
 from megatron.trainer.checkpoint.compatibility import check_model
 from megatron.trainer.checkpoint.distributed_format import Block
-from megatron.trainer.checkpoint.files import Damaged, reading
+from megatron.trainer.checkpoint.files import Damaged, reading, retried
 from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.checkpoint.manifest import MANIFEST, Description, precision_name, typed
 from megatron.trainer.checkpoint.reader import Checkpoint
@@ -53,7 +53,7 @@ class Checkpoints:
         """Fills the state of a new engine. None means iteration 0: from scratch, or with weights alone."""
         if (team := self._team) is None:
             return None
-        source = team.first(lambda: find_source(self._flags, self._notify))
+        source = team.first(lambda: retried(lambda: find_source(self._flags, self._notify)))
         checkpoint = self._first_whole(team, source.candidates)
         progress = None
         if checkpoint and not source.weights_only and checkpoint.description:
@@ -63,7 +63,7 @@ class Checkpoints:
         if checkpoint:
             model, vocab_size = self._config.model, self._description.vocab_size
             team.first(lambda: check_model(checkpoint, model, vocab_size, source.weights_only, self._notify))
-            self._tokenizer_files = team.first(lambda: self._tokenizer_to_keep(checkpoint))
+            self._tokenizer_files = team.first(lambda: retried(lambda: self._tokenizer_to_keep(checkpoint)))
         if self._flags.save and not self._config.training.skip_train:
             resumed = checkpoint.directory if checkpoint and progress else None
             self._prepare_to_save(team, engine, resumed, progress.iteration if progress else 0)
@@ -77,7 +77,7 @@ class Checkpoints:
             if progress:
                 live_state.load_histories(checkpoint, engine.amax_histories())
 
-        team.each(load)
+        team.each(lambda: retried(load))
         self._report(checkpoint, progress)
         return (
             progress if progress is None or with_moments else dataclasses.replace(progress, optimizer_steps=0)
@@ -177,7 +177,7 @@ def _open_and_verify(team: Team, directory: Path) -> Checkpoint:
 
     def work() -> None:
         opened.append(Checkpoint(directory))
-        opened[0].verify(team.rank, team.size)
+        opened[-1].verify(team.rank, team.size)
 
-    team.each(work)
-    return opened[0]
+    team.each(lambda: retried(work))
+    return opened[-1]

@@ -1,6 +1,5 @@
 """One checkpoint on disk, ours or Megatron-LM's, in either format."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from megatron.trainer.checkpoint import distributed_format, megatron_args, per_rank_format, schema
-from megatron.trainer.checkpoint.files import Damaged, Segment, path_inside, reading, segments_of
+from megatron.trainer.checkpoint.files import Damaged, Segment, exists, path_inside, reading, segments_of
 from megatron.trainer.checkpoint.folder import iteration_of
 from megatron.trainer.checkpoint.manifest import MANIFEST, Description, read_manifest
 from megatron.trainer.checkpoint.pickles import as_dict
@@ -26,9 +25,10 @@ class Checkpoint:
     def __init__(self, directory: Path, flags: Mapping[str, Any] | None = None) -> None:
         self.directory = directory
         self.description: Description | None = None
-        self.is_ours = os.path.lexists(directory / MANIFEST)
-        if not directory.is_dir():
-            raise Damaged(f"{directory} is missing")
+        self.is_ours = exists(directory / MANIFEST)
+        with reading(directory):
+            if not directory.is_dir():
+                raise Damaged(f"{directory} is missing")
         self.files: dict[str, list[Segment]] = {}
         if self.is_ours:
             if flags:
@@ -41,7 +41,7 @@ class Checkpoint:
                     segment.verify()
         else:
             signs = (distributed_format.INDEX, distributed_format.BACKENDS)
-            self.format = "torch_dist" if any((directory / name).exists() for name in signs) else "torch"
+            self.format = "torch_dist" if any(exists(directory / name) for name in signs) else "torch"
         module = distributed_format if self.format == "torch_dist" else per_rank_format
         contents = module.read_contents(directory)
         self.tensors: dict[str, StoredTensor] = contents.tensors

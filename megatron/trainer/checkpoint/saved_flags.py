@@ -1,9 +1,10 @@
 """`--use-checkpoint-args`: the model and tokenizer flags of the checkpoint that a run would load."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from megatron.trainer.checkpoint.files import Damaged
+from megatron.trainer.checkpoint.files import Damaged, retried
 from megatron.trainer.checkpoint.source import find_source
 from megatron.trainer.config.checkpoint import CheckpointConfig
 from megatron.trainer.config.data import TokenizerConfig
@@ -13,7 +14,7 @@ from megatron.trainer.errors import UserError
 def checkpoint_flags(config: CheckpointConfig) -> dict[str, Any]:
     """Fields of `ModelConfig` and `TokenizerConfig`, or nothing when the run starts from scratch."""
     # Quiet, because loading finds the same faults and reports them from one rank.
-    candidates = find_source(config, notify=lambda message: None).candidates
+    candidates = retried(lambda: find_source(config, notify=lambda message: None)).candidates
     if not candidates:
         return {}
     from megatron.trainer.checkpoint.reader import Checkpoint  # imports torch
@@ -21,8 +22,8 @@ def checkpoint_flags(config: CheckpointConfig) -> dict[str, Any]:
     faults = []
     for directory in candidates:
         try:
-            checkpoint = Checkpoint(directory)
-            tokenizer = checkpoint.tokenizer_flags()
+            checkpoint = retried(functools.partial(Checkpoint, directory))
+            tokenizer = retried(checkpoint.tokenizer_flags)
         except Damaged as fault:
             faults.append(str(fault))
             continue

@@ -93,7 +93,10 @@ class Saver:
         self._last = description.iteration or 0
         self._notify(f"saved {directory}")
         if config.keep_last_checkpoints or config.save_retain_interval:
-            folder.prune(config.keep_last_checkpoints or 1, config.save_retain_interval)
+            try:
+                folder.prune(config.keep_last_checkpoints or 1, config.save_retain_interval)
+            except OSError as error:
+                self._notify(f"warning: an old checkpoint in {folder} could not be deleted: {error.strerror}")
 
     def _require_shared(self, staging: Path) -> None:
         for rank in range(self._team.size):

@@ -1,5 +1,6 @@
 """Decides which checkpoints a run may start from, and whether it may save where it is told to."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,8 @@ def check_destination(save: Folder, resumed: Path | None) -> None:
     if saved and not (resumed and _same(resumed.absolute().parent, save.path)):
         raise UserError(
             f"{save} already holds checkpoints, up to iteration {saved[-1]}, and this run does not resume from "
-            f"them; give --load {save.path} without --finetune to go on from there, or another --save. "
-            "For a fine-tuning job that can be restarted, name its first weights with --pretrained-checkpoint"
+            f"them; give --load {shlex.quote(str(save.path))} without --finetune to go on from there, or "
+            "another --save. If a fine-tuning job may restart, name its first weights with --pretrained-checkpoint"
         )
 
 

@@ -18,7 +18,13 @@ class Team:
     def __init__(self, timeout_minutes: float) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         timeout = datetime.timedelta(minutes=timeout_minutes)
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        try:
+            self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        except RuntimeError as error:
+            raise UserError(
+                f"the ranks cannot make the gloo group that checkpoints use ({str(error).splitlines()[0]}). "
+                "Where a host's name resolves to 127.0.1.1, name its network interface in GLOO_SOCKET_IFNAME"
+            ) from None
 
     def first(self, work: Callable[[], Result]) -> Result:
         """Rank 0 does the work, and every rank gets the result."""

@@ -1,8 +1,10 @@
 """The comparison as a picture, alone or in a page with the table."""
 
 import base64
+import functools
 import html
 import io
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from megatron.trainer.compare.runs import Curve, Group
-from megatron.trainer.compare.table import LINKS, Table
+from megatron.trainer.compare.table import LINKS, Table, printable
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart, and two more. The baseline is black.
 _COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#882255", "#999999")
@@ -53,19 +55,22 @@ def page(groups: Sequence[Group], table: Table) -> str:
 def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
     losses, gaps = figure.subplots(1, 2)
     baseline, lines = groups[0].curve(field), []
+    # All curves are averaged over the same steps, or a longer run would look smoother.
+    last = max(max(run["iteration"]) for group in groups for run in group.runs)
+    thinned = functools.partial(_thinned, width=max(1, -(-last // _POINTS)))
     for index, group in enumerate(groups):
         style = {
             "color": _colour(index),
             "linestyle": ("-", "--", ":")[max(index - 1, 0) // len(_COLOURS) % 3],
             "linewidth": 1.3,
         }
-        lines += losses.plot(*_thinned(group.curve("lm_loss") or group.curve(field)), **style)
+        lines += losses.plot(*thinned(group.curve("lm_loss") or group.curve(field)), **style)
         own = group.curve(field)
         gap = {step: own[step] / base - 1 for step, base in baseline.items() if base and step in own}
-        gaps.plot(*_thinned(gap), marker="o" if index and len(gap) < 30 else "", markersize=3, **style)
-    if len(groups[0].runs) > 1:
+        gaps.plot(*thinned(gap), marker="o" if index and len(gap) < 30 else "", markersize=3, **style)
+    if len(groups[0].runs) > 1 and baseline and all(baseline.values()):
         seeds = [[run[field][step] / base - 1 for run in groups[0].runs] for step, base in baseline.items()]
-        edges = [_thinned(dict(zip(baseline, map(edge, seeds), strict=True))) for edge in (min, max)]
+        edges = [thinned(dict(zip(baseline, map(edge, seeds), strict=True))) for edge in (min, max)]
         gaps.fill_between(
             *edges[0], edges[1][1], color="#000000", alpha=0.08, linewidth=0, label="the baseline's seeds"
         )
@@ -108,9 +113,8 @@ def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
     seconds.invert_yaxis()
 
 
-def _thinned(curve: Curve) -> tuple[list[float], list[float]]:
-    steps, width = list(curve), -(-len(curve) // _POINTS) or 1
-    windows = [steps[first : first + width] for first in range(0, len(steps), width)]
+def _thinned(curve: Curve, width: int) -> tuple[list[float], list[float]]:
+    windows = [list(steps) for _, steps in itertools.groupby(curve, lambda step: (step - 1) // width)]
     return [statistics.fmean(w) for w in windows], [
         statistics.fmean(curve[step] for step in w) for w in windows
     ]
@@ -122,5 +126,5 @@ def _colour(index: int) -> str:
 
 def _label(group: Group) -> str:
     """As plain text: matplotlib would read dollar signs as mathematics."""
-    name = "".join(character if character.isprintable() else "?" for character in group.name)
+    name = printable(group.name) + " (diverged)" * (group.diverged_at is not None)
     return (name if len(name) <= 32 else "…" + name[-31:]).replace("$", r"\$")

@@ -1,18 +1,23 @@
 """Reads metrics files, and groups the seeds of one configuration."""
 
 import codecs
+import functools
+import io
 import json
-import math
+import os
 import re
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron.trainer.errors import UserError
 
 Curve = dict[int, float]  # by iteration
+_LONGEST_LINE = 64 << 20
+_SEED = re.compile(r"[._-]seed\d+$")
 
 
 @dataclass
@@ -21,6 +26,8 @@ class Group:
 
     name: str
     runs: list[dict[str, Curve]]
+    diverged_at: int | None = None  # the step from which one of them was never finite again
+    notes: list[str] = field(default_factory=list)
 
     def curve(self, field: str) -> Curve:
         """The mean over the runs, at the iterations that all of them have."""
@@ -35,53 +42,104 @@ class Group:
 
 
 def read_groups(paths: Sequence[Path]) -> list[Group]:
-    """A run is named after its file, or for `metrics.jsonl` its folder. An ending such as `.seed2` groups runs."""
-    files = [path / "metrics.jsonl" if path.is_dir() else path for path in paths]
-    names = [file.resolve().parent.name if file.stem == "metrics" else file.stem for file in files]
-    groups: dict[str, Group] = {}
-    for file, name in zip(files, names, strict=True):
-        name = re.sub(r"[._-]seed\d+(?=$|\.jsonl$)", "", name if names.count(name) == 1 else str(file))
-        groups.setdefault(name, Group(name, [])).runs.append(_read_run(file))
-    return list(groups.values())
+    """A run is named after its file, or for `metrics.jsonl` its folder. Endings like `.seed2` group neighbours."""
+    members: dict[tuple[Path, str], dict[Path, Path]] = {}
+    for file in (path / "metrics.jsonl" if path.is_dir() else path for path in paths):
+        whole = Path(os.path.realpath(file) if file.stem == "metrics" else os.path.abspath(file))
+        place = whole.parent if file.stem == "metrics" else whole.with_name(whole.stem)
+        name = _SEED.sub("", place.name)
+        members.setdefault((place.parent if name != place.name else whole, name), {})[whole] = file
+    uses, groups = Counter(name for _, name in members), []
+    for (_, name), files in members.items():
+        path = re.sub(r"[._-]seed\d+(?=$|\.\w+$|/metrics\.jsonl$)", "", str(next(iter(files.values()))))
+        groups.append(group := Group(name if uses[name] == 1 else path, []))
+        for file in files.values():
+            _add_run(group, file)
+    return groups
 
 
-def _read_run(path: Path) -> dict[str, Curve]:
+def _add_run(group: Group, path: Path) -> None:
+    run: dict[str, Curve] = {}
+    failed, last_sound = set(), 0
+    for row in _last_run(path, group.notes):
+        wire, step = row.get("wire_bytes"), row["iteration"]
+        for name, value in (row | (wire if isinstance(wire, dict) else {})).items():
+            if _is_number(value):
+                run.setdefault(name, {})[step] = value
+        losses = [row[name] for name in ("lm_loss", "valid_loss") if name in row]
+        if row.get("skipped") is True or not all(map(_is_number, losses)):
+            failed.add(step)
+        elif losses:
+            last_sound = max(last_sound, step)
+    if not failed and "lm_loss" not in run and "valid_loss" not in run:
+        raise UserError(f"{path} has no loss yet")
+    if final := [step for step in failed if step >= last_sound]:
+        group.diverged_at = min(*final, group.diverged_at or max(final))
+    elif failed:
+        group.notes.append(f"{path} was not finite in {len(failed)} of its steps, and recovered.")
+    group.runs.append(run)
+
+
+def _last_run(path: Path, notes: list[str]) -> list[dict[str, Any]]:
+    """Where the steps go back, the later rows replace those that they repeat."""
+    rows: list[dict[str, Any]] = []
+    first = last = None
+    returns, count = [], 0
+    for number, row in _rows(path):
+        if "lm_loss" in row:
+            step, count = row["iteration"], count + 1
+            if first is not None and last is not None and step <= last:
+                returns.append((number, step))
+                if step < first or len(returns) > 3 + count // 10:
+                    raise UserError(
+                        f"{path}, line {number}: step {step} follows step {last}, so the file mixes runs that "
+                        "cannot be told apart; give each run a --metrics-file of its own"
+                    )
+                rows = [kept for kept in rows if kept["iteration"] < step]
+            first, last = step if first is None else first, step
+        rows.append(row)
+    if returns:
+        number, step = returns[-1]
+        notes.append(
+            f"{path} holds more than one run; the last, which starts step {step} on line {number}, counts."
+        )
+    return rows
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    found = False
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = re.split(r"\r\n|\r|\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        with path.open("rb") as file:
+            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+            for number, line in enumerate(iter(functools.partial(text.readline, _LONGEST_LINE), ""), 1):
+                if (row := _parse(line)) is not None:
+                    found = True
+                    yield number, row
+                # A live or killed run's last line may be incomplete.
+                elif line.strip() and (line.endswith("\n") or not found):
+                    raise UserError(
+                        f"{path}, line {number} is not a row of metrics; give a run's --metrics-file"
+                    )
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise UserError(f"{path} is not text; give a run's --metrics-file") from None
-    run: dict[str, Curve] = {}
-    last_step = 0
-    for number, line in enumerate(lines, 1):
-        row = _parse(line)
-        # A live or killed run's last line may be incomplete.
-        if row is None and (not line.strip() or (number == len(lines) and run)):
-            continue
-        if row is None:
-            raise UserError(f"{path}, line {number} is not a row of metrics; give a run's --metrics-file")
-        if "lm_loss" in row:
-            if row["iteration"] <= last_step:
-                raise UserError(
-                    f"{path}, line {number}: step {row['iteration']} follows step {last_step}, so the file holds "
-                    "more than one run; split it there"
-                )
-            last_step = row["iteration"]
-        wire = row.get("wire_bytes")
-        for field, value in (row | (wire if isinstance(wire, dict) else {})).items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                run.setdefault(field, {})[row["iteration"]] = value
-    if "lm_loss" not in run and "valid_loss" not in run:
-        raise UserError(f"{path} has no loss yet")
-    return run
 
 
 def _parse(line: str) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    return row if isinstance(row, dict) and isinstance(row.get("iteration"), int) else None
+    if not (isinstance(row, dict) and type(row.get("iteration")) is int and 0 <= row["iteration"] < 2**63):
+        return None
+    return (
+        row
+        if all(isinstance(row.get(name), int | float | None) for name in ("lm_loss", "valid_loss"))
+        else None
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e100  # which sums of them cannot overflow

@@ -25,40 +25,53 @@ class Table:
     rows: list[list[str]]  # the headings first
 
     def __str__(self) -> str:
-        # A name could hold a terminal's control characters.
-        rows = [["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in self.rows]
+        rows = [[printable(cell) for cell in row] for row in self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        return "\n".join([*lines, self.caption])
+        return "\n".join([*lines, printable(self.caption)])
+
+
+def printable(text: str) -> str:
+    """A name could hold a terminal's control characters."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def tabulate(groups: Sequence[Group]) -> Table:
-    """Against the first group, at the last step that all have reached."""
-    for field in ("valid_loss", "lm_loss"):
-        if shared := sorted(set.intersection(*(set(group.curve(field)) for group in groups))):
-            break
-    else:
-        raise UserError("the runs have no step in common at which to compare their losses")
-    # One step's training loss is mostly its batch's, so that is averaged.
-    steps = shared[-1:] if field == "valid_loss" else shared[-max(1, len(shared) // 10) :]
-    finals = [
-        [statistics.fmean(run[field][step] for step in steps) for run in group.runs] for group in groups
-    ]
-    baseline = statistics.fmean(finals[0])
-    rows = [["run", "seeds", "loss", "gap", "spread", *_COLUMNS]]
-    for group, losses in zip(groups, finals, strict=True):
-        loss = statistics.fmean(losses)
-        gap = f"{loss / baseline - 1:+.2%}" if baseline and group is not groups[0] else "-"
-        spread = f"{(max(losses) - min(losses)) / loss:.2%}" if loss and len(losses) > 1 else "-"
+    """Against the first group, at the last step that all have reached. Those that diverged have no loss."""
+    sound = [group for group in groups if group.diverged_at is None]
+    field, steps = _common_steps(sound) if sound else ("lm_loss", [])
+    rows, baseline = [["run", "seeds", "loss", "gap", "spread", *_COLUMNS]], None
+    notes = [note for group in groups for note in group.notes]
+    for group in groups:
         figures = [(group.typical(name), write) for name, write in _COLUMNS.values()]
         cells = ["-" if value is None else write(value) for value, write in figures]
+        if group.diverged_at is not None:
+            rows.append([group.name, str(len(group.runs)), "diverged", "-", "-", *cells])
+            notes.append(f"{group.name} diverged: it is not finite from step {group.diverged_at} on.")
+            continue
+        losses = [statistics.fmean(run[field][step] for step in steps) for run in group.runs]
+        loss = statistics.fmean(losses)
+        gap = f"{loss / baseline - 1:+.2%}" if baseline else "-"
+        spread = f"{(max(losses) - min(losses)) / loss:.2%}" if loss and len(losses) > 1 else "-"
         rows.append([group.name, str(len(losses)), f"{loss:.4f}", gap, spread, *cells])
-    where = (
-        f"validation loss at step {steps[0]}"
-        if field == "valid_loss"
-        else f"mean training loss of steps {steps[0]} to {steps[-1]}"
-    )
-    caption = (
-        f"Loss is the {where}. Gap is to the first row, and spread is the seeds' range. The rest are medians."
-    )
-    return Table(field, caption, rows)
+        baseline = loss if group is groups[0] else baseline
+    ends = {max(run["iteration"]) for group in sound for run in group.runs}
+    if len(ends) > 1:
+        notes.append(f"The runs differ in length, from {min(ends)} to {max(ends)} steps.")
+    if steps:
+        where = (
+            f"validation loss at step {steps[0]}"
+            if field == "valid_loss"
+            else f"mean training loss of steps {steps[0]} to {steps[-1]}"
+        )
+        meaning = "Gap is to the first row, and spread is the seeds' range. The rest are medians."
+        notes.insert(0, f"Loss is the {where}. {meaning}")
+    return Table(field, " ".join(notes), rows)
+
+
+def _common_steps(groups: Sequence[Group]) -> tuple[str, list[int]]:
+    for field in ("valid_loss", "lm_loss"):
+        if shared := sorted(set.intersection(*(set(group.curve(field)) for group in groups))):
+            # One step's training loss is mostly its batch's, so that is averaged.
+            return field, shared[-1:] if field == "valid_loss" else shared[-max(1, len(shared) // 10) :]
+    raise UserError("the runs have no step in common at which to compare their losses")

@@ -1,22 +1,25 @@
 """Runs every check and probe, and puts all ranks' findings together."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
 
 from fp8.comm.hosts import host_name
+from fp8.mcore.proofs import prove_fast_paths
 from megatron.trainer import te_layers
+from megatron.trainer.checkpoint.team import Team
 from megatron.trainer.config.doctor import DoctorOptions
+from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run import RunConfig
 from megatron.trainer.doctor import stragglers
 from megatron.trainer.doctor.checks import check_site
-from megatron.trainer.doctor.machine import describe_machine
+from megatron.trainer.doctor.machine import describe_machine, machine_warnings
 from megatron.trainer.doctor.sites import find_sites
-from megatron.trainer.doctor.timings import Timing, links_that_pay, time_site
+from megatron.trainer.doctor.timings import Timing, links_that_pay, noise_warnings, time_site
 from megatron.trainer.errors import UserError
-from megatron.trainer.models import gemm_mode
+from megatron.trainer.models import fast_paths_of, gemm_mode
 from megatron.trainer.ranks import Rank
 
 
@@ -41,12 +44,15 @@ class _Own:
     compute_seconds: float | None = None
     network_seconds: float | None = None
     failures: dict[str, str] = field(default_factory=dict)  # by check
+    warnings: list[str] = field(default_factory=list)
 
 
 def examine(config: RunConfig, rank: Rank, options: DoctorOptions, has_model: bool) -> Findings:
     """Every rank must call it."""
     device, world = rank.device, rank.links.world
     own = _Own(host_name(), describe_machine(device), failures=_check_device(config, device, options))
+    own.failures |= _check_checkpoints_group(config)
+    own.warnings = machine_warnings(device, several_hosts=len(set(world.transport.hosts)) > 1)
     checks, timings = {}, {}
     for site in find_sites(config, rank, has_model, options.message_size):
         results = check_site(site)
@@ -75,8 +81,13 @@ def examine(config: RunConfig, rank: Rank, options: DoctorOptions, has_model: bo
         fp8_comm=links_that_pay(
             {k: v for k, v in timings.items() if k != "tp" or not config.precision.uses_te}
         ),
-        failures=_failures(everyone) + slow * options.fail_on_slow_host,
-        warnings=_differences(everyone) + slow * (not options.fail_on_slow_host),
+        failures=_failed_proofs(config, rank) + _failures(everyone) + slow * options.fail_on_slow_host,
+        warnings=[
+            *dict.fromkeys(f"{other.host}: {text}" for other in everyone for text in other.warnings),
+            *_differences(everyone),
+            *noise_warnings(timings),
+            *slow * (not options.fail_on_slow_host),
+        ],
     )
 
 
@@ -94,6 +105,23 @@ def _check_device(config: RunConfig, device: torch.device, options: DoctorOption
         checks = check_kernels(device)["checks"]
         failures |= {f"the {name} kernel": c["failures"][0] for name, c in checks.items() if not c["ok"]}
     return failures
+
+
+def _check_checkpoints_group(config: RunConfig) -> dict[str, str]:
+    try:
+        Team(min(config.parallel.distributed_timeout_minutes, 1)).each(lambda: None)
+    except UserError as error:
+        return {"the checkpoints' group": str(error)}
+    return {}
+
+
+def _failed_proofs(config: RunConfig, rank: Rank) -> list[str]:
+    """The run's own start-up checks have been made. Flags without any FP8 get those of a level too."""
+    notices = config.notices
+    if not config.precision.uses_fp8:
+        uses = fast_paths_of(replace(config, precision=PrecisionConfig(fp8_opt_level="O3")))
+        notices = notices + prove_fast_paths(uses, rank.target, rank.links.world, rank.device)[1]
+    return [notice.removeprefix("warning: ") for notice in notices if "failed its check" in notice]
 
 
 def _failures(everyone: list[_Own]) -> list[str]:

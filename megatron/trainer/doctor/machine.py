@@ -1,8 +1,10 @@
 """What this machine will really use."""
 
+import ctypes
 import os
 import platform
 from importlib import metadata, util
+from pathlib import Path
 
 import psutil
 import torch
@@ -43,6 +45,30 @@ def describe_machine(device: torch.device) -> dict[str, str]:
             for name, use in _OPTIONAL.items()
         ),
     }
+
+
+def machine_warnings(device: torch.device, several_hosts: bool) -> list[str]:
+    """What would make a run slow without making it fail."""
+    warnings = []
+    if not (described := kernels.describe(device)).startswith("native"):
+        warnings.append(f"the casts run on the slow {described}")
+    if (device.type == "cuda" or several_hosts) and (obstacle := rdma_obstacle(Path("/"))):
+        warnings.append(f"NCCL will use TCP instead of this host's InfiniBand or RoCE adapters: {obstacle}")
+    return warnings
+
+
+def rdma_obstacle(root: Path) -> str | None:
+    if not any(root.glob("sys/class/infiniband/*")):
+        return None
+    if os.environ.get("NCCL_IB_DISABLE") == "1":
+        return "NCCL_IB_DISABLE is 1"
+    if not any(root.glob("dev/infiniband/uverbs*")):
+        return "/dev/infiniband is missing; give it to the container"
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        return "libibverbs is missing; on Debian or Ubuntu: apt install libibverbs1 ibverbs-providers"
+    return None
 
 
 def _gpu(device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """The findings as text."""
 
 from megatron.trainer.doctor.examination import Findings
+from megatron.trainer.doctor.timings import noise_warnings
 from megatron.trainer.units import format_count
 
 
@@ -31,4 +32,7 @@ def _links(findings: Findings) -> list[str]:
                 f"{name:<6}{operation:<16}{format_count(timing.values):>8}{1000 * plain:>10.3f} ms "
                 f"{timing.plain_type}{rate:>13.3g}{1000 * fp8:>10.3f} ms{plain / fp8:>9.2f}x"
             )
-    return [*lines, f"Fastest here, by these times: --fp8-comm {' '.join(findings.fp8_comm)}"]
+    verdict = (
+        "Unreliable, from noisy times" if noise_warnings(findings.timings) else "Fastest here, by these times"
+    )
+    return [*lines, f"{verdict}: --fp8-comm {' '.join(findings.fp8_comm)}"]

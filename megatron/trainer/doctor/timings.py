@@ -1,6 +1,5 @@
 """Times each link in FP8 and without it, casts included, and says where FP8 pays."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,35 +12,39 @@ from megatron.trainer.doctor.checks import pipeline_ends, type_name
 from megatron.trainer.doctor.sites import Site
 
 _WORTHWHILE = 0.95  # FP8 also rounds, so it has to be faster by more than the noise
+_MOST_NOISE = 1.5
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Of the slowest rank. `plain_bytes` is what one rank sends without FP8."""
+    """Of the slowest rank. `plain_bytes` is what one rank sends without FP8. `noise` is a slow run over the best."""
 
     values: int
     plain_type: str
     plain_bytes: int
     plain_seconds: float
     fp8_seconds: float
+    noise: float = 1.0
 
 
-def best_seconds(
-    work: Callable[[], object],
-    device: torch.device,
-    repeats: int,
-    before: Callable[[], object] = lambda: None,
-) -> float:
-    """The best of several runs, after one that warms up: other work on a machine only ever adds time."""
-    best = math.inf
-    for run in range(repeats + 1):
+def best_seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """Other work on a machine only ever adds time."""
+    return min(_seconds(work, device, repeats, lambda: None))
+
+
+def _seconds(
+    work: Callable[[], object], device: torch.device, repeats: int, before: Callable[[], object]
+) -> list[float]:
+    """Of several runs, after one that warms up."""
+    runs = []
+    for _ in range(repeats + 1):
         before()
         _drain(device)
         began = time.perf_counter()
         work()
         _drain(device)
-        best = min(best, time.perf_counter() - began) if run else best
-    return best
+        runs.append(time.perf_counter() - began)
+    return runs[1:]
 
 
 def time_site(site: Site, world: Link, repeats: int) -> dict[str, Timing]:
@@ -65,18 +68,33 @@ def time_site(site: Site, world: Link, repeats: int) -> dict[str, Timing]:
             operations["all-gather"] = lambda link: link.all_gather(part).wait(), ring
         operations["reduce-scatter"] = lambda link: link.reduce_scatter(whole).wait(), ring
 
-    def slowest(operation: Callable[[Link], object], link: Link) -> float:
-        own = best_seconds(
-            lambda: operation(link), site.device, repeats, lambda: world.all_reduce_exact(token)
+    def slowest(operation: Callable[[Link], object], link: Link) -> tuple[float, float]:
+        """The best time, and the noise. One stray run in four is forgiven."""
+        own = _seconds(lambda: operation(link), site.device, repeats, lambda: world.all_reduce_exact(token))
+        runs = sorted(
+            world.all_reduce_exact(torch.tensor(own, device=site.device), dist.ReduceOp.MAX).tolist()
         )
-        return world.all_reduce_exact(torch.tensor([own], device=site.device), dist.ReduceOp.MAX).item()
+        return runs[0], runs[-1 - repeats // 4] / runs[0]
 
-    return {
-        name: Timing(
-            site.values, type_name(site.dtype), sent, slowest(run, site.plain), slowest(run, site.fp8)
+    timings = {}
+    for name, (run, sent) in operations.items():
+        (plain, plain_noise), (fp8, fp8_noise) = slowest(run, site.plain), slowest(run, site.fp8)
+        timings[name] = Timing(
+            site.values, type_name(site.dtype), sent, plain, fp8, max(plain_noise, fp8_noise)
         )
-        for name, (run, sent) in operations.items()
+    return timings
+
+
+def noise_warnings(timings: Mapping[str, Mapping[str, Timing]]) -> list[str]:
+    noise = {
+        name: max(timing.noise for timing in operations.values()) for name, operations in timings.items()
     }
+    return [
+        f"the {name} link's times are too noisy to choose --fp8-comm by: equal runs differed {ratio:.1f} times. "
+        "Try again on idle hosts"
+        for name, ratio in noise.items()
+        if ratio > _MOST_NOISE
+    ]
 
 
 def links_that_pay(timings: Mapping[str, Mapping[str, Timing]]) -> list[str]:
