@@ -26,8 +26,9 @@ import sentencepiece
 from megatron.trainer import cli
 from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TokenizerConfig
 from megatron.trainer.config.flags import add_flags, build, flag_name
-from megatron.trainer.data import tokenizer_files
 from megatron.trainer.data.corpus import Corpus, CorpusConfig
+from megatron.trainer.data.pretrained_tokenizer import load_pretrained
+from megatron.trainer.data.tokenizer_files import from_vocabulary
 from megatron.trainer.data.train_tokenizer import TrainTokenizerConfig, train_tokenizer
 
 WORKERS = 2
@@ -48,7 +49,10 @@ def bare_seconds(config: TokenizerConfig, path: Path) -> float:
     if config.tokenizer_type in SENTENCEPIECE_TYPES:
         encode = sentencepiece.SentencePieceProcessor(config.tokenizer_model, num_threads=WORKERS).encode
     else:
-        model, _ = tokenizer_files.load(config)
+        is_pretrained = config.tokenizer_type == "HuggingFaceTokenizer"
+        model = (load_pretrained(config.tokenizer_model or "") if is_pretrained else from_vocabulary(config))[
+            0
+        ]
         model.no_truncation()
 
         def encode(batch: list[str]) -> object:

@@ -14,9 +14,9 @@ declare -A versions=([oldest]="3.10 2.6 0.16.1" [newest]="3.12 2.13 0.21.0")
 
 layouts=tests/trainer/test_layouts.py
 tests=(
-    tests/library/test_{adamw,linear}.py
+    tests/library/test_{adamw,habits,linear}.py
     tests/kernels/test_{adamw,dispatch,fused,gemm,guess,layer_kernels}.py
-    tests/trainer/test_{graphs,overlap,proofs}.py
+    tests/trainer/test_{graphs,overlap,proofs,settings}.py
     tests/plan/test_dry_run.py
     tests/comm/test_collectives.py
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-pp2-gpt]"

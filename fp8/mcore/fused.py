@@ -25,9 +25,8 @@ _UNFUSED_OPTIONS = (
     "glu_linear_offset",
     "fp32_residual_connection",
     "attention_output_gate",
-    "qk_layernorm",
-    "qk_l2_norm",
     "rotary_interleaved",
+    "mrope_section",
     "yarn_rotary_scaling_factor",
     "cpu_offloading",
     "fine_grained_activation_offloading",
@@ -72,10 +71,14 @@ class FusedLayer(TransformerLayer):
         projection, fc2, core = attention.linear_proj, mlp.linear_fc2, attention.core_attention
         first, second = self.input_layernorm, self.pre_mlp_layernorm
         layer = LayerPass(
-            first_norm=NormPass(first.weight, first.bias, first.eps),
+            first_norm=NormPass(
+                first.weight + 1 if first.zero_centered else first.weight, first.bias, first.eps
+            ),
             qkv=attention.linear_qkv.new_pass(),
             projection=projection.new_pass(),
-            second_norm=NormPass(second.weight, second.bias, second.eps),
+            second_norm=NormPass(
+                second.weight + 1 if second.zero_centered else second.weight, second.bias, second.eps
+            ),
             fc1=mlp.linear_fc1.new_pass(),
             fc2=fc2.new_pass(),
             heads=attention.num_attention_heads_per_partition,

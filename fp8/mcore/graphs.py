@@ -72,6 +72,10 @@ class StepGraphs:
             pools: defaultdict[int, Any] = defaultdict(recorder.new_pool)  # by slot
             fused = (module for module in chunk.modules() if isinstance(module, FusedLayer))
             for index, layer in enumerate(fused):
+                if layer.config.layernorm_zero_centered_gamma:
+                    raise ValueError(
+                        "a zero-centred gain's gradient goes through autograd, which a graph bypasses"
+                    )
                 layer.graphs = LayerGraphs(layer, ledger, recorder, pools, is_first=index == 0)
                 self.layers.append(layer.graphs)
 

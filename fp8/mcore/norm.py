@@ -19,11 +19,15 @@ from fp8.mcore.saving import as_rows
 class Norm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
         super().__init__()
-        if config.normalization not in ("LayerNorm", "RMSNorm") or config.layernorm_zero_centered_gamma:
-            raise ValueError("the norm must be LayerNorm or RMSNorm, without a zero-centred gain")
+        if config.normalization not in ("LayerNorm", "RMSNorm"):
+            raise ValueError("the norm must be LayerNorm or RMSNorm")
         device = None if config.use_cpu_initialization else torch.cuda.current_device()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype, device=device))
+        self.eps, self.zero_centered = (
+            eps,
+            config.layernorm_zero_centered_gamma,
+        )  # then the gain is weight + 1
+        initial = torch.zeros if self.zero_centered else torch.ones
+        self.weight = nn.Parameter(initial(hidden_size, dtype=config.params_dtype, device=device))
         self.bias = (
             nn.Parameter(torch.zeros_like(self.weight)) if config.normalization == "LayerNorm" else None
         )
@@ -32,16 +36,16 @@ class Norm(nn.Module):
             param.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
+        gain, shape = self.weight + 1 if self.zero_centered else self.weight, self.weight.shape
         if (apex := apex_norms(x.device.type)) is not None:
-            shape = self.weight.shape
             if self.bias is None:
-                return apex.FusedRMSNormAffineFunction.apply(x, self.weight, shape, self.eps, False)
-            return apex.FusedLayerNormAffineFunction.apply(x, self.weight, self.bias, shape, self.eps, False)
+                return apex.FusedRMSNormAffineFunction.apply(x, gain, shape, self.eps, False)
+            return apex.FusedLayerNormAffineFunction.apply(x, gain, self.bias, shape, self.eps, False)
         if self.bias is None:
-            return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+            return functional.rms_norm(x, shape, gain, self.eps)
         if x.is_cpu and x.itemsize == 2:
-            return _CPULayerNorm.apply(x, self.weight, self.bias, self.eps)
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+            return _CPULayerNorm.apply(x, gain, self.bias, self.eps)
+        return functional.layer_norm(x, shape, gain, self.bias, self.eps)
 
 
 class _CPULayerNorm(torch.autograd.Function):

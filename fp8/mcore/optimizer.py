@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fp8 import delayed
-from fp8.kernels.adamw import adamw_step, sum_of_squares
+from fp8.kernels.adamw import AdamSlot, adamw_step, sum_of_squares
 from fp8.mcore.buckets import plan_buckets, split_rows
 from fp8.mcore.links import Links
-from fp8.mcore.parameters import EMBEDDING, StatePrecision, fp8_matmuls, named_modules, place
+from fp8.mcore.parameters import EMBEDDING, HEAD, StatePrecision, fp8_matmuls, named_modules, place
 from fp8.mcore.reducer import GradientReducer
 from fp8.mcore.weight_gather import WeightGather
 from fp8.optim import StateBlock
@@ -39,6 +39,7 @@ class Update:
     eps: float = 1e-8
     weight_decay: float = 0.01
     clip_grad: float = 1.0
+    embedding_lr: float | None = None  # of the word embeddings and the head, if not `lr`
 
 
 class DistributedAdamW:
@@ -102,21 +103,22 @@ class DistributedAdamW:
             return norm
         if amaxes := self._weight_amaxes():
             torch._foreach_zero_(amaxes)
-        # As in Megatron, biases and norms' gains do not decay.
-        slots = [
-            slot
-            for state in self.states
-            for slot in state.slots(self._key, update.weight_decay if state.param.dim() > 1 else 0.0)
-        ]
-        adamw_step(
-            slots,
-            lr=update.lr,
-            beta1=update.betas[0],
-            beta2=update.betas[1],
-            eps=update.eps,
-            step=update.number,
-            grad_scale=min(1.0, update.clip_grad / (norm + 1e-6)) if update.clip_grad else 1.0,
-        )
+        slots: defaultdict[float | None, list[AdamSlot]] = defaultdict(list)  # by rate
+        for state in self.states:
+            is_apart = update.embedding_lr is not None and state.placement.name in (EMBEDDING, HEAD)
+            # As in Megatron, biases and norms' gains do not decay.
+            decay = update.weight_decay if state.param.dim() > 1 else 0.0
+            slots[update.embedding_lr if is_apart else update.lr] += state.slots(self._key, decay)
+        for lr, some in slots.items():
+            adamw_step(
+                some,
+                lr=lr or 0.0,
+                beta1=update.betas[0],
+                beta2=update.betas[1],
+                eps=update.eps,
+                step=update.number,
+                grad_scale=min(1.0, update.clip_grad / (norm + 1e-6)) if update.clip_grad else 1.0,
+            )
         delayed.advance(histories, self.links.stage.raise_to_largest)
         self._publish_weights(wait=not self._overlap_gather)
         return norm

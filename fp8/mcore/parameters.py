@@ -16,7 +16,7 @@ from fp8.optim import Placement
 from fp8.optim.parameter_state import Storage
 from fp8.recipes import Recipe
 
-EMBEDDING = "embedding.word_embeddings.weight"
+EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 # Transformer Engine keeps a norm inside the linear that follows it. State has one name whichever layers run.
 _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -76,7 +76,7 @@ def fp8_matmuls(chunks: Sequence[nn.Module]) -> dict[str, FP8Matmuls]:
 
 def place(name: str, param: nn.Parameter, tensor_parallel: Link, tied: bool) -> Placement:
     shape = list(param.shape)
-    duplicate = tied and name == "output_layer.weight"
+    duplicate = tied and name == HEAD
     name = EMBEDDING if duplicate else name
     for fused, apart in _FUSED_NORMS.items():
         name = name.replace(fused, apart)

@@ -23,6 +23,7 @@ from megatron.core.transformer.transformer_layer import (
 from torch import nn
 
 from fp8.mcore.attention import Attention
+from fp8.mcore.config_fields import check_config
 from fp8.mcore.fused import FusedLayer
 from fp8.mcore.linear import ColumnParallelLinear, RowParallelLinear
 from fp8.mcore.links import Links
@@ -42,22 +43,25 @@ def block_spec(
     rebuild_inputs: bool = False,
     cache_weights: bool = True,
 ) -> ModuleSpec:
-    """The `transformer_layer_spec` of this rank's layers and final norm. Leave `config.fp8` unset.
+    """The `transformer_layer_spec` of this rank's layers and final norm.
+
+    A field of `config` that these layers would not follow is refused by name. So is `config.fp8`.
 
     `in_fp8` says whether a layer, counted from 0 in the whole model, has FP8 GEMMs. With no recipe none has.
     In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
     casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
     where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
     """
-    if config.fp8:
-        raise ValueError(
-            "config.fp8 sends Megatron Core into Transformer Engine; leave it unset for these layers"
-        )
+    check_config(config)
+    start, end = config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16
+    inner = (
+        range(start, config.num_layers - end) if config.first_last_layers_bf16 else range(config.num_layers)
+    )
     first = get_transformer_layer_offset(config, vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
     rebuild = (rebuild_inputs or config.recompute_granularity != "selective", rebuild_inputs)
     options = (causal, fused, rebuild, cache_weights)
-    specs = [_layer_spec(links, recipe if in_fp8(n) else None, *options) for n in layers]
+    specs = [_layer_spec(links, recipe if in_fp8(n) and n in inner else None, *options) for n in layers]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
 

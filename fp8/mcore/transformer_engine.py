@@ -25,6 +25,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import nn
 
 from fp8.mcore.attention import Attention
+from fp8.mcore.config_fields import check_config
 from fp8.mcore.norm import Norm
 
 
@@ -46,6 +47,7 @@ def block_spec(config: TransformerConfig, *, causal: bool = True, vp_stage: int 
         raise ValueError(
             "gradient_accumulation_fusion would write gradients past the reducer; leave it unset"
         )
+    check_config(config, followed=("fp8",))
     layers = [_layer_spec(causal)] * get_num_layers_to_build(config, vp_stage)
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(layers, layer_norm=Norm))
 

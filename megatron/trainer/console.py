@@ -154,13 +154,18 @@ class Console:
         )
 
     def _state(self) -> str:
-        precision = self._config.precision
+        config, precision = self._config, self._config.precision
         compact = precision.compact_state
         in_fp16 = compact and not precision.uses_te  # its layers want weights of the activations' type
         weights = "FP8" if precision.fp8_param_gather else "FP16" if in_fp16 else self._wide()
         rest = "FP16 masters, FP8 and BF16 moments" if compact else "FP32 masters and moments"
         level = f"{precision.fp8_opt_level}: " if precision.fp8_opt_level else ""
-        return f"{level}{weights} weights, {str(precision.main_grads_dtype).upper()} gradients, {rest}"
+        gradients = f"{str(precision.main_grads_dtype).upper()} gradients"
+        if compact and precision.main_grads_dtype == "fp32" and not config.given.get("main_grads_dtype"):
+            gradients += (
+                f" (BF16 cannot sum {config.micro_batches(config.training.global_batch_size)} micro-batches)"
+            )
+        return f"{level}{weights} weights, {gradients}, {rest}"
 
     def _wide(self) -> str:
         return "BF16" if self._config.precision.bf16 else "FP32"

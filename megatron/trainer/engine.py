@@ -84,11 +84,15 @@ class Engine:
             if self.graphs is not None:
                 self.graphs.close()  # they add to the old addresses
         self.optimizer.begin_step(seed, iteration)
+        if self.config.training.calculate_per_token_loss:
+            batches = losses.weighing_tokens_equally(batches, self.rank.links.stage)
         sums = self._run(batches, training=True)
         self.weight_cache_bytes = self.optimizer.weight_cache_bytes
         return sums
 
-    def train_step(self, batches: list[Batch], progress: Progress, lr: float) -> dict[str, float]:
+    def train_step(
+        self, batches: list[Batch], progress: Progress, lr: float, embedding_lr: float | None = None
+    ) -> dict[str, float]:
         """Returns the losses and `grad_norm`. If that is not finite, nothing was updated."""
         training = self.config.training
         sums = self.backward(batches, progress.seed, progress.iteration)
@@ -99,6 +103,7 @@ class Engine:
             eps=training.adam_eps,
             weight_decay=training.weight_decay,
             clip_grad=training.clip_grad,
+            embedding_lr=embedding_lr,
         )
         norm = self.optimizer.step(update)
         return {**self._means(sums), "grad_norm": norm}

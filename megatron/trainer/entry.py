@@ -19,9 +19,8 @@ def pretrain_bert(argv: list[str]) -> None:
 
 def pretrain(argv: list[str], family: str) -> None:
     started = time.monotonic()
-    values, _ = parse_flags(argv, family)
-    if values.get("build_data_cache_only"):
-        _build_data_cache(parse_run(argv, family, world_size=_model_ranks(values)))
+    if "--build-data-cache-only" in argv:
+        _build_data_cache(parse_run(argv, family, world_size=_model_ranks(parse_flags(argv, family)[0])))
         return
     config = parse_run(argv, family, world_size=int(os.environ.get("WORLD_SIZE", 1)))
     stops = StopRequests(config, started)

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from fp8.mcore.parameters import EMBEDDING, HEAD
 from fp8.optim import StateBlock
 from fp8.optim.keys import key_of
 from megatron.trainer.config.model import ModelConfig
 
 _BAND = 64  # rows drawn from one stream, so that a rank draws little more than it holds
-_VOCABULARY_TABLES = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
 def initialize(blocks: Iterable[StateBlock], model: ModelConfig, vocab_size: int, seed: int) -> None:
@@ -21,8 +21,8 @@ def initialize(blocks: Iterable[StateBlock], model: ModelConfig, vocab_size: int
             # The layers that write to the residual stream start smaller, so that its variance does not grow.
             residual = block.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
             std = model.init_method_std / (math.sqrt(2 * model.num_layers) if residual else 1)
-            _draw(block, std, vocab_size if block.name in _VOCABULARY_TABLES else block.shape[0], seed)
-        elif block.name.endswith("norm.weight"):
+            _draw(block, std, vocab_size if block.name in (EMBEDDING, HEAD) else block.shape[0], seed)
+        elif block.name.endswith("norm.weight") and not model.apply_layernorm_1p:
             block.master.fill_(1)
 
 

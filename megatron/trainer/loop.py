@@ -27,6 +27,7 @@ from megatron.trainer.memory import return_freed_memory
 from megatron.trainer.metrics import Metrics, Row
 from megatron.trainer.models import gemm_mode
 from megatron.trainer.nonfinite import NonFiniteFinder
+from megatron.trainer.profiling import Profiler
 from megatron.trainer.progress import starting_point
 from megatron.trainer.quantization_stats import QuantizationStats
 from megatron.trainer.ranks import Rank
@@ -48,6 +49,10 @@ class Trainer:
         choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
         if config.training.cuda_graph_impl != "none" and gemm_mode(config.precision, rank.target) != "native":
             config.notices.append("--cuda-graph-impl has no effect without FP8 GEMMs on tensor cores")
+        if config.logging.profile and not config.logging.use_pytorch_profiler and rank.device.type != "cuda":
+            config.notices.append(
+                "--profile marks steps for Nsight Systems, which needs a GPU; add --use-pytorch-profiler"
+            )
         build = functools.partial(
             build_datasets, config.data, config.model, tokenizer, seed=config.training.seed
         )
@@ -55,9 +60,9 @@ class Trainer:
         for notice in (*config.notices, *self.datasets.notices):
             self.console.notify(notice)
         self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
-        self.engine = Engine(config, rank, tokenizer.vocab_size)
+        self.engine = Engine(config, rank, self.checkpoints.vocab_size)
         self.accountant = Accountant(self.engine)
-        self.console.banner(self.accountant.count_parameters(), tokenizer.vocab_size)
+        self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size)
         saved = self.checkpoints.restore(self.engine)
         self.engine.refresh()
         self.progress = starting_point(config, saved, self.datasets.fingerprint, self.console.notify)
@@ -72,7 +77,7 @@ class Trainer:
         self.metrics = (
             Metrics(config, self.progress.iteration if resumes else None) if rank.is_first else None
         )
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row, self._profiler = 0, Profiler(config.logging, rank)
 
     def run(self) -> None:
         training, progress = self.config.training, self.progress
@@ -92,8 +97,9 @@ class Trainer:
 
     def _train(self) -> None:
         training, saving, progress = self.config.training, self.config.checkpoint, self.progress
-        with self.batches(self.datasets.train) as batches:
+        with self.batches(self.datasets.train) as batches, contextlib.closing(self._profiler):
             while True:
+                self._profiler.reach(progress.iteration)
                 stop = self._step(batches)
                 last = self._remaining()[0] == 0
                 evaluates = last or (_is_due(progress.iteration, training.eval_interval) and not stop)
@@ -114,12 +120,12 @@ class Trainer:
         """Trains on the next batch. Returns the reason to stop, if any rank has one."""
         config, progress, began = self.config, self.progress, time.perf_counter()
         size, iteration = config.training.batch_size(progress.consumed_samples), progress.iteration + 1
-        lr = Curve(**progress.curve).at(progress.consumed_samples)
+        lr, embedding_lr = Curve(**progress.curve).rates(progress.iteration, progress.consumed_samples)
         if iteration in config.training.iterations_to_skip:
             self.console.notify(f"passing over step {iteration}, as --iterations-to-skip asks")
             progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
             return None
-        row = self._watched_step(batches.take(progress.consumed_samples, size), lr)
+        row = self._watched_step(batches.take(progress.consumed_samples, size), lr, embedding_lr)
         progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
         progress.optimizer_steps += not row["skipped"]
         return_freed_memory(self.rank.device)
@@ -128,6 +134,8 @@ class Trainer:
         seconds = time.perf_counter() - began
         row = {"iteration": iteration, **row, "lr": lr, "consumed_samples": progress.consumed_samples}
         row |= {"step_seconds": seconds, "tokens_per_second": size * config.model.seq_length / seconds}
+        if embedding_lr is not None:
+            row["decoupled_lr"] = embedding_lr
         if config.logging.log_throughput:
             flops = flops_per_token(config.model, self.engine.vocab_size) * row["tokens_per_second"]
             row["tflops_per_rank"] = flops / config.world_size / 1e12
@@ -136,7 +144,7 @@ class Trainer:
         self.console.step(row, size, *self._remaining())
         return (reason or "a request on another rank") if tally.stop_requested else None
 
-    def _watched_step(self, batches: Any, lr: float) -> Row:
+    def _watched_step(self, batches: Any, lr: float, embedding_lr: float | None) -> Row:
         """One step, under whichever of the two costly watchers it is due."""
         limit, stats, finder = self.config.training.max_skipped_steps, None, None
         with contextlib.ExitStack() as watchers:
@@ -146,7 +154,7 @@ class Trainer:
             if self._skipped_in_a_row == limit - 1:
                 finder = NonFiniteFinder(self.engine)
                 watchers.enter_context(finder.watching())
-            row: Row = self.engine.train_step(batches, self.progress, lr)
+            row: Row = self.engine.train_step(batches, self.progress, lr, embedding_lr)
         row["skipped"] = not math.isfinite(row["grad_norm"])
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if row["skipped"] else 0
         if finder is not None and row["skipped"]:

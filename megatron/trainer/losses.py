@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8.comm import Link
 from megatron.trainer.data.loader import Batch
 
 LossFunction = Callable[[Any], tuple[Tensor, Tensor]]
@@ -21,7 +22,7 @@ def gpt_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
     output = model(
         batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"]
     )
-    return output, lambda losses: _objective(losses, batch["loss_mask"], losses.new_zeros(0))
+    return output, lambda losses: _objective(losses, batch, losses.new_zeros(0))
 
 
 def bert_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
@@ -37,7 +38,7 @@ def bert_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
             order = torch.nn.functional.cross_entropy(
                 order_logits.float(), batch["is_random"], reduction="none"
             )
-        return _objective(losses, batch["loss_mask"], order)
+        return _objective(losses, batch, order)
 
     return output, loss
 
@@ -47,7 +48,16 @@ def means(sums: list[float]) -> dict[str, float]:
     return {"lm_loss": token_loss / max(tokens, 1), **({"sop_loss": order_loss / pairs} if pairs else {})}
 
 
-def _objective(losses: Tensor, mask: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+def weighing_tokens_equally(batches: list[Batch], stage: Link) -> list[Batch]:
+    """Has each micro-batch divide by the mean count of unmasked tokens in all of the step's, instead of its own."""
+    counts = torch.stack([batch["loss_mask"].sum() for batch in batches])
+    total = stage.all_reduce_exact(counts.sum(0, keepdim=True, dtype=torch.float64))[0].clamp(min=1)
+    mean = (total / (stage.size * len(batches))).float()
+    return [{**batch, "mean_tokens": mean} for batch in batches]
+
+
+def _objective(losses: Tensor, batch: Batch, order: Tensor) -> tuple[Tensor, Tensor]:
+    mask = batch["loss_mask"]
     token_loss, tokens, order_loss = (losses * mask).sum(), mask.sum(), order.sum()
     sums = torch.stack([token_loss, tokens, order_loss, tokens.new_full((), len(order))]).detach().double()
-    return token_loss / tokens.clamp(min=1) + order_loss / max(len(order), 1), sums
+    return token_loss / batch.get("mean_tokens", tokens.clamp(min=1)) + order_loss / max(len(order), 1), sums

@@ -89,6 +89,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         kv_channels=model.kv_channels,
         normalization=model.normalization,
         layernorm_epsilon=model.norm_epsilon,
+        layernorm_zero_centered_gamma=model.apply_layernorm_1p,
         gated_linear_unit=model.swiglu,
         activation_func=nn.functional.silu if model.swiglu else gelu,
         add_bias_linear=model.add_bias_linear,

@@ -30,8 +30,7 @@ def starting_point(
     """The progress with which this run starts, given what a checkpoint held."""
     training = config.training
     flags = {k: v for k, v in dataclasses.asdict(config.schedule).items() if not k.endswith("_scheduler")}
-    length = training.train_samples or (training.train_iters or 0) * training.global_batch_size
-    curve = dataclasses.asdict(config.schedule.curve(training.global_batch_size, length))
+    curve = dataclasses.asdict(config.schedule.curve_of(training))
     fresh = Progress(seed=training.seed, schedule_flags=flags, curve=curve, data_fingerprint=fingerprint)
     if saved is None:
         return fresh
@@ -52,22 +51,28 @@ def starting_point(
     if saved.curve and config.schedule.use_checkpoint_opt_param_scheduler:
         progress.schedule_flags, progress.curve = saved.schedule_flags, saved.curve
     elif saved.curve and not config.schedule.override_opt_param_scheduler:
+        if "samples_per_step" not in saved.curve:  # a run of the first release keeps counting in samples
+            length = training.train_samples or (training.train_iters or 0) * training.global_batch_size
+            progress.curve = dataclasses.asdict(config.schedule.curve(training.global_batch_size, length))
+            del progress.curve["samples_per_step"]
         _check_same_schedule(saved, progress, notify)
     return progress
 
 
 def _check_same_schedule(saved: Progress, now: Progress, notify: Callable[[str], None]) -> None:
     changed = [
-        f"{flag_name(name)} {now.schedule_flags[name]} (saved: {value})"
-        for name, value in saved.schedule_flags.items()
-        if now.schedule_flags[name] != value
+        f"{flag_name(name)} {value} (saved: {saved.schedule_flags.get(name)})"
+        for name, value in now.schedule_flags.items()
+        if saved.schedule_flags.get(name) != value
     ]
     if changed:
         raise UserError(
             f"the learning-rate schedule differs from the checkpoint's: {', '.join(changed)}; add "
             "--override-opt_param-scheduler to follow the flags, or --use-checkpoint-opt_param-scheduler"
         )
-    before, after = (Curve(**progress.curve).at(saved.consumed_samples) for progress in (saved, now))
+    before, after = (
+        Curve(**progress.curve).rates(saved.iteration, saved.consumed_samples)[0] for progress in (saved, now)
+    )
     if before != after:
         notify(
             f"the run's length or batch size changed, which moves the rate from {before:.3g} to {after:.3g}"

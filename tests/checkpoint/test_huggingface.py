@@ -104,7 +104,7 @@ def test_import_reshape_run_and_export(tmp_path, name):
         ("--disable-bias-linear --untie-embeddings-and-output-weights --openai-gelu", "", "gpt"),
         (f"{LLAMA} --add-qkv-bias", "", "gpt"),
         ("--untie-embeddings-and-output-weights", "", "bert"),
-        ("--bert-no-binary-head", "", "bert"),
+        ("--bert-no-binary-head --apply-layernorm-1p", "", "bert"),
     ],
 )
 def test_a_trained_model_exports_to_the_same_function(saved, tmp_path, model, precision, family):

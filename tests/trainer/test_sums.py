@@ -59,7 +59,7 @@ def test_bf16_is_kept_only_while_it_sums_even_equal_gradients_accurately(functio
     ("flags", "ranks", "dtype", "notice"),
     [
         ("", 2, "bf16", None),
-        ("", 1, "fp32", "2 more bytes"),
+        ("", 1, "fp32", None),
         ("--grad-reduce-in-bf16", 1, "bf16", "use fp32"),
     ],
 )

@@ -27,6 +27,8 @@ def check_model(
             raise UserError(
                 f"the model in {where} differs from the flags: {'; '.join(structure + behaviour)}. "
                 "Give the checkpoint's values, or --use-checkpoint-args"
+                + "; with --override-checkpoint-args beside it, yours are kept"
+                * (not structure)
             )
         if behaviour:
             notify(f"WARNING: the weights in {where} were trained with other flags: {'; '.join(behaviour)}")
@@ -44,6 +46,11 @@ def check_model(
         )
 
 
+def weight_fields(model: ModelConfig) -> set[str]:
+    """The fields that cannot change while the weights stay."""
+    return {*_structure(model), "group_query_attention"}
+
+
 def _structure(model: ModelConfig) -> dict[str, Any]:
     """What decides which tensors there are, and what their rows mean."""
     names = [
@@ -58,6 +65,7 @@ def _structure(model: ModelConfig) -> dict[str, Any]:
         "swiglu",
         "add_bias_linear",
         "untie_embeddings_and_output_weights",
+        "apply_layernorm_1p",
     ]
     names += ["add_qkv_bias"] * (not model.add_bias_linear)
     names += ["max_position_embeddings"] * (model.position_embedding_type == "learned_absolute")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import tokenizers
+
 from megatron.trainer.checkpoint import live_state, schema
 from megatron.trainer.checkpoint.compatibility import check_model
 from megatron.trainer.checkpoint.distributed_format import Block
@@ -33,36 +35,44 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._own_histories: list[str] = []
         self._team: Team | None = None
+        self.vocab_size, self._tokenizer = tokenizer.vocab_size, tokenizer  # the first is the model's
         if not (self._flags.save or self._flags.load or self._flags.pretrained_checkpoint):
             return
         self._team = Team(config.parallel.distributed_timeout_minutes)
         # Held in memory: its files may lie in a checkpoint that this run will delete.
         tokenizer_flags, self._tokenizer_files = self._team.first(lambda: capture_tokenizer(tokenizer))
+        self._source = self._team.first(lambda: retried(lambda: find_source(self._flags, notify)))
+        self._checkpoint = self._first_whole(self._team, self._source.candidates)
+        saved = self._checkpoint.description if self._checkpoint else None
+        if saved and saved.huggingface:  # whose rows beyond the tokenizer's take part in its softmax
+            self.vocab_size = max(self.vocab_size, saved.vocab_size)
         arguments = config.flat()
         self._description = Description(
             model=config.model,
-            vocab_size=tokenizer.vocab_size,
+            vocab_size=self.vocab_size,
             format=self._flags.ckpt_format,
             layout=schema.Layout.of(config.parallel, config.model, config.data_parallel_size),
             tokenizer=tokenizer_flags,
             precision={field.name: arguments[field.name] for field in dataclasses.fields(config.precision)},
             arguments=arguments,
+            huggingface=saved.huggingface if saved else {},
         )
 
     def restore(self, engine: Engine) -> Progress | None:
         """Fills the state of a new engine. None means iteration 0: from scratch, or with weights alone."""
         if (team := self._team) is None:
             return None
-        source = team.first(lambda: retried(lambda: find_source(self._flags, self._notify)))
-        checkpoint = self._first_whole(team, source.candidates)
-        progress = None
+        source, checkpoint, progress = self._source, self._checkpoint, None
         if checkpoint and not source.weights_only and checkpoint.description:
             with reading(checkpoint.directory / MANIFEST):
                 stored = checkpoint.description.progress
                 progress = None if stored is None else typed(Progress, stored)
         if checkpoint:
             model, vocab_size = self._config.model, self._description.vocab_size
-            team.first(lambda: check_model(checkpoint, model, vocab_size, source.weights_only, self._notify))
+            may_change = source.weights_only or (
+                self._flags.use_checkpoint_args and self._flags.override_checkpoint_args
+            )
+            team.first(lambda: check_model(checkpoint, model, vocab_size, may_change, self._notify))
             self._tokenizer_files = team.first(lambda: retried(lambda: self._tokenizer_to_keep(checkpoint)))
         if self._flags.save and not self._config.training.skip_train:
             resumed = checkpoint.directory if checkpoint and progress else None
@@ -133,9 +143,11 @@ class Checkpoints:
     def _tokenizer_to_keep(self, checkpoint: Checkpoint) -> dict[str, bytes]:
         """The checkpoint's files if it is the same tokenizer: an import's also hold its chat template."""
         ours, theirs = self._tokenizer_files, checkpoint.read_tokenizer_files()
-        vocabularies = [name for name in ours if not name.endswith("_config.json")]
-        if vocabularies and all(theirs.get(name) == ours[name] for name in vocabularies):
-            return theirs
+        name = next(
+            (name for name in ("tokenizer/tokenizer.json", "tokenizer/tokenizer.model") if name in ours), ""
+        )
+        if name in theirs and _vocabulary(name, theirs[name]) == _vocabulary(name, ours[name]):
+            return theirs | ours if self._tokenizer.has_own_settings else ours | theirs
         if theirs:
             self._notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
         return ours
@@ -169,6 +181,11 @@ class Checkpoints:
         if not checkpoint.has_moments or self._flags.no_load_optim:
             reason = "--no-load-optim" if checkpoint.has_moments else "WARNING: the checkpoint has no moments"
             notify(f"{reason}: Adam starts afresh")
+
+
+def _vocabulary(name: str, content: bytes) -> object:
+    """Versions of the library write one tokenizer.json in different ways."""
+    return tokenizers.Tokenizer.from_buffer(content).get_vocab() if name.endswith(".json") else content
 
 
 def _open_and_verify(team: Team, directory: Path) -> Checkpoint:

@@ -38,6 +38,8 @@ class Description:
     precision: dict[str, Any] = field(default_factory=dict)  # flags
     progress: dict[str, Any] | None = None  # `None` when no run can be resumed from it
     arguments: dict[str, Any] = field(default_factory=dict)  # every flag of the run, for the record
+    # Of a model that was imported: its `config`, any `generation_config`, and the `dtype` of its weights.
+    huggingface: dict[str, Any] = field(default_factory=dict)
 
     @property
     def vocab_rows(self) -> int:
@@ -92,9 +94,11 @@ def typed(record_type: type[Record], values: Mapping[str, Any]) -> Record:
         spec, value = entry.metadata.get("flag"), chosen.get(entry.name, entry.default)
         if spec is None or value == entry.default:
             continue
-        if (spec.choices and value not in spec.choices) or (
-            spec.at_least is not None and value < spec.at_least
-        ):
+        too_small, too_large = (
+            spec.at_least is not None and value < spec.at_least,
+            spec.below and value >= spec.below,
+        )
+        if (spec.choices and value not in spec.choices) or too_small or too_large:
             raise ValueError(f"{flag_name(entry.name)} {value} is not supported")
     return record_type(**chosen)
 

@@ -11,26 +11,20 @@ from megatron.trainer.checkpoint.schema import Layout
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.errors import UserError
+from megatron.trainer.quiet import quiet_megatron
 
 # Without it, a checkpoint of ours that lost its manifest would pass for Megatron's and restart the run.
 MARKER = "megatron_fp8_format_version"
 
-# Arguments that change what the same tensors compute, in ways that this trainer does not follow.
+# Arguments that change the model under another name than a field of Megatron Core's config has.
 _UNSUPPORTED = (
-    "apply_layernorm_1p",
-    "layernorm_zero_centered_gamma",
-    "apply_residual_connection_post_layernorm",
-    "attention_output_gate",
-    "multi_latent_attention",
-    "no_rope_freq",
     "num_experts",
-    "qk_l2_norm",
-    "qk_layernorm",
     "quick_geglu",
-    "rotary_interleaved",
     "rotary_seq_len_interpolation_factor",
     "squared_relu",
-    "window_attn_skip_freq",
+    "hybrid_override_pattern",
+    "hybrid_layer_pattern",
+    "heterogeneous_layers_config_path",
 )
 
 
@@ -41,6 +35,7 @@ def common_state(description: Description) -> dict[str, Any]:
         **description.arguments,
         **dataclasses.asdict(model),
         "window_size": model.window,
+        "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
         "add_position_embedding": True,
         "padded_vocab_size": description.vocab_rows,
         "ckpt_format": description.format,
@@ -58,13 +53,19 @@ def common_state(description: Description) -> dict[str, Any]:
 
 
 def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> ModelConfig:
-    if used := [flag_name(name) for name in _UNSUPPORTED if args.get(name)]:
-        raise UserError(f"{directory} was trained with {', '.join(used)}, which megatron-fp8 does not have")
+    with quiet_megatron():
+        from fp8.mcore.config_fields import MODEL_OPTIONS, OTHER_MODELS, fields_in_use
+
+    if used := [*filter(args.get, _UNSUPPORTED), *fields_in_use(args, MODEL_OPTIONS, OTHER_MODELS)]:
+        flags = ", ".join(map(flag_name, used))
+        raise UserError(f"{directory} was trained with {flags}, which megatron-fp8 does not have")
     values = {name: value for name, value in args.items() if value is not None} | {"family": family}
     if not values.get("group_query_attention"):
         values.pop("num_query_groups", None)  # Megatron-LM leaves its default of 1 there
     if isinstance(window := values.get("window_size"), tuple | list):
         values["window_size"] = ",".join(map(str, window))
+    if values.get("layernorm_zero_centered_gamma"):
+        values["apply_layernorm_1p"] = True
     if "layernorm_epsilon" in values:
         values.setdefault("norm_epsilon", values["layernorm_epsilon"])
     if values.get("use_rotary_position_embeddings"):

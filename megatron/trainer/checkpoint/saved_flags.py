@@ -2,13 +2,37 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from megatron.trainer.checkpoint.files import Damaged, retried
 from megatron.trainer.checkpoint.source import find_source
 from megatron.trainer.config.checkpoint import CheckpointConfig
 from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.config.flags import build, flag_name
+from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.errors import UserError
+
+# These fit the same weights and usually differ from run to run, so the command line always wins.
+_FREE = ("seq_length", "attention_dropout", "hidden_dropout", "eod_token")
+
+
+def with_checkpoint_flags(values: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The run's fields, and a notice if the checkpoint's have replaced some that the user gave."""
+    config = build(CheckpointConfig, values)
+    if not (saved := checkpoint_flags(config)):
+        return dict(values), None
+    from megatron.trainer.checkpoint.compatibility import weight_fields
+
+    fixed = weight_fields(build(ModelConfig, saved | {"family": values["family"]}))
+    differing = [
+        name for name in saved if name in values and name not in _FREE and values[name] != saved[name]
+    ]
+    replaced = [name for name in differing if name in fixed or not config.override_checkpoint_args]
+    notice = f"--use-checkpoint-args takes {', '.join(map(flag_name, replaced))} from the checkpoint instead"
+    if free := [flag_name(name) for name in replaced if name not in fixed]:
+        notice += f"; add --override-checkpoint-args to keep your {', '.join(free)}"
+    return {**saved, **values, **{name: saved[name] for name in replaced}}, notice if replaced else None
 
 
 def checkpoint_flags(config: CheckpointConfig) -> dict[str, Any]:

@@ -39,6 +39,9 @@ class CheckpointConfig:
         None, "folder whose weights start the run for as long as --load holds no checkpoint"
     )
     use_checkpoint_args: bool = flag(False, "take the model and tokenizer flags from the checkpoint")
+    override_checkpoint_args: bool = flag(
+        False, "with --use-checkpoint-args, let explicit flags win where they change no weight"
+    )
 
     def __post_init__(self) -> None:
         needs_source = {

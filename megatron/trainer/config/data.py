@@ -1,10 +1,11 @@
 """Which tokenizer and which data a run uses."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag, flag_name
+from megatron.trainer.config.flags import expand_home, flag, flag_name
 from megatron.trainer.errors import UserError
 
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
@@ -32,7 +33,10 @@ class TokenizerConfig:
     vocab_file: str | None = flag(None, "GPT-2's vocab.json, or BERT's vocab.txt")
     merge_file: str | None = flag(None, "GPT-2's merges.txt")
     vocab_size: int | None = flag(
-        None, "NullTokenizer's ids, not counting the end-of-document id that follows them", at_least=1
+        None,
+        "NullTokenizer's ids, not counting the end-of-document id that follows them",
+        at_least=1,
+        below=2**24,
     )
     append_special_tokens: bool = flag(
         False, "append <CLS>, <SEP>, <EOD>, <MASK> and <PAD> to a SentencePiece model, as older Megatron did"
@@ -41,6 +45,9 @@ class TokenizerConfig:
         False,
         "let a Hugging Face tokenizer add its own start and end tokens to each text",
         off=["--tokenizer-hf-no-include-special-tokens"],
+    )
+    eod_token: str | None = flag(
+        None, "the token that ends documents, instead of the tokenizer's own end token"
     )
 
     def __post_init__(self) -> None:
@@ -74,7 +81,9 @@ class DataConfig:
     )
     data_cache_path: str | None = flag(None, "folder for the sample indices; beside the data if left out")
     mock_data: bool = flag(False, "train on generated tokens, with no files")
-    num_workers: int = flag(2, "threads that read the next batch during a step; 0 for none", at_least=0)
+    num_workers: int = flag(
+        2, "threads that read the next batch during a step; 0 for none", at_least=0, below=1024
+    )
     reset_attention_mask: bool = flag(False, "stop attention at the end of each document (GPT)")
     reset_position_ids: bool = flag(False, "count positions from the start of each document (GPT)")
     eod_mask_loss: bool = flag(False, "take no loss where the input is the end of a document (GPT)")
@@ -98,7 +107,8 @@ class DataConfig:
     def shares(self) -> tuple[float, ...]:
         """The parts of --split, as three numbers that sum to 1."""
         text = DEFAULT_SPLIT if self.split is None else self.split
-        parts = [_number(part) for part in re.split(r"\s*[,/]\s*|\s+", text.strip())]
+        # Megatron takes anything between the numbers for a separator, quote marks too.
+        parts = [_number(part) for part in re.findall(r"-?[\w.]+", text)]
         numbers = [part for part in parts if part is not None and part >= 0]
         if len(numbers) != len(parts) or len(parts) > 3 or not sum(numbers):
             raise UserError(f"--split {text} is not TRAIN,VALID,TEST shares; {DEFAULT_SPLIT} would work")
@@ -114,12 +124,11 @@ class DataConfig:
 
 
 def _parse_blend(name: str, words: tuple[str, ...]) -> Blend | None:
-    if len(words) == 1 and _number((words[0].split() or [""])[0]) is not None:
-        words = tuple(words[0].split())  # a script quoted its whole "WEIGHT PREFIX ..." variable
+    words = tuple(part for word in words for part in _unquoted(word))
     if not words:
         return None
     numbers = [_number(word) for word in words]
-    if len(words) == 1 or all(number is None for number in numbers):
+    if len(words) == 1 or all(number is None for number in numbers) or all(map(_is_dataset, words)):
         return Blend(name, words, None)
     weights = [number for number in numbers[::2] if number is not None]
     if 2 * len(weights) != len(words):
@@ -133,6 +142,18 @@ def _parse_blend(name: str, words: tuple[str, ...]) -> Blend | None:
         )
     used = [(prefix, weight) for prefix, weight in zip(words[1::2], weights, strict=True) if weight]
     return Blend(name, tuple(prefix for prefix, _ in used), tuple(weight for _, weight in used))
+
+
+def _unquoted(word: str) -> list[str]:
+    """A script may have quoted a whole "WEIGHT PREFIX ..." variable, but a path may also hold spaces."""
+    parts = [expand_home(part) for part in word.split()]
+    if not parts or _is_dataset(word):
+        return [word]
+    return parts if _number(parts[0]) is not None or all(map(_is_dataset, parts)) else [word]
+
+
+def _is_dataset(word: str) -> bool:
+    return os.path.exists(f"{word}.idx") or (word.endswith((".bin", ".idx")) and os.path.exists(word))
 
 
 def _number(text: str) -> float | None:

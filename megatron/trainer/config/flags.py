@@ -3,9 +3,12 @@
 import argparse
 import dataclasses
 import math
+import os
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from megatron.trainer.errors import UserError
@@ -46,14 +49,38 @@ def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def spelling(field: dataclasses.Field[Any]) -> str:
+    """The flag that moves this field from its default."""
+    return field.metadata["flag"].off[0] if field.default is True else flag_name(field.name)
+
+
 class Parser(argparse.ArgumentParser):
-    """An argument parser that raises `UserError` and never guesses from a prefix."""
+    """An argument parser that raises `UserError` and by default never guesses from a prefix."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(allow_abbrev=False, **kwargs)
+        super().__init__(**{"allow_abbrev": False, **kwargs})
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed = super().parse_args(args, namespace)
+        for name, value in vars(parsed).items():
+            setattr(
+                parsed, name, list(map(expand_home, value)) if isinstance(value, list) else expand_home(value)
+            )
+        return parsed
+
+
+def expand_home(value: Any) -> Any:
+    """A shell leaves the ~ of `--flag=~/path` alone. What really lies under a folder named ~ is still found."""
+    if not (isinstance(value, str | Path) and re.match(r"~[\w.-]*/", str(value))):
+        return value
+    expanded = os.path.expanduser(value)
+    is_literal = any(
+        os.path.exists(f"{value}{end}") and not os.path.exists(expanded + end) for end in ("", ".idx")
+    )
+    return value if is_literal else type(value)(expanded)
 
 
 def add_flags(parser: argparse.ArgumentParser, config_type: type) -> None:

@@ -32,6 +32,7 @@ _ALTERNATIVES = (
     {"--lr-warmup-fraction", "--lr-warmup-iters", "--lr-warmup-samples"},
     {"--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank"},
     {"--data-path", "--mock-data"},
+    {"--rampup-batch-size", "--step-batch-size-schedule"},
 )
 
 # These choose among implementations of the same mathematics. Each entry says what runs here instead.
@@ -61,10 +62,16 @@ _IMPLEMENTATION = {
     ),
     "a step with a non-finite gradient is always skipped": "--no-check-for-nan-in-loss-and-grad",
     "memory is left to Python and PyTorch": "--manual-gc --manual-gc-interval= --empty-unused-memory-level=",
-    "every metric is always logged": (
-        "--log-timers-to-tensorboard --log-batch-size-to-tensorboard --log-memory-to-tensorboard "
-        "--log-validation-ppl-to-tensorboard --tensorboard-queue-size="
+    "there are no timers but step_seconds and each link's waiting time, which are always logged": (
+        "--log-timers-to-tensorboard"
     ),
+    "the batch size is not logged; consumed_samples always is": "--log-batch-size-to-tensorboard",
+    "peak_memory_bytes is always logged": "--log-memory-to-tensorboard",
+    "the perplexity is only printed; valid_loss, its logarithm, is always logged": (
+        "--log-validation-ppl-to-tensorboard"
+    ),
+    "TensorBoard is written from a queue of our own": "--tensorboard-queue-size=",
+    "it is for TikTokenizer, and this run has another": "--tiktoken-pattern= --tiktoken-num-special-tokens=",
     "torchrun's environment gives the rank": "--local-rank= --local_rank=",
 }
 # flag: (the reason, whether it takes a value)
@@ -76,6 +83,7 @@ _NOTED = {
 
 _NO_EXPERTS = "mixture of experts is not supported"
 _NO_FP16 = "training in FP16 with loss scaling is not supported; use --bf16"
+_OTHER_MODEL = "it makes another model, which this trainer cannot train"
 _STATE = "choose the optimizer's precision with --fp8-opt-level"
 # flag: (the values at which it changes nothing, the way forward from any other)
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
@@ -84,6 +92,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--expert-model-parallel-size": (("1",), _NO_EXPERTS),
     "--expert-tensor-parallel-size": (("1",), _NO_EXPERTS),
     "--num-experts": (("0", "None"), _NO_EXPERTS),
+    "--fp8": ((), "choose what is in FP8 with --fp8-opt-level O1, O2 or O3; O2 suits most runs"),
     "--fp16": ((), _NO_FP16),
     "--fp16-lm-cross-entropy": ((), "the loss is computed in FP32; drop the flag"),
     "--loss-scale": (("1",), _NO_FP16),
@@ -104,7 +113,10 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--use-megatron-fsdp": ((), "ZeRO-3 is not supported; use --use-distributed-optimizer"),
     "--data-parallel-sharding-strategy": (("no_shard",), "use --use-distributed-optimizer"),
     "--num-distributed-optimizer-instances": (("1",), "the state is sharded over all data-parallel ranks"),
-    "--use-legacy-models": ((), "the model is always Megatron Core's; drop the flag"),
+    "--use-legacy-models": ((), "the model is always Megatron Core's, whose checkpoints differ"),
+    "--squared-relu": ((), _OTHER_MODEL),
+    "--quick-geglu": ((), _OTHER_MODEL),
+    "--rotary-seq-len-interpolation-factor": ((), _OTHER_MODEL),
     "--dataloader-type": (("single",), "samples are shuffled once by --seed; give single"),
     "--weight-decay-incr-style": (("constant",), "weight decay is constant; give --weight-decay"),
     "--sgd-momentum": (("0.9",), "the optimizer is AdamW; drop the flag"),
@@ -122,8 +134,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
 }
 
 
-def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[str], list[str]]:
-    """Returns a command line of `known` flags alone, and notices. Refuses all that is wrong in one message."""
+def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[list[str]], list[str], list[str]]:
+    """Returns the words of each `known` flag, notices, and what is wrong with the other flags."""
     kept: list[list[str]] = []
     notices, refused = [], []
     for name, *values in _clauses(argv):
@@ -135,10 +147,12 @@ def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[str], l
             notices.append(f"{name} changes nothing: {_NOTED[name][0]}")
         elif reason := _refusal(name, values, known):
             refused.append(f"{' '.join([name, *values])}: {reason}")
-    if refused:
-        raise UserError(
-            refused[0] if len(refused) == 1 else "\n  ".join(["these flags cannot be used:", *refused])
+    engine = ["--transformer-impl", "transformer_engine"]
+    if "--msamp" in argv and engine in kept:
+        notices.append(
+            "--msamp runs this trainer's own FP8 layers at level O3, instead of Transformer Engine's"
         )
+        kept = [clause for clause in kept if clause != engine]
     kept = _without_position_table(kept)
     for names in _ALTERNATIVES:
         given = [clause[0] for clause in kept if clause[0] in names]
@@ -146,7 +160,7 @@ def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[str], l
             notices.append(f"{given[-1]} replaces the earlier {loser}")
             kept = [clause for clause in kept if clause[0] != loser]
     # `--flag=value` keeps a value such as -1,0 from being taken for a flag.
-    return [word for c in kept for word in (["=".join(c)] if len(c) == 2 and c[0] != "-h" else c)], notices
+    return [["=".join(c)] if len(c) == 2 and c[0] != "-h" else c for c in kept], notices, refused
 
 
 def _clauses(argv: Sequence[str]) -> list[list[str]]:
@@ -185,17 +199,24 @@ def _refusal(name: str, values: list[str], known: Collection[str]) -> str | None
     if name in defaults:
         if len(values) == 1 and _same(values[0], defaults[name]):
             return None
-        return (
-            _NO_EXPERTS
-            if name.startswith("--moe-")
-            else "this Megatron option is not supported; drop the flag"
-        )
+        return _NO_EXPERTS if name.startswith("--moe-") else _why_unsupported(name[2:].replace("-", "_"))
     close = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0.8)
     return (
         f"unknown flag; did you mean {close[0]}?"
         if close
         else "unknown or unsupported flag; --help lists the flags"
     )
+
+
+def _why_unsupported(field: str) -> str:
+    from fp8.mcore import config_fields
+
+    kind = config_fields.kind_of(field)
+    if kind in (config_fields.MODEL_OPTIONS, config_fields.OTHER_MODELS):
+        return _OTHER_MODEL
+    if kind == config_fields.HARMLESS:
+        return "this Megatron option is not supported; by itself it changes no result, so it can be dropped"
+    return "this Megatron option is not supported, and a run without it may train differently"
 
 
 def _same(first: str, second: str) -> bool:
@@ -210,7 +231,11 @@ def _megatron_core_defaults() -> dict[str, str]:
     from megatron.trainer.quiet import quiet_megatron
 
     with quiet_megatron():
+        from megatron.core.distributed import DistributedDataParallelConfig
         from megatron.core.optimizer import OptimizerConfig
         from megatron.core.transformer.transformer_config import TransformerConfig
-    fields = (*dataclasses.fields(TransformerConfig), *dataclasses.fields(OptimizerConfig))
-    return {"--" + field.name.replace("_", "-"): str(field.default) for field in fields}
+    configs = (DistributedDataParallelConfig, OptimizerConfig, TransformerConfig)
+    fields = (field for config in configs for field in dataclasses.fields(config))
+    return {
+        "--" + field.name.replace("_", "-"): str(field.default) for field in fields if field.name[0] != "_"
+    }

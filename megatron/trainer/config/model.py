@@ -14,17 +14,17 @@ class ModelConfig:
     """
 
     family: str = "gpt"  # or "bert"; the entry point sets it
-    num_layers: int = flag(0, "transformer layers", aliases=["--encoder-num-layers"], at_least=1)
-    hidden_size: int = flag(0, "width of the residual stream", at_least=1)
+    num_layers: int = flag(0, "transformer layers", aliases=["--encoder-num-layers"], at_least=1, below=4096)
+    hidden_size: int = flag(0, "width of the residual stream", at_least=1, below=2**24)
     ffn_hidden_size: int = flag(
-        0, "width of the MLP; 4 x hidden if left out, or 8/3 x with SwiGLU", at_least=1
+        0, "width of the MLP; 4 x hidden if left out, or 8/3 x with SwiGLU", at_least=1, below=2**26
     )
-    num_attention_heads: int = flag(0, "attention heads", at_least=1)
-    kv_channels: int = flag(0, "width of one head; hidden / heads if left out", at_least=1)
+    num_attention_heads: int = flag(0, "attention heads", at_least=1, below=2**16)
+    kv_channels: int = flag(0, "width of one head; hidden / heads if left out", at_least=1, below=2**24)
     group_query_attention: bool = flag(False, "share keys and values among groups of heads")
     num_query_groups: int = flag(0, "key/value groups, with --group-query-attention", at_least=1)
     seq_length: int = flag(0, "tokens in a sample", aliases=["--encoder-seq-length"], at_least=1)
-    max_position_embeddings: int = flag(0, "longest sequence the model can take", at_least=1)
+    max_position_embeddings: int = flag(0, "longest sequence the model can take", at_least=1, below=2**31)
     position_embedding_type: str = flag(
         "learned_absolute", "how positions are encoded", choices=["learned_absolute", "rope", "none"]
     )
@@ -43,9 +43,14 @@ class ModelConfig:
     hidden_dropout: float = flag(0.1, "dropout of the embeddings and residual branches", at_least=0, below=1)
     init_method_std: float = flag(0.02, "standard deviation of the initial weights", at_least=0)
     window_size: str | None = flag(None, "sliding-window attention, as LEFT,RIGHT tokens (for example 255,0)")
-    make_vocab_size_divisible_by: int = flag(128, "pad the vocabulary to a multiple of this x TP", at_least=1)
+    make_vocab_size_divisible_by: int = flag(
+        128, "pad the vocabulary to a multiple of this x TP", at_least=1, below=2**24
+    )
     bert_binary_head: bool = flag(
         True, "train BERT without the sentence-order head", off=["--bert-no-binary-head"]
+    )
+    apply_layernorm_1p: bool = flag(
+        False, "store each norm's gain minus 1", aliases=["--layernorm-zero-centered-gamma"]
     )
 
     def __post_init__(self) -> None:

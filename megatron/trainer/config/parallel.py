@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatron.trainer.config.flags import flag
 from megatron.trainer.config.model import ModelConfig, require_multiple
-from megatron.trainer.errors import UserError
+from megatron.trainer.errors import Problems, UserError
 
 TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
@@ -108,12 +108,21 @@ class ParallelConfig:
     def check(self, model: ModelConfig) -> None:
         """Refuses a layout that cannot hold `model`."""
         size = self.tensor_model_parallel_size
-        require_multiple("--num-attention-heads", model.num_attention_heads, TP_FLAG, size)
-        require_multiple("--num-query-groups", model.num_query_groups, TP_FLAG, size)
-        require_multiple("--ffn-hidden-size", model.ffn_hidden_size, TP_FLAG, size)
-        if self.sequence_parallel and model.seq_length % size:
-            require_multiple("with --sequence-parallel, --seq-length", model.seq_length, TP_FLAG, size)
-        self.virtual_stages(model.num_layers)
+        split = {
+            "--num-attention-heads": model.num_attention_heads,
+            "--ffn-hidden-size": model.ffn_hidden_size,
+        }
+        if model.num_query_groups != model.num_attention_heads:
+            split["--num-query-groups"] = model.num_query_groups
+        if self.sequence_parallel:
+            split["with --sequence-parallel, --seq-length"] = model.seq_length
+        problems = Problems()
+        for name, value in split.items():
+            with problems.collecting():
+                require_multiple(name, value, TP_FLAG, size)
+        with problems.collecting():
+            self.virtual_stages(model.num_layers)
+        problems.raise_all()
 
 
 def _divisors(number: int) -> str:

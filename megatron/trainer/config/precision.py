@@ -33,7 +33,7 @@ class PrecisionConfig:
         choices=["tensorwise", "delayed", "rowwise", "blockwise"],
     )
     fp8_margin: int = flag(0, "delayed scaling leaves 2^N of headroom", at_least=0, below=64)
-    fp8_amax_history_len: int = flag(1024, "steps that delayed scaling remembers", at_least=1)
+    fp8_amax_history_len: int = flag(1024, "steps that delayed scaling remembers", at_least=1, below=2**20)
     fp8_amax_compute_algo: str = flag(
         "max", "what delayed scaling takes from them", choices=["max", "most_recent"]
     )

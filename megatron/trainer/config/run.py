@@ -2,24 +2,27 @@
 
 import dataclasses
 import math
+import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from megatron.trainer.config import megatron_flags
 from megatron.trainer.config.checkpoint import CheckpointConfig
 from megatron.trainer.config.data import DataConfig, TokenizerConfig
-from megatron.trainer.config.flags import Parser, add_flags, build, flag_name
+from megatron.trainer.config.flags import Parser, add_flags, build
+from megatron.trainer.config.idle import idle_flags
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.parallel import PP_FLAG, ParallelConfig
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.schedule import ScheduleConfig
 from megatron.trainer.config.training import LoggingConfig, TrainingConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.errors import Problems, UserError
 
 # The most micro-batches whose gradients each type can sum. Beyond them, additions are rounded away.
 _MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
+_MOST_TOKENS = {"--micro-batch-size": 2**24, "--global-batch-size": 2**31}
 
 
 @dataclass
@@ -48,11 +51,20 @@ class RunConfig:
     @classmethod
     def from_values(cls, values: Mapping[str, Any], world_size: int) -> "RunConfig":
         """Builds and checks a run from the fields that the user gave."""
-        parts: dict[str, Any] = {name: build(kind, values) for name, kind in cls.parts().items()}
+        problems = Problems()
+        parts: dict[str, Any] = {}
+        for name, kind in cls.parts().items():
+            with problems.collecting():
+                parts[name] = build(kind, values)
+        problems.raise_all()
         config = cls(**parts, world_size=world_size, given=values)
-        config._resolve()
-        config._check()
-        config.notices += _idle_flags(config, values)
+        with problems.collecting():
+            config._resolve()
+        for check in config._checks(has_batch=not problems.found):
+            with problems.collecting():
+                check()
+        problems.raise_all()
+        config.notices += idle_flags(config)
         return config
 
     def flat(self) -> dict[str, Any]:
@@ -85,32 +97,48 @@ class RunConfig:
 
     def _resolve(self) -> None:
         training, parallel = self.training, self.parallel
+        training.tokens_per_sample = self.model.seq_length
+        if self.tokenizer.tokenizer_type is None and self.tokenizer.vocab_file:  # Megatron-LM's defaults
+            is_gpt = self.model.family == "gpt"
+            self.tokenizer.tokenizer_type = "GPT2BPETokenizer" if is_gpt else "BertWordPieceLowerCase"
         training.global_batch_size = (
             training.global_batch_size or training.micro_batch_size * self.data_parallel_size
         )
-        if self.needs_wide_gradients(count := self.micro_batches(training.global_batch_size)):
+        if self.needs_wide_gradients(self.micro_batches(self._largest_batch)):
             self.precision.main_grads_dtype = "fp32"
-            self.notices.append(
-                f"gradients accumulate in FP32, for 2 more bytes a parameter: a step has {count} micro-batches, "
-                f"and BF16 sums at most {_MOST_ACCUMULATIONS['bf16']} accurately"
-            )
         parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
             self.notices.append("--sequence-parallel has nothing to split at TP 1")
 
-    def _check(self) -> None:
+    @property
+    def _largest_batch(self) -> int:
+        training = self.training
+        return (
+            max(training.batch_sizes()) if training.step_batch_size_schedule else training.global_batch_size
+        )
+
+    def _checks(self, has_batch: bool) -> list[Callable[[], None]]:
+        checks = [lambda: self.parallel.check(self.model), self._check_pairs, self._check_graphs]
+        return checks + [self._check_batches, self._check_recomputation] * has_batch
+
+    def _check_pairs(self) -> None:
         model, training, parallel = self.model, self.training, self.parallel
-        parallel.check(model)
-        self._check_batches()
-        if training.cuda_graph_impl != "none":
-            self._check_graphs()
-        if self.schedule.lr is None and not training.skip_train and training.remaining(0, 0)[0]:
-            raise UserError("the run has no learning rate; give --lr, for example 1.5e-4")
-        if parallel.overlap_param_gather and not parallel.use_distributed_optimizer:
-            raise UserError(
-                "--overlap-param-gather has nothing to gather without --use-distributed-optimizer"
-            )
+        trains = not training.skip_train and (training.train_iters or training.train_samples)
+        faults = {
+            "the run has no learning rate; give --lr, for example 1.5e-4": trains
+            and self.schedule.lr is None,
+            "--overlap-param-gather has nothing to gather without --use-distributed-optimizer": (
+                parallel.overlap_param_gather
+                and not (parallel.use_distributed_optimizer or self.precision.fp8_param_gather)
+            ),
+            "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling": model.family == "bert"
+            and (model.rotary_base != 10000 or model.use_rope_scaling),
+        }
+        Problems([text for text, applies in faults.items() if applies]).raise_all()
+
+    def _check_recomputation(self) -> None:
+        model, training, parallel = self.model, self.training, self.parallel
         if training.recompute_granularity == "full" and training.recompute_method == "uniform":
             chunks = parallel.virtual_stages(model.num_layers) or 1
             for layers in parallel.stage_layers(model.num_layers):
@@ -119,12 +147,10 @@ class RunConfig:
                         f"--recompute-num-layers {training.recompute_num_layers} does not divide the "
                         f"{layers // chunks} layers that a stage runs at a time; 1 would work"
                     )
-        if model.family == "bert" and (model.rotary_base != 10000 or model.use_rope_scaling):
-            raise UserError(
-                "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling; drop them"
-            )
 
     def _check_graphs(self) -> None:
+        if self.training.cuda_graph_impl == "none":
+            return
         model, precision, parallel = self.model, self.precision, self.parallel
         needs = {
             "our own FP8 layers with fused casts": precision.fp8_gemms
@@ -135,6 +161,7 @@ class RunConfig:
             "--attention-dropout 0 and --hidden-dropout 0": not (
                 model.attention_dropout or model.hidden_dropout
             ),
+            "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
             "no recomputation": self.training.recompute_granularity is None,
             "a GPT without --reset-attention-mask": model.family == "gpt"
             and not self.data.reset_attention_mask,
@@ -146,21 +173,28 @@ class RunConfig:
 
     def _check_batches(self) -> None:
         training, stages = self.training, self.parallel.pipeline_model_parallel_size
+        for name, size in zip(_MOST_TOKENS, (training.micro_batch_size, self._largest_batch), strict=True):
+            if size * self.model.seq_length > _MOST_TOKENS[name]:
+                raise UserError(
+                    f"{name} {size} x --seq-length {self.model.seq_length} is over the limit of "
+                    f"{_MOST_TOKENS[name]:,} tokens; the batch size counts samples"
+                )
         unit = training.micro_batch_size * self.data_parallel_size
         what = (
             f"--micro-batch-size {training.micro_batch_size} x {self.data_parallel_size} data-parallel ranks"
         )
         if self.parallel.virtual_stages(self.model.num_layers):
             unit, what = unit * stages, f"{what} x {PP_FLAG} {stages}, as interleaving needs"
+        ramp = (
+            "--step-batch-size-schedule's" if training.step_batch_size_schedule else "--rampup-batch-size's"
+        )
         for size in reversed(training.batch_sizes()):
             if size % unit:
-                name = (
-                    "--global-batch-size" if size == training.global_batch_size else "--rampup-batch-size's"
-                )
+                name = "--global-batch-size" if size == training.global_batch_size else ramp
                 raise UserError(
                     f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
                 )
-        count = self.micro_batches(training.global_batch_size)
+        count = self.micro_batches(self._largest_batch)
         if count > (most := _MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
             wider = next(name for name, limit in _MOST_ACCUMULATIONS.items() if count <= limit)
             self.notices.append(
@@ -184,73 +218,42 @@ def parse_flags(
     argv: Sequence[str], family: str, parser: Parser | None = None
 ) -> tuple[dict[str, Any], list[str]]:
     """The fields that `argv` gives, and notices about flags that needed translating."""
-    parser = parser or make_parser(f"pretrain_{family}.py")
-    words, notices = megatron_flags.translate(argv, set(parser._option_string_actions))
-    return {**vars(parser.parse_args(words)), "family": family}, notices
+    values, notices, problems = _read_flags(argv, family, parser)
+    problems.raise_all()
+    return values, notices
 
 
 def parse_run(argv: Sequence[str], family: str, world_size: int) -> RunConfig:
-    values, notices = parse_flags(argv, family)
-    if values.get("use_checkpoint_args"):
-        from megatron.trainer.checkpoint.saved_flags import checkpoint_flags
+    """Refuses all that is wrong in one message."""
+    values, notices, problems = _read_flags(argv, family)
+    config, overruled = None, None
+    with problems.collecting():
+        if values.get("use_checkpoint_args"):
+            from megatron.trainer.checkpoint.saved_flags import with_checkpoint_flags
 
-        saved = checkpoint_flags(build(CheckpointConfig, values))
-        # A shorter sequence and another dropout fit the same weights, so there the command line wins.
-        free: dict[str, Any] = {
-            name: values[name]
-            for name in ("seq_length", "attention_dropout", "hidden_dropout")
-            if name in values
-        }
-        replaced = [
-            flag_name(k) for k, v in saved.items() if k in values and k not in free and values[k] != v
-        ]
-        if replaced:
-            notices.append(f"--use-checkpoint-args takes {', '.join(replaced)} from the checkpoint instead")
-        values = {**values, **saved, **free, "family": family}
-    config = RunConfig.from_values(values, world_size)
-    config.notices[:0] = notices
+            values, overruled = with_checkpoint_flags(values)
+        config = RunConfig.from_values(values, world_size)
+    problems.raise_all(hint=overruled)
+    assert config is not None
+    config.notices[:0] = [*notices, *filter(None, [overruled])]
     return config
 
 
-def _idle_flags(config: RunConfig, given: Mapping[str, Any]) -> list[str]:
-    """Notices for flags that were given but need another one to have any effect."""
-    precision, model, bert = config.precision, config.model, config.model.family == "bert"
-    needs = [
-        (
-            precision.fp8_gemms or precision.fp8_param_gather,
-            "--fp8-format",
-            "fp8_recipe first_last_layers_bf16",
-        ),
-        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_margin fp8_amax_history_len"),
-        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_amax_compute_algo"),
-        (precision.fp8_gemms and not precision.uses_te, "our own FP8 GEMMs", "recompute_linear_inputs"),
-        (precision.fp8_gemms, "--fp8-format", "fp8_output_layer"),
-        (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
-        (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
-        (
-            model.position_embedding_type == "rope",
-            "--position-embedding-type rope",
-            "rotary_base rotary_percent",
-        ),
-        (config.training.recompute_granularity == "full", "--recompute-granularity full", "recompute_method"),
-        (
-            config.training.recompute_granularity == "full",
-            "--recompute-granularity full",
-            "recompute_num_layers",
-        ),
-        (config.checkpoint.save is not None, "--save", "save_interval async_save"),
-        (
-            config.logging.wandb_project is not None,
-            "--wandb-project",
-            "wandb_exp_name wandb_entity wandb_save_dir",
-        ),
-        (bert, "pretrain_bert.py", "mask_prob short_seq_prob"),
-    ]
-    # With --use-checkpoint-args every model field counts as given, so a default value is not worth a notice.
-    defaults = {f.name: f.default for kind in config.parts().values() for f in dataclasses.fields(kind)}
-    return [
-        f"{flag_name(name)} has no effect without {other}"
-        for met, other, names in needs
-        for name in names.split()
-        if not met and given.get(name, defaults[name]) != defaults[name]
-    ]
+def _read_flags(
+    argv: Sequence[str], family: str, parser: Parser | None = None
+) -> tuple[dict[str, Any], list[str], Problems]:
+    parser = parser or make_parser(f"pretrain_{family}.py")
+    clauses, notices, refused = megatron_flags.translate(argv, set(parser._option_string_actions))
+    problems = Problems(refused)
+    values: dict[str, Any] = {}
+    for words in clauses:
+        try:
+            values |= vars(parser.parse_args(words))
+        except UserError as error:
+            text = str(error)
+            problems.found.append(text if text.startswith("argument") else f"{' '.join(words)}: {text}")
+    # What follows from a flag that could not be read is not worth a line.
+    problems.known_bad = set(
+        re.findall(r"--[\w-]+", " ".join(line.partition(": ")[0] for line in problems.found))
+    )
+    return {**values, "family": family}, notices, problems

@@ -1,15 +1,19 @@
 """The learning rate."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron.trainer.config.flags import flag
+from megatron.trainer.config.training import TrainingConfig
 from megatron.trainer.errors import UserError
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Megatron's schedule, as a function of the samples consumed before a step."""
+    """Megatron's schedule, as a function of the samples consumed before a step.
+
+    With `samples_per_step` it follows the steps instead, each of which counts as that many samples.
+    """
 
     lr: float
     min_lr: float
@@ -17,6 +21,17 @@ class Curve:
     style: str
     warmup_samples: float
     decay_samples: int
+    samples_per_step: int = 0
+    decoupled_lr: float | None = None
+    decoupled_min_lr: float | None = None
+
+    def rates(self, steps: int, samples: int) -> tuple[float, float | None]:
+        """After so many: the rate, and that of the embeddings and the head if they have their own."""
+        position = steps * self.samples_per_step if self.samples_per_step else samples
+        if self.decoupled_lr is None:
+            return self.at(position), None
+        least = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+        return self.at(position), replace(self, lr=self.decoupled_lr, min_lr=least).at(position)
 
     def at(self, samples: int) -> float:
         if self.warmup_samples and samples <= self.warmup_samples:
@@ -55,8 +70,19 @@ class ScheduleConfig:
     use_checkpoint_opt_param_scheduler: bool = flag(
         False, "on a resume, follow the saved schedule", aliases=["--use-checkpoint-opt_param-scheduler"]
     )
+    decoupled_lr: float | None = flag(
+        None, "another peak rate for the word embeddings and the head", at_least=0
+    )
+    decoupled_min_lr: float | None = flag(
+        None, "their rate after the decay; --min-lr if left out", at_least=0
+    )
 
     def __post_init__(self) -> None:
+        least = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+        if self.decoupled_lr is not None and least > self.decoupled_lr:
+            raise UserError(
+                f"--decoupled-min-lr {least} is above --decoupled-lr {self.decoupled_lr}; lower it"
+            )
         if self.lr is not None and self.min_lr > self.lr:
             raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}; lower it")
         if self.override_opt_param_scheduler and self.use_checkpoint_opt_param_scheduler:
@@ -65,10 +91,26 @@ class ScheduleConfig:
             )
 
     def curve(self, global_batch_size: int, run_samples: int) -> Curve:
+        """As in Megatron-LM, which takes every step for `global_batch_size` samples."""
         decay = self.lr_decay_samples or (self.lr_decay_iters or 0) * global_batch_size or max(run_samples, 1)
         warmup = (
             self.lr_warmup_samples
             or self.lr_warmup_iters * global_batch_size
             or self.lr_warmup_fraction * decay
         )
-        return Curve(self.lr or 0.0, self.min_lr, self.lr_warmup_init, self.lr_decay_style, warmup, decay)
+        shape = (self.lr or 0.0, self.min_lr, self.lr_warmup_init, self.lr_decay_style, warmup, decay)
+        return Curve(*shape, decoupled_lr=self.decoupled_lr, decoupled_min_lr=self.decoupled_min_lr)
+
+    def curve_of(self, training: TrainingConfig) -> Curve:
+        """What is given in steps ends at that step, whatever the batch sizes on the way."""
+        size = training.global_batch_size
+        if not (training.train_samples or self.lr_decay_samples or self.lr_warmup_samples):
+            return replace(self.curve(size, (training.train_iters or 0) * size), samples_per_step=size)
+        in_samples = replace(
+            self,
+            lr_decay_samples=self.lr_decay_samples or training.samples_in(self.lr_decay_iters or 0),
+            lr_warmup_samples=self.lr_warmup_samples or training.samples_in(self.lr_warmup_iters),
+        )
+        return in_samples.curve(
+            size, training.train_samples or training.samples_in(training.train_iters or 0)
+        )

@@ -1,12 +1,15 @@
 """Batches, the length of a run, the optimizer's settings and what is reported."""
 
-import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from megatron.trainer.config.flags import flag
 from megatron.trainer.errors import UserError
+
+_MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_STAIR = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)([KMBT]?):(\d{1,9}(?:\.\d*)?)([KM]?)")
 
 
 @dataclass
@@ -67,6 +70,13 @@ class TrainingConfig:
         choices=["none", "local"],
     )
     build_data_cache_only: bool = flag(False, "build this run's sample indices in one process, and exit")
+    step_batch_size_schedule: tuple[str, ...] = flag(
+        (), "TOKENS:BATCH pairs, such as 0:768 250B:1536: the global batch size from that many tokens on"
+    )
+    calculate_per_token_loss: bool = flag(
+        False, "weigh every unmasked token of a step equally, instead of every micro-batch"
+    )
+    tokens_per_sample = 1  # the run sets it
 
     def __post_init__(self) -> None:
         if self.train_iters is None and self.train_samples is None:
@@ -77,9 +87,19 @@ class TrainingConfig:
             self.eval_iters = 100 if self.eval_interval or self.skip_train else 0
         if self.rampup_batch_size and (len(self.rampup_batch_size) != 3 or 0 in self.rampup_batch_size[:2]):
             raise UserError("--rampup-batch-size takes START INCREMENT SAMPLES, the first two above 0")
+        if self.step_batch_size_schedule:
+            last = self._scheduled()[-1][1]
+            if self.global_batch_size not in (0, last):
+                raise UserError(
+                    f"--step-batch-size-schedule ends at {last}, but --global-batch-size is "
+                    f"{self.global_batch_size}; make them agree"
+                )
+            self.global_batch_size = last
 
-    def batch_sizes(self) -> range:
-        """Every global batch size of the run."""
+    def batch_sizes(self) -> Sequence[int]:
+        """Every global batch size of the run, in order."""
+        if self.step_batch_size_schedule:
+            return [size for _, size in self._scheduled()]
         start, increment, _ = self.rampup_batch_size or (self.global_batch_size, 1, 0)
         if start > self.global_batch_size or (self.global_batch_size - start) % increment:
             raise UserError(
@@ -89,35 +109,55 @@ class TrainingConfig:
         return range(start, self.global_batch_size + 1, increment)
 
     def batch_size(self, consumed_samples: int) -> int:
-        sizes = self.batch_sizes()
-        if len(sizes) == 1 or consumed_samples >= self.rampup_batch_size[2]:
-            return self.global_batch_size
-        return sizes[consumed_samples * (len(sizes) - 1) // self.rampup_batch_size[2]]
+        return next(size for size, count in self._phases(consumed_samples) if count)
 
     def remaining(self, iteration: int, consumed_samples: int) -> tuple[int, int]:
         """The steps and samples that are left. A run by samples leaves out a last, partial batch."""
-        steps = samples = 0
         steps_left = math.inf if self.train_iters is None else self.train_iters - iteration
         samples_left = math.inf if self.train_samples is None else self.train_samples - consumed_samples
-        for size, count in self._phases(consumed_samples):
-            by_samples = math.inf if samples_left == math.inf else (samples_left - samples) // size
-            taken = int(max(0, min(count, steps_left - steps, by_samples)))
+        return self._as_far_as(steps_left, samples_left, consumed_samples)
+
+    def samples_in(self, steps: int) -> int:
+        """What a run's first steps consume."""
+        return self._as_far_as(steps, math.inf, 0)[1]
+
+    def _as_far_as(self, most_steps: float, most_samples: float, consumed: int) -> tuple[int, int]:
+        steps = samples = 0
+        for size, count in self._phases(consumed):
+            by_samples = math.inf if most_samples == math.inf else (most_samples - samples) // size
+            taken = int(max(0, min(count, most_steps - steps, by_samples)))
             steps, samples = steps + taken, samples + taken * size
             if taken < count:
                 break
         return steps, samples
 
     def _phases(self, consumed: int) -> Iterator[tuple[int, float]]:
-        """Each batch size from here on, with its number of steps."""
-        sizes = self.batch_sizes()
-        for index in itertools.count(sizes.index(self.batch_size(consumed))):
-            if index == len(sizes) - 1:
-                yield self.global_batch_size, math.inf
-                return
-            end = -(-(index + 1) * self.rampup_batch_size[2] // (len(sizes) - 1))
-            count = max(0, -(-(end - consumed) // sizes[index]))
-            yield sizes[index], count
-            consumed += count * sizes[index]
+        """Each batch size, with the number of its steps that are still to come."""
+        *sizes, last = self.batch_sizes()
+        if self.step_batch_size_schedule:
+            ends = [tokens // self.tokens_per_sample for tokens, _ in self._scheduled()[1:]]
+        else:
+            ends = [-(-(index + 1) * self.rampup_batch_size[2] // len(sizes)) for index in range(len(sizes))]
+        for size, end in zip(sizes, ends, strict=True):
+            yield size, (count := max(0, -(-(end - consumed) // size)))
+            consumed += count * size
+        yield last, math.inf
+
+    def _scheduled(self) -> list[tuple[int, int]]:
+        """The tokens after which each batch size begins."""
+        text = " ".join(self.step_batch_size_schedule)
+        matches = [_STAIR.fullmatch(word) for word in re.findall(r"[^\s,'\"]+", text.upper())]
+        stairs = sorted(
+            (int(float(m[1]) * _MULTIPLES[m[2]]), int(float(m[3]) * _MULTIPLES[m[4]])) for m in matches if m
+        )
+        if not (
+            stairs and len(dict(stairs)) == len(matches) and stairs[0][0] == 0 and all(dict(stairs).values())
+        ):
+            raise UserError(
+                f"--step-batch-size-schedule {text} is not TOKENS:BATCH pairs that start at 0 tokens; "
+                "0:768 250B:1536 would work"
+            )
+        return stairs
 
 
 @dataclass
@@ -140,3 +180,14 @@ class LoggingConfig:
     wandb_exp_name: str | None = flag(None, "the run's name there")
     wandb_entity: str | None = flag(None, "the team that owns the project")
     wandb_save_dir: str | None = flag(None, "folder for Weights & Biases' local files")
+    profile: bool = flag(False, "mark some steps for `nsys profile --capture-range=cudaProfilerApi`")
+    profile_step_start: int = flag(10, "begin after this step", at_least=0)
+    profile_step_end: int = flag(12, "end after this step", at_least=0)
+    profile_ranks: tuple[int, ...] = flag((), "the ranks to profile; all if left out", at_least=0)
+    use_pytorch_profiler: bool = flag(
+        False, "write Chrome traces instead, to torch_profile beside --tensorboard-dir"
+    )
+
+    def __post_init__(self) -> None:
+        if self.profile and self.profile_step_end <= self.profile_step_start:
+            raise UserError(f"--profile-step-end {self.profile_step_end} must be above --profile-step-start")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import socket
 import uuid
@@ -13,15 +14,29 @@ from typing import BinaryIO
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which becomes `path` when the block ends and is removed if the block fails."""
+    _clear_remains(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # some cluster filesystems are mounted without locks
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _clear_remains(path: Path) -> None:
+    """Of writers that were killed. A living one holds a lock on its file."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            partial.unlink()
 
 
 @contextlib.contextmanager
@@ -33,7 +48,7 @@ def host_lock(directory: Path, name: str) -> Iterator[None]:
     """
     path = directory / f".{name}.{socket.gethostname()}.lock"
     with path.open("ab") as file:
-        with contextlib.suppress(OSError):  # some cluster filesystems are mounted without locks
+        with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield

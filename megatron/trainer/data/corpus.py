@@ -15,6 +15,7 @@ from megatron.trainer.config.flags import flag
 from megatron.trainer.data import streams
 from megatron.trainer.data.records import BYTE_ORDER_MARK, Broken, TextRecords
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -91,7 +92,7 @@ class Corpus:
             raise UserError(f"{where}: {cause} (--skip-bad-records leaves such records out)")
         self.skipped["unreadable"] += 1
         if self.skipped["unreadable"] <= BROKEN_RECORDS_SHOWN:
-            print(f"skipped {where}: {cause}", file=sys.stderr)
+            say(f"skipped {where}: {cause}", sys.stderr)
 
     def _values(self, path: str) -> Iterator[tuple[str, Any]]:
         records = None
@@ -137,7 +138,9 @@ class Corpus:
             raise UserError(f"{path} is Parquet; to read it, pip install 'megatron-fp8[parquet]'") from None
         row = 0
         try:
-            table = pyarrow.parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False)
+            table = pyarrow.parquet.ParquetFile(
+                self._file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
             columns = table.schema_arrow.names
             if missing := [key for key in self.config.json_keys if key not in columns]:
                 raise UserError(f"{path} has no column {missing[0]!r}; {_choose_from(columns)}")

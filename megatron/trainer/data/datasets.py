@@ -105,6 +105,9 @@ class _Builder:
         self.vocabulary = Vocabulary(tokenizer)
         self.files: dict[str, Tokens] = {}
         self.notices: list[str] = []
+        splits_at_eod = data.reset_attention_mask or data.reset_position_ids or data.eod_mask_loss
+        if splits_at_eod and (warning := tokenizer.eod_warning()):
+            self.notices.append(f"warning: {warning}")
         self.cache_failures: list[str] = []
 
     def build(self, samples: tuple[int, int, int]) -> Datasets:
@@ -133,6 +136,8 @@ class _Builder:
                 self.files[prefix] = MockTokens(self.tokenizer, sentences=bert)
                 continue
             self.files[prefix] = file = TokenFile(prefix, self.tokenizer.vocab_size, blend.flag)
+            if warning := file.zeros_warning():
+                self.notices.append(warning)
             if file.unused_bytes:
                 self.notices.append(
                     f"{file.name}.bin has {file.unused_bytes:,} bytes more than its .idx lists; "

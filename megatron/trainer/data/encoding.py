@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron.trainer.data.corpus import Record
+from megatron.trainer.data.long_texts import encode_any_length
 from megatron.trainer.data.sentences import split_sentences
 from megatron.trainer.data.token_writer import Encoded, storage_dtype
 from megatron.trainer.data.tokenizers import Tokenizer
@@ -55,7 +56,7 @@ class Encoder:
                 for parts in texts
             ]
         try:
-            ids = iter(self.tokenizer.encode_batch(list(itertools.chain.from_iterable(texts))))
+            ids = iter(encode_any_length(self.tokenizer, list(itertools.chain.from_iterable(texts))))
         except UserError as error:
             if len(records) == 1:
                 raise UserError(f"{records[0][0]}: {error}") from None
@@ -87,14 +88,19 @@ def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generat
         return
     # Spawned, because a fork would copy the locks of pyarrow's and the tokenizer's threads.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
-    pending: collections.deque[Future[Batch]] = collections.deque()
+    pending: collections.deque[tuple[Future[Batch], int]] = collections.deque()
     try:
         for batch in itertools.chain(first, batches):
-            pending.append(pool.submit(_encode_in_worker, batch))
-            if len(pending) > 4 * workers:  # this bound is what keeps memory flat
-                yield pending.popleft().result()
+            pending.append(
+                (pool.submit(_encode_in_worker, batch), max(BATCH_CHARACTERS, sum(map(_size, batch))))
+            )
+            # This bound keeps memory flat: four usual batches for each worker, or one that is very large.
+            while (
+                len(pending) > workers and sum(size for _, size in pending) > 4 * workers * BATCH_CHARACTERS
+            ):
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     except BrokenProcessPool:
         raise UserError(
             "a worker was killed, perhaps for memory; lower --workers or --max-record-mb"
@@ -108,13 +114,16 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        for parts in record[1]:
-            size += sum(map(len, parts))
+        size += _size(record)
         if size >= BATCH_CHARACTERS or len(batch) == BATCH_RECORDS:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _size(record: Record) -> int:
+    return sum(map(len, itertools.chain(*record[1])))
 
 
 _worker_encoder: Encoder

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import tokenize
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -46,6 +48,7 @@ class IndexCache:
                     for name, array in zip(files, arrays, strict=True):
                         with replacing(folder / name) as file:
                             np.save(file, array)
+                            file.write(_checksum(array))
                 return _load(folder, files) or arrays
         if self.folders:
             self._notices.append(
@@ -55,8 +58,22 @@ class IndexCache:
         return arrays or compute()
 
 
+def _checksum(array: np.ndarray) -> bytes:
+    """It follows the array in its file, where NumPy does not look."""
+    crc = zlib.crc32(np.ascontiguousarray(array).data, zlib.crc32(f"{array.shape}{array.dtype}".encode()))
+    return b"%08x" % crc
+
+
 def _load(folder: Path, files: Sequence[str]) -> Arrays | None:
+    """None if a file is missing or damaged, as by a copy that was interrupted."""
+    arrays = []
     try:
-        return [np.load(folder / name, mmap_mode="r") for name in files]
-    except (OSError, ValueError, EOFError):  # missing, or cut short by a copy
+        for name in files:
+            arrays.append(np.load(folder / name, mmap_mode="r"))
+            with open(folder / name, "rb") as file:
+                file.seek(-8, os.SEEK_END)
+                if file.read() != _checksum(arrays[-1]):
+                    return None
+    except (OSError, ValueError, EOFError, SyntaxError, tokenize.TokenError):
         return None
+    return arrays

@@ -1,9 +1,11 @@
 """`megatron-fp8 preprocess`: tokenizes a corpus into the .bin and .idx files that training reads."""
 
+import argparse
 import contextlib
 import dataclasses
 import datetime
 import os
+import shlex
 import signal
 import sys
 import time
@@ -18,6 +20,7 @@ from megatron.trainer.data.encoding import Encoder, encode
 from megatron.trainer.data.token_writer import TokenWriter, storage_dtype, writing
 from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say
 
 BERT_LONGEST_SENTENCE = 512
 PROGRESS_SECONDS = 5
@@ -34,7 +37,7 @@ class PreprocessConfig:
     split_sentences: bool = flag(False, "store each sentence on its own, as BERT needs")
     keep_newlines: bool = flag(False, "keep the newlines between sentences")
     workers: int | None = flag(
-        None, "processes that tokenize; one for each core, up to 32, if left out", at_least=1
+        None, "processes that tokenize; one for each core, up to 32, if left out", at_least=1, below=4096
     )
     log_interval: int | None = flag(
         None, f"documents between progress lines; every {PROGRESS_SECONDS} seconds if left out", at_least=1
@@ -60,17 +63,27 @@ class _InertFlags:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(prog="megatron-fp8 preprocess", description="Tokenize a corpus into .bin and .idx files.")
+    parser = Parser(
+        prog="megatron-fp8 preprocess",
+        description="Tokenize a corpus into .bin and .idx files.",
+        allow_abbrev=True,
+    )
     for config_type in (CorpusConfig, TokenizerConfig, PreprocessConfig, _InertFlags):
         add_flags(parser, config_type)
+    # Megatron's tool takes abbreviations, and its oldest scripts' --vocab had only one meaning.
+    parser.add_argument("--vocab", dest="vocab_file", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     values = vars(parser.parse_args(argv))
+    if "merge_file" in values:
+        values.setdefault("tokenizer_type", "GPT2BPETokenizer")
     corpus = Corpus(build(CorpusConfig, values))
     config = build(PreprocessConfig, values)
     tokenizer = build_tokenizer(build(TokenizerConfig, values))
     for field in dataclasses.fields(_InertFlags):
         if field.name in values:
             _notice(f"{flag_name(field.name)} has no effect: {field.metadata['flag'].help}")
-    if values["tokenizer_type"].startswith("Bert") and not config.split_sentences:
+    if config.append_eod and (warning := tokenizer.eod_warning()):
+        _notice(warning)
+    if str(tokenizer.config.tokenizer_type).startswith("Bert") and not config.split_sentences:
         _notice("BERT's sentence-order head needs data made with --split-sentences")
     with _exit_cleanly_on_sigterm():
         print(preprocess(corpus, tokenizer, config))
@@ -119,7 +132,9 @@ def _summary(corpus: Corpus, writers: list[TokenWriter], config: PreprocessConfi
     for writer in writers:
         sentences = [_count(writer.sequences, "sentence")] * config.split_sentences
         counts = ", ".join([_count(writer.documents, "document"), *sentences, _count(writer.tokens, "token")])
-        lines.append(f"wrote {counts} as {writer.dtype.name}; train with --data-path {writer.prefix}")
+        lines.append(
+            f"wrote {counts} as {writer.dtype.name}; train with --data-path {shlex.quote(writer.prefix)}"
+        )
     return "\n".join(lines)
 
 
@@ -133,7 +148,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _notice(text: str) -> None:
-    print(f"notice: {text}", file=sys.stderr)
+    say(f"notice: {text}", sys.stderr)
 
 
 class _Progress:
@@ -156,7 +171,7 @@ class _Progress:
         line = f"{documents:,} documents, {tokens:,} tokens, {tokens / seconds:,.0f} tokens/s"
         if share := self._corpus.share_read():
             line += f", {share:.0%} read, {datetime.timedelta(seconds=round(seconds / share - seconds))} left"
-        print(line, file=sys.stderr, flush=True)
+        say(line, sys.stderr)
 
 
 @contextlib.contextmanager

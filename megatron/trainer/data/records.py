@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -32,31 +32,37 @@ class TextRecords:
         self.line = 0
 
     def json_lines(self) -> Iterator[tuple[int, Any]]:
-        for line in self._lines("a JSON Lines file has one record on each line"):
-            if not line.strip():
-                continue
+        for line in self._lines(self._is_too_much_json, "a JSON Lines file has one record on each line"):
             try:
-                yield self.line, _undecodable(line) or _DECODER.decode(line.rstrip())
+                if isinstance(line, Broken):
+                    yield self.line, line
+                elif line.strip():
+                    yield self.line, _DECODER.decode(line.rstrip())
             except (ValueError, RecursionError) as error:
                 yield self.line, Broken(f"{_invalid_json(error)}; each line must be one whole JSON object")
 
     def plain_text(self, unit: str) -> Iterator[tuple[int, Any]]:
-        """`unit` is "line", "paragraph" (up to a blank line) or "file"."""
+        """`unit` is "line", "paragraph" (up to a blank line) or "file". A broken line takes its whole unit along."""
         lines: list[str] = []
-        first = size = 0
-        for line in self._lines("break it into lines"):
-            blank = not line.strip()
-            if broken := _undecodable(line):
-                yield self.line, broken
+        first, size, is_broken = 0, 0, False
+        for line in self._lines(lambda text: len(text) > self._limit + 1, "break it into lines"):
+            blank = isinstance(line, str) and not line.strip()
+            if is_broken:
+                pass
+            elif isinstance(line, Broken):
+                lines, is_broken = [], True
+                yield self.line, line
             elif not blank or (lines and unit == "file"):
                 first = first if lines else self.line
                 lines.append(line)
                 size += len(line)
-                if size > self._limit:
-                    raise self._too_long(first, "choose a smaller --text-unit")
-            if lines and (unit == "line" or (blank and unit == "paragraph")):
-                yield first, "".join(lines).rstrip("\n")
-                lines, size = [], 0
+                if size > self._limit + 1:
+                    lines, is_broken = [], True
+                    yield first, self._too_long("choose a smaller --text-unit")
+            if unit == "line" or (blank and unit == "paragraph"):
+                if lines:
+                    yield first, "".join(lines).rstrip("\n")
+                lines, size, is_broken = [], 0, False
         if lines:
             yield first, "".join(lines).rstrip("\n")
 
@@ -78,12 +84,26 @@ class TextRecords:
                 raise self._error(self.line, "the JSON array is never closed; the file may be cut short")
             self._at += 1
 
-    def _lines(self, advice: str) -> Iterator[str]:
-        while line := self._text.readline(self._limit + 1):
+    def _lines(self, is_too_long: Callable[[str], bool], advice: str) -> Iterator[str | Broken]:
+        while line := self._text.readline(self._limit):
             self.line += 1
-            if len(line) > self._limit:
-                raise self._too_long(self.line, advice)
-            yield line.lstrip(BYTE_ORDER_MARK)  # files joined with cat have one at each join
+            while (
+                not line.endswith("\n")
+                and not is_too_long(line)
+                and (more := self._text.readline(self._limit))
+            ):
+                line += more
+            if len(line) > self._limit and is_too_long(line):
+                yield self._too_long(advice)
+                while line and not line.endswith("\n"):
+                    line = self._text.readline(1 << 20)
+            else:
+                yield _undecodable(line) or line.lstrip(BYTE_ORDER_MARK)  # files joined with cat have several
+
+    def _is_too_much_json(self, text: str) -> bool:
+        """The limit is on the decoded text. An escaped character takes up to 12, and other keys may double that."""
+        decoded = max(len(text) - 4.5 * text.count("\\u") - text.count("\\"), len(text) / 12)
+        return decoded > 2 * self._limit
 
     def _peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -102,14 +122,12 @@ class TextRecords:
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 line = first + self._buffer.count("\n", self._at, error.pos)
-                if cut_off and len(self._buffer) - self._at > self._limit:
-                    raise self._too_long(first, advice) from None
+                if cut_off and self._is_too_much_json(self._buffer[self._at :]):
+                    raise self._error(first, self._too_long(advice).cause) from None
                 if not (cut_off and self._read_more()):
                     raise self._error(line, f"invalid JSON ({error.msg.removesuffix(' at')})") from None
             except (ValueError, RecursionError) as error:
                 raise self._error(first, _invalid_json(error)) from None
-        if end - self._at > self._limit:
-            raise self._too_long(first, advice)
         broken = _undecodable(self._buffer[self._at : end])
         self._advance(end)
         return first, broken or value
@@ -121,14 +139,12 @@ class TextRecords:
     def _read_more(self) -> bool:
         # Doubling keeps the repeated attempts at one long record linear in its size.
         rest = self._buffer[self._at :]
-        more = self._text.read(max(1 << 16, min(len(rest), self._limit - len(rest))))
+        more = self._text.read(max(1 << 16, min(len(rest), self._limit)))
         self._buffer, self._at = rest + more, 0
         return bool(more)
 
-    def _too_long(self, line: int, advice: str) -> UserError:
-        return self._error(
-            line, f"the record is over {self._limit >> 20} MB; {advice}, or raise --max-record-mb"
-        )
+    def _too_long(self, advice: str) -> Broken:
+        return Broken(f"the record is over {self._limit >> 20} MB; {advice}, or raise --max-record-mb")
 
     def _error(self, line: int, cause: str) -> UserError:
         return UserError(f"{self._path}, line {line}: {cause}")

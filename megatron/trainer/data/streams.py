@@ -2,18 +2,21 @@
 
 import bz2
 import codecs
+import functools
 import glob
 import gzip
 import io
 import lzma
 import os
+import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, TextIO
 
 import zstandard
 
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
@@ -25,7 +28,7 @@ codecs.register_error("megatron-fp8-mark", lambda error: (UNDECODABLE, error.end
 
 
 def find_files(patterns: Sequence[str]) -> list[str]:
-    """The files in the order given, with the matches of each glob sorted."""
+    """The files in the order given, with the matches of each glob sorted. None is listed twice."""
     files = []
     for pattern in patterns:
         if os.path.isdir(pattern):
@@ -39,7 +42,14 @@ def find_files(patterns: Sequence[str]) -> list[str]:
                 f"--input {pattern} matches no file; give a file, or a glob such as 'data/*.jsonl'"
             )
         files += matches
-    return files
+    if missing := [file for file in files if not os.path.exists(file)]:
+        raise UserError(f"--input {missing[0]} is a link to a file that does not exist; mend or remove it")
+    first_names: dict[str, str] = {}
+    for file in files:
+        first_names.setdefault(os.path.realpath(file), file)
+    if repeats := len(files) - len(first_names):
+        say(f"notice: {repeats} of --input's files were named again, and are read only once", sys.stderr)
+    return list(first_names.values())
 
 
 def decompress(file: io.BufferedReader) -> Any:
@@ -49,10 +59,11 @@ def decompress(file: io.BufferedReader) -> Any:
         return gzip.GzipFile(fileobj=file)
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":  # pzstd's leading frame
         return io.BufferedReader(_Chunks(_zstd_chunks(file)))
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return bz2.BZ2File(file)
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):  # a block, or an empty stream
+        return io.BufferedReader(_Chunks(_all_streams(file, bz2.BZ2Decompressor, padding=b"")))
     if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(file)
+        xz = functools.partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
+        return io.BufferedReader(_Chunks(_all_streams(file, xz, padding=b"\0")))
     return file
 
 
@@ -90,6 +101,20 @@ def detect_encoding(head: bytes, otherwise: str) -> str:
 def as_text(stream: io.BufferedReader, encoding: str) -> TextIO:
     """Text with every kind of line end read as a newline, and bad bytes as `UNDECODABLE`."""
     return io.TextIOWrapper(stream, encoding, errors="megatron-fp8-mark")
+
+
+def _all_streams(file: BinaryIO, new_decompressor: Callable[[], Any], padding: bytes) -> Iterator[bytes]:
+    # BZ2File and LZMAFile take a later stream that is damaged for trailing garbage, and drop all the rest.
+    stream = None
+    while data := file.read(1 << 16):
+        while data := data if stream else data.lstrip(padding):
+            stream = stream or new_decompressor()
+            yield stream.decompress(data, 1 << 20)
+            while not (stream.eof or stream.needs_input):
+                yield stream.decompress(b"", 1 << 20)
+            data, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
+    if stream is not None:
+        raise EOFError("the file ends inside a stream")
 
 
 def _zstd_chunks(file: BinaryIO) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 Megatron Core's own reader knows only the newest index layout, and checks neither file's length nor the ids.
 """
 
+import contextlib
 import difflib
 import hashlib
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say_once
 
 MMAP_MAGIC = b"MMIDIDX\0\0"
 # After the magic: version, dtype code, sequences, document boundaries.
@@ -25,6 +27,8 @@ LAZY_MAGIC = b"TNTIDX\0\0"
 LAZY_HEADER = struct.Struct("<6Q")
 # 6 and 7 are floats, whose widths changed between versions and which never hold ids.
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_ZEROED_SECTOR = bytes(512)
+_SCANNED_WHOLE, _PROBES, _ENTRIES_AT_ONCE = 8 << 20, 32, 1 << 20
 
 
 class Tokens(ABC):
@@ -79,7 +83,20 @@ class TokenFile(Tokens):
         needed = self._position(len(self) - 1, int(self.sequence_lengths[-1]))
         if size < needed:
             raise self._broken("bin", f"is truncated: it has {size:,} bytes, and its .idx needs {needed:,}")
-        self.unused_bytes = size - needed
+        self.unused_bytes, self._size, self._has_warned = size - needed, needed, False
+
+    def zeros_warning(self) -> str | None:
+        """Looks for what an interrupted copy leaves: in all of a small file, and else in its holes and some samples."""
+        places, length = [0], self._size
+        if self._size > _SCANNED_WHOLE:
+            length = 4096
+            places = [(self._size - length) * step // _PROBES for step in range(_PROBES + 1)]
+            with contextlib.suppress(OSError):  # not every file system knows its holes
+                places.append(min(os.lseek(self._descriptor, 0, os.SEEK_HOLE), self._size - length))
+        for place in places:
+            if (found := self._read(place, length).find(_ZEROED_SECTOR)) >= 0:
+                return self._zeros_at(place + found)
+        return None
 
     def get(self, index: int, offset: int = 0, length: int | None = None) -> np.ndarray:
         if length is None:
@@ -91,18 +108,35 @@ class TokenFile(Tokens):
                 f"{self.name}.bin has the token id {token} in sequence {index}, but the tokenizer's ids are "
                 f"0 to {self.vocab_size - 1}; give the tokenizer flags that the data was preprocessed with"
             )
+        # A sample may take only a part of a zeroed block.
+        if not self._has_warned and ids.size - np.count_nonzero(ids) >= min(max(ids.size, 8), 64):
+            place = max(self._position(index, offset) - len(_ZEROED_SECTOR), 0)
+            around = self._read(place, min(ids.nbytes + 2 * len(_ZEROED_SECTOR), self._size - place))
+            if (found := around.find(_ZEROED_SECTOR)) >= 0:
+                say_once(self._zeros_at(place + found))
         return ids.astype(np.int64)
 
     def _unchecked(self, index: int, offset: int, length: int) -> np.ndarray:
+        return np.frombuffer(
+            self._read(self._position(index, offset), length * self.dtype.itemsize), self.dtype
+        )
+
+    def _read(self, position: int, size: int) -> bytes:
         # Unlike a memory map, pread lets other threads run, and a file that shrinks is no SIGBUS.
-        size = length * self.dtype.itemsize
         try:
-            content = os.pread(self._descriptor, size, self._position(index, offset))
+            content = os.pread(self._descriptor, size, position)
         except OSError as error:
-            raise self._broken("bin", f"cannot be read at sequence {index} ({error.strerror})") from None
+            raise self._broken("bin", f"cannot be read at byte {position:,} ({error.strerror})") from None
         if len(content) != size:
-            raise self._broken("bin", f"ends inside sequence {index}")
-        return np.frombuffer(content, self.dtype)
+            raise self._broken("bin", f"ends inside a sequence, at byte {position + len(content):,}")
+        return content
+
+    def _zeros_at(self, position: int) -> str:
+        self._has_warned = True
+        return (
+            f"warning: {self.name}.bin has a long run of zeros at byte {position:,}, as an interrupted copy leaves. "
+            "Unless the text really repeats token 0 hundreds of times, copy the file again"
+        )
 
     def _position(self, index: int, offset: int) -> int:
         return int(self._starts[index]) * self._start_unit + offset * self.dtype.itemsize
@@ -124,7 +158,9 @@ class TokenFile(Tokens):
             header = LAZY_HEADER.unpack(self._take("u1", LAZY_HEADER.size).data)
             version, code, _, count, sizes, boundaries = header
             self._set_dtype(version, code)
-            self._take("<i8", count + 1)  # which sizes are whose; a sequence of text has just one
+            owners = self._take("<i8", count + 1)  # which sizes are whose; a sequence of text has just one
+            if (np.diff(owners) < 1).any():
+                raise self._broken("idx", "is damaged: some sequences have no size")
             self._starts, self._start_unit = self._take("<i8", count + 1), self.dtype.itemsize
             self._take("<i8", sizes)
             self.sequence_lengths = np.diff(self._starts).astype(np.int32)
@@ -138,6 +174,18 @@ class TokenFile(Tokens):
         self.document_indices = documents
         if self.sequence_lengths.min() < 0 or self._starts[-1] < 0:
             raise self._broken("idx", "is damaged: it has negative lengths or positions")
+        self._check_order()
+
+    def _check_order(self) -> None:
+        """The index says everything twice, so damage shows as a contradiction."""
+        for first in range(0, max(len(self), len(self.document_indices)), _ENTRIES_AT_ONCE):
+            part = slice(first, first + _ENTRIES_AT_ONCE + 1)
+            gaps = np.diff(self._starts[part]) * self._start_unit
+            lengths = self.sequence_lengths[part][: len(gaps)].astype(np.int64)
+            if self._starts[0] or (gaps != lengths * self.dtype.itemsize).any():
+                raise self._broken("idx", "is damaged: its sequences' lengths and positions disagree")
+            if self.document_indices[0] or (np.diff(self.document_indices[part]) < 0).any():
+                raise self._broken("idx", "is damaged: its documents are out of order")
 
     def _set_dtype(self, version: int, code: int) -> None:
         if version != 1:

@@ -1,6 +1,7 @@
-"""Reads vocabulary files and Hugging Face folders into `tokenizers` objects."""
+"""Reads vocabulary files, and refuses those that are cut short."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,25 @@ USUAL_SPELLINGS = {
 }
 
 
-def load(config: TokenizerConfig) -> tuple[Tokenizer, dict[str, str]]:
-    """The tokenizer, and how it spells each special token that it has."""
-    if config.tokenizer_type == "HuggingFaceTokenizer":
-        return _pretrained(config.tokenizer_model or "")
+def from_vocabulary(config: TokenizerConfig) -> tuple[Tokenizer, dict[str, str]]:
+    """GPT-2's or BERT's tokenizer, and how it spells each special token that it has."""
     build = _byte_level_bpe if config.tokenizer_type == "GPT2BPETokenizer" else _word_piece
     tokenizer = build(config)
-    spellings = _usual_spellings(tokenizer)
+    spellings = usual_spellings(tokenizer)
     # Only these are read as one token inside a text; "</s>" in a GPT-2 vocabulary is ordinary markup.
     tokenizer.add_special_tokens([s for s in spellings.values() if s.startswith(("[", "<|"))])
     return tokenizer, spellings
+
+
+def is_whole_sentencepiece(proto: bytes) -> bool:
+    """A file that is cut between two fields still parses. Field 3, the normalizer's, follows all the pieces."""
+    position = 0
+    while position < len(proto) and proto[position] != 3 << 3 | 2:
+        length, shift, position = 0, 0, position + 1
+        while position < len(proto) and (shift == 0 or proto[position - 1] & 128):
+            length, shift, position = length | (proto[position] & 127) << shift, shift + 7, position + 1
+        position += length
+    return position < len(proto)
 
 
 def read(flag: str, path: str | Path | None) -> bytes:
@@ -49,10 +59,11 @@ def _lines(flag: str, path: str | None) -> list[str]:
     except UnicodeDecodeError:
         raise UserError(f"{flag} {path} is not UTF-8 text; check the file and --tokenizer-type") from None
     # Not splitlines(): some tokens are characters that it takes for line ends.
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    lines = re.split(r"\r*\n" if "\n" in text else r"\r", text)
+    return [line.strip(" \t\r") for line in lines[: -1 if lines[-1] == "" else None]]
 
 
-def _json_object(flag: str, path: str | Path | None) -> dict[str, Any]:
+def json_object(flag: str, path: str | Path | None) -> dict[str, Any]:
     try:
         value = json.loads(read(flag, path))
     except ValueError:
@@ -63,23 +74,34 @@ def _json_object(flag: str, path: str | Path | None) -> dict[str, Any]:
 
 
 def _byte_level_bpe(config: TokenizerConfig) -> Tokenizer:
-    vocabulary = _json_object("--vocab-file", config.vocab_file)
+    vocabulary = json_object("--vocab-file", config.vocab_file)
     if not all(isinstance(token, int) and token >= 0 for token in vocabulary.values()):
         raise UserError(
             f"--vocab-file {config.vocab_file} does not map tokens to ids; give a vocab.json, "
             "or read a tokenizer.json with --tokenizer-type HuggingFaceTokenizer"
         )
-    merges = []
+    merges: list[tuple[str, str]] = []
     for number, line in enumerate(_lines("--merge-file", config.merge_file), 1):
-        if not line or (number == 1 and line.startswith("#version")):
+        if not line or (not merges and line.startswith("#version")):
             continue
-        left, _, right = line.partition(" ")
+        left, _, right = re.sub(r"[ \t]+", " ", line).partition(" ")
         if any(token not in vocabulary for token in (left, right, left + right)):
             raise UserError(
                 f"--merge-file {config.merge_file}, line {number}: {line[:40]!r} is not a merge of two tokens "
                 f"of --vocab-file {config.vocab_file}; give the merges.txt that came with it"
             )
         merges.append((left, right))
+    # The first merge that is missing would have joined two tokens that can be made.
+    made = {token for token in vocabulary if len(token) == 1} | {left + right for left, right in merges}
+    for token in sorted(vocabulary.keys() - made, key=vocabulary.__getitem__):
+        is_special = len(token) > 2 and token[0] + token[-1] in ("<>", "[]")
+        if not is_special and any(
+            token[:cut] in made and token[cut:] in made for cut in range(1, len(token))
+        ):
+            raise UserError(
+                f"--merge-file {config.merge_file} has no merge for {token!r} of --vocab-file {config.vocab_file}, "
+                "so it seems cut short; copy it again. Tokens that were added need a Hugging Face tokenizer's folder"
+            )
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -87,7 +109,14 @@ def _byte_level_bpe(config: TokenizerConfig) -> Tokenizer:
 
 
 def _word_piece(config: TokenizerConfig) -> Tokenizer:
-    vocabulary = {token: index for index, token in enumerate(_lines("--vocab-file", config.vocab_file))}
+    lines = _lines("--vocab-file", config.vocab_file)
+    vocabulary = {token: index for index, token in enumerate(lines)}
+    inner = lines[: max((index for token, index in vocabulary.items() if token), default=0)]
+    if inner[:1] == [""] or inner.count("") > 1 or any("\0" * 2 in line for line in lines):
+        raise UserError(
+            f"--vocab-file {config.vocab_file} has empty or zeroed lines, and a token's id is its line's number; "
+            "copy it again"
+        )
     if "[UNK]" not in vocabulary:
         raise UserError(
             f"--vocab-file {config.vocab_file} has no [UNK] line; "
@@ -101,52 +130,7 @@ def _word_piece(config: TokenizerConfig) -> Tokenizer:
     return tokenizer
 
 
-def _pretrained(name: str) -> tuple[Tokenizer, dict[str, str]]:
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
-    if not path.is_file():
-        return _through_transformers(name)
-    content = read("--tokenizer-model", path)
-    try:
-        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
-    except Exception as error:  # the library raises no narrower type
-        raise UserError(
-            f"--tokenizer-model {path} is not a tokenizer.json ({error}); "
-            "a SentencePiece model needs --tokenizer-type SentencePieceTokenizer"
-        ) from None
-    spellings = _usual_spellings(tokenizer)
-    for settings_file in (path.with_name("tokenizer_config.json"), path.with_name("special_tokens_map.json")):
-        settings = _json_object("--tokenizer-model", settings_file) if settings_file.is_file() else {}
-        for role in USUAL_SPELLINGS:
-            if token := settings.get(f"{role}_token"):
-                spellings[role] = token["content"] if isinstance(token, dict) else token
-    return tokenizer, spellings
-
-
-def _through_transformers(name: str) -> tuple[Tokenizer, dict[str, str]]:
-    if not Path(name).exists() and (name.startswith(("/", ".", "~")) or name.endswith((".json", ".model"))):
-        raise UserError(
-            f"--tokenizer-model {name} does not exist; give a tokenizer.json, its folder or a name"
-        )
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise UserError(
-            f"--tokenizer-model {name} is not a folder with a tokenizer.json; "
-            "to fetch or convert it, pip install 'megatron-fp8[huggingface]'"
-        ) from None
-    try:
-        loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        tokenizer = loaded.backend_tokenizer
-    except Exception as error:  # the hub client and each tokenizer class have types of their own
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(
-            f"cannot load --tokenizer-model {name} ({reason}); a folder with a tokenizer.json would work"
-        ) from None
-    tokens = {role: getattr(loaded, f"{role}_token") for role in USUAL_SPELLINGS}
-    return tokenizer, {role: str(token) for role, token in tokens.items() if token}
-
-
-def _usual_spellings(tokenizer: Tokenizer) -> dict[str, str]:
+def usual_spellings(tokenizer: Tokenizer) -> dict[str, str]:
     return {
         role: known[0]
         for role, spellings in USUAL_SPELLINGS.items()

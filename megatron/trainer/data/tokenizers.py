@@ -1,6 +1,7 @@
 """Megatron-LM's tokenizer types, on the `sentencepiece` and `tokenizers` libraries."""
 
 import dataclasses
+import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,11 +13,20 @@ import tokenizers
 from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TOKENIZER_INPUTS, TokenizerConfig
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.data import tokenizer_files
+from megatron.trainer.data.pretrained_tokenizer import (
+    SETTINGS,
+    chat_templates,
+    inside_checkpoint,
+    load_pretrained,
+)
 from megatron.trainer.errors import UserError
 
 
 class Tokenizer(ABC):
     """Turns text into ids below `vocab_size`. Asking for a special id that it lacks is a `UserError`."""
+
+    is_local = True  # whether a word's ids depend only on the text near it
+    has_own_settings = False  # whether `save` writes settings that the user gave, such as a chat template
 
     def __init__(self, config: TokenizerConfig, vocab_size: int, special_ids: dict[str, int]) -> None:
         self.config = config
@@ -58,15 +68,26 @@ class Tokenizer(ABC):
     def save(self, directory: Path) -> TokenizerConfig:
         """Writes the tokenizer into `directory`, and returns the config that loads it from there."""
 
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The ids that `encode_batch` puts before and after each text."""
+        return [], []
+
+    def eod_warning(self) -> str | None:
+        """Says so if the end-of-document token also occurs inside documents."""
+        return None
+
+    def _end_documents_with(self, token: int | None) -> None:
+        if token is None:
+            raise UserError(f"--eod-token {self.config.eod_token!r} is not one token of this tokenizer")
+        self.special_ids["eod"] = token
+
     def _special(self, role: str) -> int:
         if role in self.special_ids:
             return self.special_ids[role]
         if self.config.tokenizer_type in SENTENCEPIECE_TYPES:
             advice = "--append-special-tokens adds it, and train-tokenizer's models have it"
         elif role == "eod":
-            advice = (
-                "use a tokenizer that has one, such as a folder whose tokenizer_config.json gives eos_token"
-            )
+            advice = "name one with --eod-token, or use a folder whose tokenizer_config.json gives eos_token"
         else:
             advice = "BERT needs one, as in BertWordPieceLowerCase's vocab.txt or train-tokenizer's models"
         name = "end-of-document" if role == "eod" else f"[{role.upper()}]"
@@ -92,6 +113,8 @@ class _NullTokenizer(Tokenizer):
         eod = config.vocab_size or 0
         special_ids = {"eod": eod, "sep": eod, "pad": eod, "cls": eod - 1, "mask": max(eod - 2, 0)}
         super().__init__(config, eod + 1, special_ids)
+        if config.eod_token is not None:
+            self._end_documents_with(self._id(config.eod_token))
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [[self._id(word) for word in text.split()] for text in texts]
@@ -103,19 +126,27 @@ class _NullTokenizer(Tokenizer):
         return False
 
     def save(self, directory: Path) -> TokenizerConfig:
-        return TokenizerConfig("NullTokenizer", vocab_size=self.config.vocab_size)
+        return TokenizerConfig(
+            "NullTokenizer", vocab_size=self.config.vocab_size, eod_token=self.config.eod_token
+        )
 
     def _id(self, word: str) -> int:
         if word.isdecimal() and len(word) < 20 and (token := int(word)) < self.vocab_size:
             return token
-        raise UserError(f"NullTokenizer reads ids from 0 to --vocab-size {self.eod}, but found {word[:40]!r}")
+        raise UserError(
+            f"NullTokenizer reads ids from 0 to --vocab-size {self.vocab_size - 1}, but found {word[:40]!r}"
+        )
 
 
 class _SentencePiece(Tokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         self._model = model = sentencepiece.SentencePieceProcessor()
-        proto = tokenizer_files.read("--tokenizer-model", config.tokenizer_model)
+        proto = tokenizer_files.read(
+            "--tokenizer-model", inside_checkpoint(config.tokenizer_model or "", "tokenizer.model")
+        )
         try:
+            if not tokenizer_files.is_whole_sentencepiece(proto):
+                raise ValueError
             model.LoadFromSerializedProto(proto)
         except (RuntimeError, ValueError, OSError):
             raise UserError(
@@ -133,6 +164,14 @@ class _SentencePiece(Tokenizer):
                 if ids[role] < 0:
                     ids[role], size = size, size + 1
         super().__init__(config, size, {role: token for role, token in ids.items() if token >= 0})
+        if config.eod_token is not None:
+            token = self._find(config.eod_token)
+            self._end_documents_with(token if token >= 0 else None)
+
+    @functools.cached_property
+    def is_local(self) -> bool:  # type: ignore[override]
+        """A unigram model breaks ties by rounded sums over the whole text, and needs little memory anyway."""
+        return all(self._model.get_score(token).is_integer() for token in range(self._model.get_piece_size()))
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts), num_threads=1)
@@ -159,7 +198,16 @@ class _HuggingFace(Tokenizer):
     """GPT-2's BPE, WordPiece, and any tokenizer.json."""
 
     def __init__(self, config: TokenizerConfig) -> None:
-        self._model, self._spellings = tokenizer_files.load(config)
+        self._companions: dict[str, bytes] = {}
+        if config.tokenizer_type == "HuggingFaceTokenizer":
+            self._model, self._spellings, self._companions = load_pretrained(config.tokenizer_model or "")
+        else:
+            self._model, self._spellings = tokenizer_files.from_vocabulary(config)
+        self.has_own_settings = SETTINGS in self._companions
+        self._splits_specials = self._model.encode_special_tokens  # which a pickle leaves out
+        self.is_local = not isinstance(self._model.model, tokenizers.models.Unigram) or bool(
+            self._model.pre_tokenizer
+        )
         # A tokenizer.json may carry its model's input length, which would cut or pad every document.
         self._model.no_truncation()
         self._model.no_padding()
@@ -172,8 +220,26 @@ class _HuggingFace(Tokenizer):
         if "eos" in ids or "sep" in ids:
             ids["eod"] = ids["eos" if "eos" in ids else "sep"]
         super().__init__(config, max(vocabulary.values(), default=0) + 1, ids)
+        if config.eod_token is not None:
+            self._end_documents_with(vocabulary.get(config.eod_token))
+
+    def framing(self) -> tuple[list[int], list[int]]:
+        bare, framed = self._model.encode("a", add_special_tokens=False).ids, self.encode_batch(["a"])[0]
+        start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def eod_warning(self) -> str | None:
+        text, templates = str(self._model.id_to_token(self.eod)), chat_templates(self._companions)
+        if text not in templates and not ("eos_token" in templates and text == self._spellings.get("eos")):
+            return None
+        return (
+            f"the end-of-document token {text} also ends each turn of this tokenizer's chats, so with "
+            "--reset-attention-mask an answer cannot see its question; for chats, give preprocess and the trainer "
+            "another one with --eod-token"
+        )
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        self._model.encode_special_tokens = self._splits_specials
         encodings = self._model.encode_batch_fast(list(texts), add_special_tokens=self._add_specials)
         return [encoding.ids for encoding in encodings]
 
@@ -191,7 +257,12 @@ class _HuggingFace(Tokenizer):
         self._model.save(str(directory / "tokenizer.json"))
         settings = {f"{role}_token": token for role, token in self._spellings.items()}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        (directory / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        for name, data in {SETTINGS: json.dumps(settings, indent=2).encode(), **self._companions}.items():
+            (directory / name).parent.mkdir(exist_ok=True)
+            (directory / name).write_bytes(data)
         return TokenizerConfig(
-            "HuggingFaceTokenizer", str(directory), tokenizer_hf_include_special_tokens=self._add_specials
+            "HuggingFaceTokenizer",
+            str(directory),
+            tokenizer_hf_include_special_tokens=self._add_specials,
+            eod_token=self.config.eod_token,
         )

@@ -4,6 +4,7 @@ import io
 import os
 import random
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ BERT_SYMBOLS = ["[CLS]", "[SEP]", "[MASK]"]
 RESERVED = 4 + len(BERT_SYMBOLS) + 256
 # The trainer skips lines of more than 4192 bytes, so longer ones are cut up.
 _PIECES_OF_LINES = re.compile(r"[^\r\n]{1,1000}")
+# The trainer holds each distinct word once, at 140 bytes a character. Long words, as in Chinese, never repeat.
+_LONG_WORDS = re.compile(r"[^ ]{24,}")
+_LONG_WORDS_WEIGHT = 10
 
 
 @dataclass
@@ -32,7 +36,11 @@ class TrainTokenizerConfig:
         32000, "number of tokens, special ones included", at_least=RESERVED + 2, below=2**31
     )
     model_type: str = flag("bpe", "SentencePiece's algorithm", choices=["bpe", "unigram"])
-    sample_mb: int = flag(200, "learn from a random sample of at most this many megabytes", at_least=1)
+    sample_mb: int = flag(
+        200,
+        "learn from a random sample of at most this many megabytes; text without spaces counts tenfold",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         if not self.output or os.path.isdir(self.output):
@@ -52,7 +60,7 @@ def main(argv: list[str]) -> None:
     train_tokenizer((text for _, documents in corpus for parts in documents for text in parts), config)
     print(
         f"wrote {config.vocab_size:,} tokens; use them with "
-        f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {config.output}"
+        f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {shlex.quote(config.output)}"
     )
 
 
@@ -69,17 +77,18 @@ def train_tokenizer(texts: Iterable[str], config: TrainTokenizerConfig) -> None:
 def _sample_lines(texts: Iterable[str], budget: int) -> list[str]:
     """An even sample of a stream of unknown length: whenever it outgrows the budget, a fifth is dropped."""
     generator = random.Random(0)
-    lines: list[str] = []
+    lines: list[tuple[str, int]] = []
     share, size = 1.0, 0
     for text in texts:
         for line in _PIECES_OF_LINES.findall(text):
             if generator.random() < share:
-                lines.append(line)
-                size += len(line)
+                cost = len(line) + (_LONG_WORDS_WEIGHT - 1) * sum(map(len, _LONG_WORDS.findall(line)))
+                lines.append((line, cost))
+                size += cost
             if size > budget:
                 lines = [kept for kept in lines if generator.random() < 0.8]
-                share, size = share * 0.8, sum(map(len, lines))
-    return lines
+                share, size = share * 0.8, sum(cost for _, cost in lines)
+    return [line for line, _ in lines]
 
 
 def _train(lines: list[str], config: TrainTokenizerConfig) -> bytes:

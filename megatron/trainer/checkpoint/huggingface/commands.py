@@ -1,5 +1,7 @@
 """`megatron-fp8 import` and `megatron-fp8 export`. Torch is imported only once their flags are good."""
 
+import shlex
+
 from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
 from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.config.flags import Parser
@@ -22,7 +24,8 @@ def import_main(argv: list[str]) -> None:
 
     directory = import_model(args.hf_model, target, warn)
     print(
-        f"wrote {directory}; train from it with --pretrained-checkpoint {target.path} --use-checkpoint-args"
+        f"wrote {directory}; train from it with --pretrained-checkpoint {shlex.quote(str(target.path))} "
+        "--use-checkpoint-args"
     )
 
 

@@ -1,6 +1,7 @@
 """Between a Hugging Face `config.json` and the model's flags. What the other side lacks is refused by name."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from megatron.trainer.checkpoint.manifest import typed
@@ -60,6 +61,30 @@ _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
         "add_cross_attention": (False,),
     },
 }
+_FIXED_FOR_ALL = {"is_encoder_decoder": (False,), "pruned_heads": ({},)}
+_ALIASES = {  # which GPT-2's config takes too
+    "num_hidden_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
+_READ_ELSEWHERE = (
+    "model_type vocab_size tie_word_embeddings initializer_range quantization_config "
+    "attention_bias rope_theta rope_scaling rope_parameters embd_pdrop is_causal"
+)
+# These do not change what the language model computes.
+_HARMLESS = re.compile(
+    r"_.*|.*_token_id|(torch_)?dtype|architectures|transformers_version|transformers\.js_config|use_cache|return_dict"
+    r"|output_.*|id2label|label2id|problem_type|chunk_size_feed_forward|task_specific_params|summary_.*|n_ctx"
+    r"|reorder_and_upcast_attn|pretraining_tp|attn_implementation|gradient_checkpointing|is_llama_config"
+)
+# In some family or later version, fields with these words change the model.
+_SUSPECT = re.compile(
+    r"(^|_)(rope|rotary|window|attention|attn|norm|layernorm|bias|scale|scaling|scalar|multiplier|softcapping|experts?"
+    r"|moe|act|activation|layers?|clip|clamp|alibi|residual|positions?|heads?|qkv?|mlp|logits?)(_|$)"
+)
+# What an export leaves as it was imported, though a run may have set it otherwise.
+_TRAINING_SETTINGS = re.compile(r".*(dropout|pdrop).*|initializer_range")
 # Megatron Core fixes all of Llama 3's rotary scaling but its factor.
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -83,10 +108,40 @@ def model_type_in(config: Mapping[str, Any], source: str) -> str:
     return kind
 
 
+def unknown_fields(config: Mapping[str, Any]) -> list[str]:
+    """Those that are neither followed, nor checked, nor known to be harmless."""
+    kind = config["model_type"]
+    known = {*_FIELDS[kind], *_FIXED[kind], *_FIXED_FOR_ALL, *_READ_ELSEWHERE.split(), *_ALIASES}
+    return [name for name in config if name not in known and not _HARMLESS.fullmatch(name)]
+
+
+def check_fields(config: Mapping[str, Any], source: str, notify: Callable[[str], None]) -> None:
+    kind = model_type_in(config, source)
+    unknown = [name for name in unknown_fields(config) if config[name] is not None]
+    if suspect := [
+        f"{name} {config[name]}" for name in unknown if _SUSPECT.search(name) and config[name] is not False
+    ]:
+        raise UserError(
+            f"{source} has {', '.join(suspect)}, which may change the model and which this trainer would not follow; "
+            "remove from its config.json what you know to have no effect"
+        )
+    if unknown:
+        notify(f"{source} has {', '.join(unknown)}, which training does not use; an export will keep that")
+    if kind == "gpt2" and config.get("embd_pdrop", 0.1) != config.get("resid_pdrop", 0.1):
+        notify(f"{source} has an embd_pdrop of its own; training drops the embeddings by resid_pdrop instead")
+
+
 def model_from_config(config: Mapping[str, Any], source: str, binary_head: bool) -> ModelConfig:
     kind = model_type_in(config, source)
     given = {name: value for name, value in config.items() if value is not None}
-    for name, allowed in _FIXED[kind].items():
+    if kind == "gpt2":
+        given |= {name: given[alias] for alias, name in _ALIASES.items() if alias in given}
+    fixed: dict[str, tuple[Any, ...]] = {
+        **_FIXED[kind],
+        **_FIXED_FOR_ALL,
+        "is_causal": (kind != "megatron-bert",),
+    }
+    for name, allowed in fixed.items():
         if given.setdefault(name, allowed[0]) not in allowed:
             choices = " or ".join(map(str, allowed))
             raise UserError(f"{source} has {name} {given[name]}, and only {choices} can be imported")
@@ -115,11 +170,19 @@ def _rope_flags(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     # transformers 5 keeps in rope_parameters what 4 kept in rope_scaling and rope_theta.
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    if rope.pop("partial_rotary_factor", 1) != 1 or rope.keys() - {
+        *_LLAMA3_ROPE,
+        "type",
+        "factor",
+        "rope_theta",
+    }:
+        given = config.get("rope_scaling") or config["rope_parameters"]
+        raise UserError(f"{source} scales rotary positions by {given}; only {_LLAMA3_ROPE} can be imported")
     flags = {
         "position_embedding_type": "rope",
         "rotary_base": rope.get("rope_theta", config.get("rope_theta", 10000)),
     }
-    if kind == "default" and rope.get("partial_rotary_factor", 1) == 1:
+    if kind == "default":
         return flags
     if any(rope.get(name) != value for name, value in _LLAMA3_ROPE.items()):
         raise UserError(f"{source} scales rotary positions by {rope}; only {_LLAMA3_ROPE} can be imported")
@@ -156,6 +219,19 @@ def model_type_of(model: ModelConfig) -> str:
     raise UserError(
         f"no Hugging Face architecture that can be exported fits this model: {'; '.join(reasons)}"
     )
+
+
+def with_changes(imported: Mapping[str, Any], model: ModelConfig, now: Mapping[str, Any]) -> dict[str, Any]:
+    """The `imported` config, with those fields of `now`, the config of `model`, that no longer mean the same."""
+    then = config_from_model(model_from_config(imported, "", model.bert_binary_head), imported["vocab_size"])
+    changes = {k: v for k, v in now.items() if then.get(k) != v and not _TRAINING_SETTINGS.fullmatch(k)}
+    if changes.get("max_position_embeddings", 0) < then.get("max_position_embeddings", 0):
+        changes.pop("max_position_embeddings", None)  # a run on shorter samples takes nothing away
+    kept = dict(imported)
+    if changes.keys() & {"rope_theta", "rope_scaling"}:
+        kept.pop("rope_parameters", None)
+        changes |= {name: now[name] for name in ("rope_theta", "rope_scaling")}
+    return kept | changes | {"architectures": now["architectures"]}
 
 
 def config_from_model(model: ModelConfig, vocab_size: int) -> dict[str, Any]:

@@ -40,7 +40,15 @@ def export_model(
     )
     dtype = getattr(torch, dtype_name) if dtype_name else exact
     special_ids, extras = tokenizer_for_export(checkpoint, notify)
-    config |= special_ids | {"torch_dtype": str(dtype).removeprefix("torch.")}
+    origin, dtype_text = description.huggingface, str(dtype).removeprefix("torch.")
+    if origin.get("config", {}).get("model_type") != config["model_type"]:
+        config |= special_ids | {"torch_dtype": dtype_text}
+    else:
+        config = configs.with_changes(origin["config"], model, config)
+        if dtype_text != origin["dtype"]:
+            config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["torch_dtype"], dtype_text)
+    if "generation_config" in origin:
+        extras[files.GENERATION] = _json(origin["generation_config"])
     shards = list(
         _shards([*held, *zero_pairings(config["model_type"], model, vocab_size)], dtype, shard_bytes)
     )
@@ -85,6 +93,8 @@ def _write_shard(
     for pairing in shard:
         stored = checkpoint.tensors.get(pairing.ours)
         tensor = stored.read(Box.whole(pairing.shape)) if stored else torch.zeros(pairing.shape)
+        if pairing.model.apply_layernorm_1p and pairing.ours.endswith("norm.weight"):
+            tensor = tensor.float() + 1
         if dtype == torch.float16 and tensor.to(dtype).isinf().any():
             raise UserError(f"{pairing.ours} does not fit --dtype float16; bfloat16 would work")
         for name, part in zip(pairing.theirs, pairing.split(tensor), strict=True):

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from megatron.trainer.checkpoint.huggingface import configs, files
 from megatron.trainer.checkpoint.huggingface.weights import (
     BASE_PREFIXES,
     TOKEN_TYPES,
+    embedding_name,
     pairings,
     zero_pairings,
 )
@@ -23,18 +24,12 @@ from megatron.trainer.checkpoint.schema import Box, Shape
 from megatron.trainer.checkpoint.writer import capture_tokenizer, write_checkpoint
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.pretrained_tokenizer import COMPANIONS
 from megatron.trainer.data.tokenizers import build_tokenizer
 from megatron.trainer.errors import UserError
 
 _POSITIONS = "embedding.position_embeddings.weight"
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
-# Of no use in training, but an export should give them back.
-_SETTINGS = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-]
 # Masks, frequencies and copies of tied tensors, which some versions of transformers saved.
 _DERIVED = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".position_ids", "predictions.decoder.bias")
 _TIED_HEADS = ("lm_head.weight", "cls.predictions.decoder.weight")
@@ -58,15 +53,37 @@ def import_model(name: str, target: Folder, notify: Callable[[str], None]) -> Pa
     config_path = files.fetch(name, ["config.json"]) / "config.json"
     config = files.read_json(config_path)
     kind = configs.model_type_in(config, name)
-    patterns = ["model*.safetensors", files.WEIGHTS_INDEX, "merges.txt", *_VOCABULARIES, *_SETTINGS]
+    with reading(config_path):
+        configs.model_from_config(config, name, binary_head=True)
+        configs.check_fields(config, name, notify)
+    patterns = ["model*.safetensors", files.WEIGHTS_INDEX, files.GENERATION, "tokenizer.json", *COMPANIONS]
     directory = files.fetch(name, patterns)
     weights = files.Weights(directory)
     with reading(config_path):
         model = configs.model_from_config(config, name, "cls.seq_relationship.weight" in weights.shapes)
         vocab_size = int(config["vocab_size"])
+    if not model.untie_embeddings_and_output_weights and (head := _own_head(kind, weights)):
+        notify(f"{name} says that its head is tied, but holds another {head}; both are kept, untied")
+        model = replace(model, untie_embeddings_and_output_weights=True)
     tensors = _tensors(kind, model, vocab_size, weights, name, notify)
     tokenizer, extras = _tokenizer(directory, vocab_size, notify)
-    return write_checkpoint(target, Description(model, vocab_size, tokenizer=tokenizer), tensors, extras)
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
+    origin = {"config": config, "dtype": str(dtype).removeprefix("torch.")}
+    if (directory / files.GENERATION).is_file():
+        origin["generation_config"] = files.read_json(directory / files.GENERATION)
+    description = Description(model, vocab_size, tokenizer=tokenizer, huggingface=origin)
+    return write_checkpoint(target, description, tensors, extras)
+
+
+def _own_head(kind: str, weights: files.Weights) -> str | None:
+    """The name of a head that differs from the embedding."""
+    wanted = embedding_name(kind)
+    heads = [name for name in _TIED_HEADS if name in weights.shapes]
+    tables = [name for name in (wanted, wanted.removeprefix(BASE_PREFIXES[kind])) if name in weights.shapes]
+    if not (heads and tables):
+        return None
+    head, table = weights.read(heads[0]), weights.read(tables[0])
+    return None if head.shape == table.shape and (head == table).all() else heads[0]
 
 
 def _tensors(
@@ -85,6 +102,8 @@ def _tensors(
         spellings = [wanted, wanted.removeprefix(BASE_PREFIXES[kind])]
         # An untied head computes with its own bias, and never trains the spare one.
         spellings[:0] = ["cls.predictions.decoder.bias"] * (wanted == "cls.predictions.bias")
+        if wanted == embedding_name(kind) and not model.untie_embeddings_and_output_weights:
+            spellings += _TIED_HEADS  # of two tied tensors, either may be the one that was saved
         name = next((spelling for spelling in spellings if spelling in weights.shapes), None)
         if name is None:
             raise UserError(f"{source} lacks the tensor {wanted}")
@@ -137,9 +156,4 @@ def _tokenizer(
             f"the tokenizer in {directory} has {tokenizer.vocab_size} ids, but the model only {vocab_size}; "
             "resize the model's embeddings first"
         )
-    flags, extras = capture_tokenizer(tokenizer)
-    for name in _SETTINGS if (directory / "tokenizer.json").exists() else []:
-        if (directory / name).is_file():
-            with reading(directory / name):
-                extras[f"tokenizer/{name}"] = (directory / name).read_bytes()
-    return flags, extras
+    return capture_tokenizer(tokenizer)

@@ -104,6 +104,10 @@ class Pairing:
         return torch.cat([part.view(self.model.num_query_groups, -1) for part in parts], dim=1).flatten()
 
 
+def embedding_name(kind: str) -> str:
+    return f"{_MODULES[kind]['embedding.word_embeddings']}.weight"
+
+
 def pairings(kind: str, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
     for name, shape in schema.weight_shapes(model, vocab_size):
         yield _pairing(kind, model, name, shape)

@@ -1,0 +1,98 @@
+"""What becomes of each field of Megatron Core's `TransformerConfig`. An unlisted one is refused when set."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+# Our layers follow these, or Megatron's own modules and schedules do.
+FOLLOWED = """
+    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization
+    layernorm_epsilon layernorm_zero_centered_gamma add_bias_linear add_qkv_bias gated_linear_unit activation_func
+    window_size hidden_dropout attention_dropout fp16 bf16 params_dtype fp32_residual_connection
+    init_method init_method_std output_layer_init_method embedding_init_method embedding_init_method_std
+    perform_initialization use_cpu_initialization is_hybrid_model
+    tensor_model_parallel_size sequence_parallel pipeline_model_parallel_* virtual_pipeline_model_parallel_size
+    pipeline_dtype num_layers_in_*_pipeline_stage account_for_*_in_pipeline_split microbatch_group_size_per_vp_stage
+    variable_seq_lengths overlap_p2p_comm overlap_p2p_comm_warmup_flush batch_p2p_* use_ring_exchange_p2p
+    deallocate_pipeline_outputs defer_embedding_wgrad_compute wgrad_deferral_limit
+    timers barrier_with_L1_time finalize_model_grads_func grad_scale_func no_sync_func grad_sync_func param_sync_func
+    enable_autocast autocast_dtype calculate_per_token_loss deterministic_mode config_logger_dir
+    recompute_* distribute_saved_activations num_microbatches_with_partial_activation_checkpoints
+    cpu_offloading* _cpu_offloading_context fine_grained_*offloading*
+    first_last_layers_bf16 num_layers_at_*_in_bf16
+"""
+# These change the model too. `block_spec`'s layers follow them, but the trainer has no flags for them.
+MODEL_OPTIONS = """
+    softmax_scale glu_linear_offset activation_func_clamp_value rotary_interleaved no_rope_freq mrope_section
+    attention_output_gate
+"""
+# Choices among implementations of the same mathematics, and details of what is refused below.
+HARMLESS = """
+    attention_backend flash_attention_version apply_query_key_layer_scaling attention_softmax_in_fp32 transformer_impl
+    gradient_accumulation_fusion async_tensor_model_parallel_allreduce tp_comm_* symmetric_ar_type use_te_rng_tracker
+    cross_entropy_loss_fusion cross_entropy_fusion_impl bias_activation_fusion masked_softmax_fusion bias_dropout_fusion
+    apply_rope_fusion fused_single_qkv_rope use_fused_weighted_squared_relu persist_layer_norm rmsnorm_impl
+    memory_efficient_layer_norm fused_residual_rmsnorm use_transformer_engine_op_fuser use_grouped_gemm_for_*
+    activation_func_fp8_input_store disable_bf16_reduced_precision_matmul disable_parameter_transpose_cache
+    clone_scatter_output_in_embedding init_model_with_meta_device test_mode hetereogenous_dist_checkpoint
+    mlp_chunks_for_* inference_* flash_decode use_inference_optimized_layers nccl_all_reduce_for_prefill
+    fp8_* fp4_* tp_only_amax_red cross_entropy_mxfp8_grad kitchen_attention_backend
+    moe_* expert_* hash_moe_vocab_size ep_overlap_* overlap_dispatch_backward_with_* high_priority_a2a_comm_stream
+    cp_comm_type hierarchical_context_parallel_sizes max_seqlen_per_dp_cp_rank max_seq_length_per_sample
+    min_dynamic_context_parallel_size pad_packed_seq_alignment attention_cp_layout
+    mtp_[!n]* mtp_normalize_loss_by_main_tokens keep_mtp_in_bf16 freeze_base_model_for_mtp
+    qk_clip_* dsa_* csa_* gdn_* gdp_* linear_* mamba_* use_mamba_mem_eff_path experimental_attention_variant_*
+    mup_* mhc_* use_fused_mhc residual_stream_recompute_num_layers gtp_*remat_[no]* batch_invariant_[!m]*
+    cuda_graph_[!i]* offload_modules min_offloaded_tensor_size *_offload_*
+"""
+# Other models than our layers compute.
+OTHER_MODELS = """
+    num_moe_experts multi_latent_attention experimental_attention_variant heterogeneous_block_specs mtp_num_layers
+    qk_layernorm qk_l2_norm softmax_type attn_logit_softcapping window_attn_skip_freq activation_func_tanh_clamp_scale*
+    apply_residual_connection_post_layernorm use_mup enable_mhc_connections wide_residual
+"""
+# Ways of training that our layers do not take part in.
+OTHER_TRAINING = """
+    fp8 fp4 use_kitchen use_kitchen_attention quant_recipe use_te_activation_func batch_invariant_mode
+    context_parallel_size hybrid_context_parallel dynamic_context_parallel sequence_packing_scheduler
+    tensor_parallel_num_*_shards gtp_weight_remat_size overlap_moe_expert_parallel_comm delay_wgrad_compute
+    enable_cuda_graph external_cuda_graph cuda_graph_impl qk_clip log_max_attention_logit
+"""
+_KINDS = (FOLLOWED, MODEL_OPTIONS, OTHER_MODELS, OTHER_TRAINING, HARMLESS)
+
+
+def kind_of(name: str) -> str | None:
+    """The list that holds this field."""
+    return next((kind for kind in _KINDS if any(fnmatch.fnmatchcase(name, x) for x in kind.split())), None)
+
+
+def fields_in_use(values: Mapping[str, Any], *kinds: str) -> list[str]:
+    """The `values` of these kinds that are not at their defaults, and such fields that no list holds."""
+    defaults = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+    return [
+        name
+        for name, value in values.items()
+        if value is not None
+        and value != (default := defaults.get(name))
+        and (value or default is True)
+        and (kind_of(name) in kinds or (name in defaults and kind_of(name) is None))
+    ]
+
+
+def check_config(config: TransformerConfig, followed: Collection[str] = ()) -> None:
+    """Raises ValueError for all the fields that our layers would otherwise pass over, but for those `followed`."""
+    if config.fp8 and "fp8" not in followed:
+        raise ValueError(
+            "config.fp8 sends Megatron Core into Transformer Engine; leave it unset for these layers"
+        )
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(TransformerConfig)}
+    # Megatron Core fills these in with the TP size, at which they split nothing further.
+    for name in ("tensor_parallel_num_weight_shards", "tensor_parallel_num_sequence_shards"):
+        if values.get(name) in (1, config.tensor_model_parallel_size):
+            del values[name]
+    if used := [name for name in fields_in_use(values, OTHER_MODELS, OTHER_TRAINING) if name not in followed]:
+        settings = ", ".join(f"{name}={values[name]!r}" for name in used)
+        raise ValueError(f"the FP8 layers do not support {settings}")

@@ -1,0 +1,84 @@
+"""Notices for flags that were given but need another one to have any effect."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TOKENIZER_INPUTS
+from megatron.trainer.config.flags import spelling
+
+if TYPE_CHECKING:
+    from megatron.trainer.config.run import RunConfig
+
+
+def idle_flags(config: "RunConfig") -> list[str]:
+    precision, model, training, schedule = config.precision, config.model, config.training, config.schedule
+    parallel, saving, logging, kind = (
+        config.parallel,
+        config.checkpoint,
+        config.logging,
+        config.tokenizer.tokenizer_type,
+    )
+    rope, own_gemms = model.position_embedding_type == "rope", precision.fp8_gemms and not precision.uses_te
+    warms_up = schedule.lr_warmup_iters or schedule.lr_warmup_samples or schedule.lr_warmup_fraction
+    unread = {name for names in TOKENIZER_INPUTS.values() for name in names} - {
+        *TOKENIZER_INPUTS.get(kind or "", ())
+    }
+    # whether it is there, what is needed, and the fields that need it
+    needs: list[tuple[object, str, str]] = [
+        (
+            precision.fp8_gemms or precision.fp8_param_gather,
+            "--fp8-format",
+            "fp8_recipe first_last_layers_bf16",
+        ),
+        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_margin fp8_amax_history_len"),
+        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_amax_compute_algo"),
+        (own_gemms, "our own FP8 GEMMs", "recompute_linear_inputs fused_casts"),
+        (precision.fp8_gemms, "--fp8-format", "fp8_output_layer"),
+        (precision.uses_fp8, "anything in FP8", "fp8_stats_interval fp8_weight_cache"),
+        (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
+        (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
+        (rope, "--position-embedding-type rope", "rotary_base rotary_percent use_rope_scaling"),
+        (model.use_rope_scaling, "--use-rope-scaling", "rope_scaling_factor"),
+        (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),
+        (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_method"),
+        (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_num_layers"),
+        (training.eval_iters, "--eval-iters above 0", "eval_interval"),
+        (
+            config.micro_batches(training.global_batch_size) > 2,
+            "three micro-batches a step",
+            "cuda_graph_impl",
+        ),
+        (schedule.lr_decay_style != "constant", "a rate that decays", "min_lr decoupled_min_lr"),
+        (schedule.decoupled_lr is not None, "--decoupled-lr", "decoupled_min_lr"),
+        (warms_up, "a warm-up", "lr_warmup_init"),
+        (saving.save, "--save", "save_interval async_save keep_last_checkpoints save_retain_interval"),
+        (saving.save, "--save", "no_save_optim ckpt_format"),
+        (saving.load, "--load", "no_load_optim no_load_rng override_opt_param_scheduler"),
+        (saving.load, "--load", "use_checkpoint_opt_param_scheduler"),
+        (saving.use_checkpoint_args, "--use-checkpoint-args", "override_checkpoint_args"),
+        (logging.wandb_project, "--wandb-project", "wandb_exp_name wandb_entity wandb_save_dir"),
+        (logging.wandb_project or logging.tensorboard_dir, "--tensorboard-dir", "tensorboard_log_interval"),
+        (
+            logging.profile,
+            "--profile",
+            "profile_step_start profile_step_end profile_ranks use_pytorch_profiler",
+        ),
+        (not config.data.mock_data, "real data", "split data_cache_path"),
+        (kind is None, f"another --tokenizer-type than {kind}", " ".join(sorted(unread))),
+        (kind in SENTENCEPIECE_TYPES, "a SentencePiece tokenizer", "append_special_tokens"),
+        (kind == "HuggingFaceTokenizer", "a Hugging Face tokenizer", "tokenizer_hf_include_special_tokens"),
+    ]
+    # With --use-checkpoint-args every model field counts as given, so a default value is not worth a notice.
+    fields = {field.name: field for part in config.parts().values() for field in dataclasses.fields(part)}
+    notices = [
+        f"{spelling(fields[name])} has no effect without {other}"
+        for met, other, names in needs
+        for name in names.split()
+        if not met and config.given.get(name, fields[name].default) != fields[name].default
+    ]
+    has_no_gathers = parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel
+    if has_no_gathers and "tp-gather" in precision.fp8_links and "tp" not in precision.fp8_links:
+        notices.append(
+            "--fp8-comm tp-gather has no effect without --sequence-parallel, which makes the gathers"
+        )
+    return notices

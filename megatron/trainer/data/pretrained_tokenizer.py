@@ -1,0 +1,161 @@
+"""Reads a Hugging Face tokenizer, to the ids that `AutoTokenizer` gives."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+
+from megatron.trainer.checkpoint.folder import Folder, is_checkpoint
+from megatron.trainer.checkpoint.manifest import MANIFEST, read_manifest
+from megatron.trainer.data.tokenizer_files import USUAL_SPELLINGS, json_object, read, usual_spellings
+from megatron.trainer.errors import UserError
+
+FLAG, SETTINGS = "--tokenizer-model", "tokenizer_config.json"
+# What lies beside tokenizer.json. Training needs little of it, but an export gives it all back.
+COMPANIONS = (
+    SETTINGS,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+)
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Pretrained(NamedTuple):
+    tokenizer: Tokenizer
+    spellings: dict[str, str]  # of the special tokens, by role
+    companions: dict[str, bytes]
+
+
+def inside_checkpoint(name: str, file: str) -> str:
+    """`name`, or if that is a checkpoint or a folder of them, this file of its tokenizer."""
+    path = Path(name)
+    if not path.is_dir() or not (
+        is_checkpoint(path) or (found := Folder(path, FLAG).candidates(None, print))
+    ):
+        return name
+    inside = (path if is_checkpoint(path) else found[0]) / "tokenizer" / file
+    if not inside.is_file():
+        raise UserError(f"{FLAG} {name} is a checkpoint without a {file}; check --tokenizer-type")
+    return str(inside)
+
+
+def load_pretrained(name: str) -> Pretrained:
+    path = Path(name := inside_checkpoint(name, "tokenizer.json"))
+    is_folder, path = path.is_dir(), path / "tokenizer.json" if path.is_dir() else path
+    if not path.is_file():
+        return _through_transformers(name)
+    folder, names = path.parent, (SETTINGS, "special_tokens_map.json")
+    settings, extra = (
+        json_object(FLAG, folder / name) if (folder / name).is_file() else {} for name in names
+    )
+    # A checkpoint's copy has been through transformers already, and its model has room for only so many ids.
+    room = read_manifest(folder.parent)[0].vocab_size if _is_checkpoints_copy(folder) else None
+    kind = settings.get("tokenizer_class")
+    has_own_class = kind not in _PLAIN_CLASSES if kind else (folder / "config.json").is_file()
+    if (
+        is_folder
+        and room is None
+        and has_own_class
+        and "auto_map" not in settings
+        and find_spec("transformers")
+    ):
+        return _through_transformers(name)  # such a class may change what tokenizer.json says
+    try:
+        tokenizer = Tokenizer.from_str(read(FLAG, path).decode("utf-8-sig"))
+    except Exception as error:  # the library raises no narrower type
+        raise UserError(
+            f"{FLAG} {path} is not a tokenizer.json ({error}); "
+            "a SentencePiece model needs --tokenizer-type SentencePieceTokenizer"
+        ) from None
+    settings |= {key: value for key, value in extra.items() if value}
+    try:
+        for token in _added_tokens(folder, settings, tokenizer):
+            if room is None or tokenizer.get_vocab_size() < room:
+                tokenizer.add_tokens([token])
+        named = {
+            role: _content(entry) for role in USUAL_SPELLINGS if (entry := settings.get(f"{role}_token"))
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{FLAG} {folder} has malformed added or special tokens ({error!r})") from None
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    return Pretrained(
+        tokenizer, usual_spellings(tokenizer) | named, _companions(folder, is_folder or bool(room))
+    )
+
+
+def chat_templates(companions: dict[str, bytes]) -> str:
+    texts = [data.decode(errors="replace") for name, data in companions.items() if "chat_template" in name]
+    return "".join([*texts, str(json.loads(companions.get(SETTINGS, "{}")).get("chat_template") or "")])
+
+
+def _is_checkpoints_copy(folder: Path) -> bool:
+    return (
+        folder.name == "tokenizer" and (folder.parent / MANIFEST).is_file() and is_checkpoint(folder.parent)
+    )
+
+
+def _added_tokens(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> Iterator[AddedToken]:
+    """Those that the settings list, in the order of their ids, and then the special ones that they only name."""
+    listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
+    if not listed and (folder / "added_tokens.json").is_file():
+        listed = {number: text for text, number in json_object(FLAG, folder / "added_tokens.json").items()}
+    others = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    roles = (settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+    special = [*filter(None, roles), *(others.values() if isinstance(others, dict) else others)]
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for token in (*(listed[number] for number in sorted(listed)), *special):
+        if (text := _content(token)) not in known:
+            known.add(text)
+            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token} if token != text else {}
+            yield AddedToken(text, **{"special": text in map(_content, special), **options})
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _companions(folder: Path, vocabularies: bool = True) -> dict[str, bytes]:
+    """A file that was named alone may lie beside other tokenizers' vocabularies."""
+    paths = (
+        path
+        for pattern in COMPANIONS[: None if vocabularies else -4]
+        for path in sorted(folder.glob(pattern))
+    )
+    return {str(path.relative_to(folder)): read(FLAG, path) for path in paths if path.stat().st_size}
+
+
+def _through_transformers(name: str) -> Pretrained:
+    if not Path(name).exists() and (name.startswith(("/", ".", "~")) or name.endswith((".json", ".model"))):
+        raise UserError(f"{FLAG} {name} does not exist; give a tokenizer.json, its folder or a name")
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise UserError(
+            f"{FLAG} {name} is not a folder with a tokenizer.json; "
+            "to fetch or convert it, pip install 'megatron-fp8[huggingface]'"
+        ) from None
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = loaded.backend_tokenizer
+    except Exception as error:  # the hub client and each tokenizer class have types of their own
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise UserError(f"cannot load {FLAG} {name}: {reason}") from None
+    tokenizer.encode_special_tokens = bool(loaded.split_special_tokens)
+    tokens = {role: getattr(loaded, f"{role}_token") for role in USUAL_SPELLINGS}
+    with tempfile.TemporaryDirectory() as scratch:
+        loaded.save_pretrained(scratch)
+        companions = _companions(Path(name)) if Path(name).is_dir() else {}
+        companions = companions if SETTINGS in companions else _companions(Path(scratch)) | companions
+    return Pretrained(tokenizer, {role: str(token) for role, token in tokens.items() if token}, companions)
