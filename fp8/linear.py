@@ -48,6 +48,10 @@ class Linear(nn.Linear):
             )
         return y.view(*input.shape[:-1], self.out_features)
 
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self.matmuls.amax = None  # which was measured under other weights
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.matmuls.recipe.name}"
 

@@ -56,7 +56,9 @@ class WeightCache:
         kept = caches is not None or (self.pinned and isinstance(weight, torch.nn.Parameter))
         if not (kept and training and self.caches):
             return self._cast_weight(weight, transposed, None, *details)
-        if self._cast_of != (identity := (weight.data_ptr(), weight._version)):
+        if self._cast_of != (
+            identity := (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+        ):
             self.drop_casts()
             self._cast_of = identity
         if transposed not in self._casts:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8 import delayed
+from fp8.formats import E4M3
 from fp8.kernels.adamw import AdamSlot, adamw_step
 from fp8.optim.keys import key_of
 from fp8.optim.moments import first_moment, new_moments, ratio_of
@@ -103,6 +104,13 @@ class AdamW(torch.optim.Optimizer):
             for name, value in self.defaults.items():
                 group.setdefault(name, copy.copy(value))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle cannot load a float8 tensor."""
+        return {**super().__getstate__(), "state": _viewed(self.state, E4M3.dtype, torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "state": _viewed(state["state"], torch.uint8, E4M3.dtype)})
+
     def _step_group(self, group: dict[str, Any], first_position: int) -> None:
         batches: defaultdict[tuple[int, torch.device], list[AdamSlot]] = defaultdict(list)
         updated = []
@@ -147,6 +155,14 @@ def _check_options(group: dict[str, Any]) -> None:
             raise ValueError(f"fp8.optim.AdamW cannot take {name}=True: {reason}")
     if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
         raise ValueError("fp8.optim.AdamW cannot take decoupled_weight_decay=False: that is torch.optim.Adam")
+
+
+def _viewed(states: dict[Any, Any], old: torch.dtype, new: torch.dtype) -> dict[Any, Any]:
+    viewed = defaultdict(dict, {param: dict(state) for param, state in states.items()})
+    for state in viewed.values():
+        if state and state["exp_avg"].dtype == old:
+            state["exp_avg"] = state["exp_avg"].view(new)
+    return viewed
 
 
 def _loaded(saved: dict[str, Any], param: Tensor, compact: bool) -> dict[str, Any]:

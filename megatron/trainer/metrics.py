@@ -38,6 +38,7 @@ class MetricsFile:
     def __init__(self, path: Path, resumed_at: int | None) -> None:
         self._path, self._resumed_at, self._is_prepared = path, resumed_at, False
         self._waiting, self._is_failing = bytearray(), False
+        self._pipe: BinaryIO | None = None
         try:
             self._flush()
         except OSError as error:
@@ -58,6 +59,8 @@ class MetricsFile:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._flush()
+            if self._pipe:
+                self._pipe.close()
         if lost := self._waiting.count(b"\n"):
             say(f"warning: --metrics-file {self._path} lacks its last {lost} rows", sys.stderr)
 
@@ -66,11 +69,14 @@ class MetricsFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if self._path.is_file():
                 self._set_aside()
+            elif self._path.is_fifo():  # whose reader leaves once it is closed, and must not hold up a step
+                self._pipe = self._path.open("ab", buffering=0)
+                os.set_blocking(self._pipe.fileno(), False)
             self._is_prepared = True
-        # Opening it each time outlives a stale handle, and a file that was moved away.
-        with self._path.open("ab", buffering=0) as file:
-            while self._waiting:
-                del self._waiting[: file.write(self._waiting)]
+        # Opening a file each time outlives a stale handle, and its being moved away.
+        with contextlib.nullcontext(self._pipe) if self._pipe else self._path.open("ab", buffering=0) as file:
+            while self._waiting and (written := file.write(self._waiting)):
+                del self._waiting[:written]
 
     def _set_aside(self) -> None:
         with self._path.open("r+b") as file:

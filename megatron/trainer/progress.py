@@ -55,11 +55,19 @@ def starting_point(
             length = training.train_samples or (training.train_iters or 0) * training.global_batch_size
             progress.curve = dataclasses.asdict(config.schedule.curve(training.global_batch_size, length))
             del progress.curve["samples_per_step"]
-        _check_same_schedule(saved, progress, notify)
+        _check_same_schedule(saved, progress)
+    if saved.curve:
+        before, after = (
+            Curve(**p.curve).rates(saved.iteration, saved.consumed_samples)[0] for p in (saved, progress)
+        )
+        if before != after:
+            notify(
+                f"the schedule, length or batch size changed, which moves the rate from {before:.3g} to {after:.3g}"
+            )
     return progress
 
 
-def _check_same_schedule(saved: Progress, now: Progress, notify: Callable[[str], None]) -> None:
+def _check_same_schedule(saved: Progress, now: Progress) -> None:
     changed = [
         f"{flag_name(name)} {value} (saved: {saved.schedule_flags.get(name)})"
         for name, value in now.schedule_flags.items()
@@ -69,11 +77,4 @@ def _check_same_schedule(saved: Progress, now: Progress, notify: Callable[[str],
         raise UserError(
             f"the learning-rate schedule differs from the checkpoint's: {', '.join(changed)}; add "
             "--override-opt_param-scheduler to follow the flags, or --use-checkpoint-opt_param-scheduler"
-        )
-    before, after = (
-        Curve(**progress.curve).rates(saved.iteration, saved.consumed_samples)[0] for progress in (saved, now)
-    )
-    if before != after:
-        notify(
-            f"the run's length or batch size changed, which moves the rate from {before:.3g} to {after:.3g}"
         )

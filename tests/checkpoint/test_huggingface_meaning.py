@@ -10,6 +10,7 @@ import transformers
 
 from megatron.trainer.checkpoint.huggingface import configs
 from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.data import pretrained_tokenizer
 from megatron.trainer.data.tokenizers import build_tokenizer
 from megatron.trainer.errors import UserError
 from tests.checkpoint.helpers import NO_MODEL, command
@@ -59,6 +60,60 @@ def ours(folder, **options):
 
 
 @pytest.mark.parametrize(
+    ("settings", "older"),
+    [
+        ({"image_token": "<tool>"}, {}),
+        ({"added_tokens_decoder": {0: {"content": "<|end|>", "lstrip": True, "special": True}}}, {}),
+        ({"additional_special_tokens": ["[MASK]"], "extra_special_tokens": {"image_token": "<tool>"}}, {}),
+        ({}, {"eos_token": "<tool>"}),
+    ],
+)
+def test_ids_are_the_same_without_transformers(tmp_path, monkeypatch, settings, older):
+    add_tokenizer(tmp_path, **settings)
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
+    (tmp_path / "iter_0000010/mp_rank_00").mkdir(parents=True)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    monkeypatch.setattr(pretrained_tokenizer, "find_spec", lambda name: None)
+    tokenizer = ours(tmp_path)
+    assert tokenizer.encode_batch(TEXTS) == their_ids(tmp_path)
+    assert (tokenizer.eod, tokenizer.vocab_size) == (theirs.eos_token_id, len(theirs))
+
+
+def test_an_export_names_the_end_token_of_the_tokenizer_that_it_was_tuned_with(tmp_path):
+    random_model(tmp_path / "hf", MODELS["llama"][0], MODELS["llama"][1] | {"vocab_size": 400})
+    add_tokenizer(tmp_path / "hf")
+    for name in ("config.json", "generation_config.json"):
+        edit(tmp_path / "hf" / name, bos_token_id=7, eos_token_id=8)
+    command(
+        f"train-tokenizer --input {write_corpus(tmp_path / 'c.txt')} --vocab-size 400 --output {tmp_path}/t.model"
+    )
+    command(f"import --hf-model {tmp_path}/hf --save-dir {tmp_path}/ours")
+    flags = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {tmp_path}/t.model --override-checkpoint-args"
+    flags += f" --pretrained-checkpoint {tmp_path}/ours --use-checkpoint-args"
+    train(f"{NO_MODEL} {flags} --train-iters 1 --save {tmp_path}/run")
+    command(f"export --load-dir {tmp_path}/run --save-dir {tmp_path}/out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    for name in ("config.json", "generation_config.json"):
+        assert (
+            json.loads((tmp_path / "out" / name).read_text())["eos_token_id"] == tokenizer.eos_token_id != 8
+        )
+
+
+def test_added_tokens_without_rows_stop_neither_a_resume_nor_an_import(tmp_path):
+    add_tokenizer(tmp_path / "hf")
+    flags = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path}/hf"
+    flags += f" --save {tmp_path}/run --load {tmp_path}/run"
+    train(f"{flags} --train-iters 2 --exit-interval 1")
+    command(f"export --load-dir {tmp_path}/run --save-dir {tmp_path}/out")
+    size = ours(tmp_path / "hf").vocab_size
+    edit(tmp_path / "hf/tokenizer_config.json", pad_token="<pad>")
+    edit(tmp_path / "out/tokenizer_config.json", pad_token="<pad>")
+    assert "no rows" in (output := train(f"{flags} --train-iters 2").output) and "resumed from" in output
+    command(f"import --hf-model {tmp_path}/out --save-dir {tmp_path}/again")
+    assert ours(tmp_path / "again").vocab_size == size == ours(tmp_path / "out").vocab_size - 1
+
+
+@pytest.mark.parametrize(
     "settings",
     [
         {},
@@ -71,7 +126,7 @@ def test_our_ids_are_auto_tokenizers_also_from_an_imported_checkpoint(tmp_path, 
     random_model(tmp_path / "hf", *MODELS["llama"])
     add_tokenizer(tmp_path / "hf", **settings)
     command(f"import --hf-model {tmp_path}/hf --save-dir {tmp_path}/ours")
-    for folder in ("hf", "ours", "ours/release"):
+    for folder in ("hf", "hf/tokenizer.json", "ours", "ours/release"):
         assert ours(tmp_path / folder).encode_batch(TEXTS) == their_ids(tmp_path / "hf")
 
 

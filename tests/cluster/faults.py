@@ -85,8 +85,8 @@ def hold_after(step, rank):
 
     train_step = Engine.train_step
 
-    def held_step(engine, batches, progress, lr):
-        return hang() if progress.iteration >= step else train_step(engine, batches, progress, lr)
+    def held_step(engine, batches, progress, *rates):
+        return hang() if progress.iteration >= step else train_step(engine, batches, progress, *rates)
 
     Engine.train_step = held_step
 

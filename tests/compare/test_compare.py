@@ -96,9 +96,15 @@ def append(path, *rows):
 @pytest.mark.parametrize("last", [{"lm_loss": None}, {"lm_loss": 1.0, "skipped": True}, {"valid_loss": None}])
 def test_a_run_that_ends_without_a_finite_step_has_diverged(tmp_path, capsys, last):
     sound, bad = write_run(tmp_path / "sound", 2.0, 30), write_run(tmp_path / "bad", 1.0)
-    append(bad, {"iteration": 21, **last})
+    append(bad, *({"iteration": step, **last} for step in range(21, 24 if "skipped" in last else 22)))
     rows = table(capsys, sound, bad, "-o", str(tmp_path / "x.png"))
     assert [row[2:4] for row in rows] == [["2.0000", "-"], ["diverged", "-"]]
+
+
+def test_one_skipped_step_at_the_end_is_no_divergence(tmp_path, capsys):
+    append(run := write_run(tmp_path / "run", 2.0), {"iteration": 21, "lm_loss": 2.0, "skipped": True})
+    append(run, {"iteration": 21, "valid_loss": 3.0})
+    assert "diverged" not in table(capsys, run)[0]
 
 
 def test_seeds_of_two_folders_stay_apart(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import pickle
 import warnings
 
 import pytest
@@ -163,3 +164,23 @@ def test_convert_says_what_it_left_out(recipe):
         fp8.convert(nn.Conv1d(2, 2, 1), recipe)
     with pytest.warns(match=r"(?s)bypasses its linears.*self_attn: Multi.*self_attn.out_proj: .* subclass"):
         fp8.convert(nn.TransformerEncoderLayer(8, 2, batch_first=True), recipe)
+
+
+def test_other_weights_are_loaded(recipe):
+    model = started(recipe)
+    model.load_state_dict({name: value * 8 for name, value in model.state_dict().items()})
+    assert_present(model)
+
+
+def test_the_optimizer_is_pickled_with_its_model(recipe):
+    model = fp8.convert(plain(), recipe)
+    train(model, optimizer := fp8.optim.AdamW(model.parameters()), 2)
+    twins = pickle.loads(pickle.dumps((model, optimizer)))
+    assert train(*twins, 3) == train(model, optimizer, 3)
+
+
+def test_casts_are_cached_for_a_model_built_in_inference_mode(recipe):
+    with torch.inference_mode():
+        model = fp8.convert(plain(), recipe)
+        with fp8.cached_weights(model):
+            assert_present(model)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.numerics import assert_same_direction, same_bits
+from tests.support.numerics import assert_same_direction, same_bits, snr_db
 from tests.support.training import (
     INTERLEAVED,
     LAYOUTS,
@@ -151,7 +151,9 @@ def test_gradients_under_each_mix_of_precisions(model, flags):
 @pytest.mark.parametrize("precision", ["--bf16", "--fp8-opt-level O3"])
 def test_no_sum_over_tokens_stalls_with_8192_in_a_micro_batch(precision):
     model = "--num-layers 1 --seq-length 256 --micro-batch-size 32 --global-batch-size 32"
-    assert_same_direction(gradients(f"{model} {precision}"), gradients(model), cosine=0.985)
+    found, exact = gradients(f"{model} {precision}"), gradients(model)
+    assert_same_direction(found, exact, cosine=0.985)
+    assert min(snr_db(found[name], exact[name]) for name in exact) >= 15
 
 
 def test_seventeen_tokens_in_a_micro_batch():

@@ -67,6 +67,18 @@ def test_rows_wait_while_the_disk_is_full(tmp_path, capsys):
     assert capsys.readouterr().err.count("No space left") == 1
 
 
+def test_a_pipe_stays_open_and_a_slow_reader_holds_nothing_up(tmp_path):
+    os.mkfifo(tmp_path / "m")
+    with open(os.open(tmp_path / "m", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        file = MetricsFile(tmp_path / "m", None)
+        assert reader.read() is None  # no end of file
+        for step in range(5000):  # more than a pipe holds
+            file.write({"iteration": step})
+        first = reader.read()
+        file.close()
+        assert (first + reader.read()).count(b"\n") == 5000
+
+
 def train_with_failing_dashboards(trainer):
     logging, wandb = trainer.config.logging, sys.modules.setdefault("wandb", mock.Mock())
     logging.wandb_project, logging.tensorboard_dir, logging.metrics_file = "trial", "/dev/null/x", "/dev/full"

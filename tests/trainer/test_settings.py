@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from megatron.trainer.config import megatron_flags
+from megatron.trainer.config.data import DataConfig
 from megatron.trainer.config.run import make_parser, parse_run
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.errors import UserError
@@ -167,3 +168,8 @@ def test_the_scripts_take_a_blend_on_several_lines(tmp_path):
     script = 'root=.; source scripts/common.sh; add_data_flags; printf "%s\\n" "${flags[@]}"'
     done = shell(script, tmp_path, DATA_PATH="\n0.3 books\r\n0.7 web\n")
     assert done.stdout.split("\n") == ["--data-path", "0.3", "books", "0.7", "web", ""]
+
+
+@pytest.mark.parametrize("text", ["98_1_1", "98-1-1", "train=98,valid=1,test=1", "0.98,1e-2,.01", "'98/1/1'"])
+def test_a_split_takes_any_separator(text):
+    assert DataConfig(split=text, mock_data=True).shares == pytest.approx((0.98, 0.01, 0.01))

@@ -35,7 +35,7 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._own_histories: list[str] = []
         self._team: Team | None = None
-        self.vocab_size, self._tokenizer = tokenizer.vocab_size, tokenizer  # the first is the model's
+        self.vocab_size = tokenizer.vocab_size  # the model's
         if not (self._flags.save or self._flags.load or self._flags.pretrained_checkpoint):
             return
         self._team = Team(config.parallel.distributed_timeout_minutes)
@@ -44,8 +44,14 @@ class Checkpoints:
         self._source = self._team.first(lambda: retried(lambda: find_source(self._flags, notify)))
         self._checkpoint = self._first_whole(self._team, self._source.candidates)
         saved = self._checkpoint.description if self._checkpoint else None
-        if saved and saved.huggingface:  # whose rows beyond the tokenizer's take part in its softmax
-            self.vocab_size = max(self.vocab_size, saved.vocab_size)
+        origin = saved.huggingface if saved else {}
+        if (checkpoint := self._checkpoint) and saved:
+            theirs = self._team.first(lambda: retried(checkpoint.read_tokenizer_files))
+            if self._is_another_tokenizer(tokenizer, theirs, saved):
+                notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
+                origin = origin and origin | {"tokenizer_replaced": bool(self._tokenizer_files)}
+            if origin:  # whose rows beyond the tokenizer's take part in its softmax
+                self.vocab_size = max(self.vocab_size, saved.vocab_size)
         arguments = config.flat()
         self._description = Description(
             model=config.model,
@@ -55,7 +61,7 @@ class Checkpoints:
             tokenizer=tokenizer_flags,
             precision={field.name: arguments[field.name] for field in dataclasses.fields(config.precision)},
             arguments=arguments,
-            huggingface=saved.huggingface if saved else {},
+            huggingface=origin,
         )
 
     def restore(self, engine: Engine) -> Progress | None:
@@ -73,7 +79,6 @@ class Checkpoints:
                 self._flags.use_checkpoint_args and self._flags.override_checkpoint_args
             )
             team.first(lambda: check_model(checkpoint, model, vocab_size, may_change, self._notify))
-            self._tokenizer_files = team.first(lambda: retried(lambda: self._tokenizer_to_keep(checkpoint)))
         if self._flags.save and not self._config.training.skip_train:
             resumed = checkpoint.directory if checkpoint and progress else None
             self._prepare_to_save(team, engine, resumed, progress.iteration if progress else 0)
@@ -140,17 +145,27 @@ class Checkpoints:
             raise UserError("no checkpoint is whole: " + "; ".join(faults))
         return None
 
-    def _tokenizer_to_keep(self, checkpoint: Checkpoint) -> dict[str, bytes]:
-        """The checkpoint's files if it is the same tokenizer: an import's also hold its chat template."""
-        ours, theirs = self._tokenizer_files, checkpoint.read_tokenizer_files()
-        name = next(
-            (name for name in ("tokenizer/tokenizer.json", "tokenizer/tokenizer.model") if name in ours), ""
-        )
-        if name in theirs and _vocabulary(name, theirs[name]) == _vocabulary(name, ours[name]):
-            return theirs | ours if self._tokenizer.has_own_settings else ours | theirs
-        if theirs:
-            self._notify(f"WARNING: the tokenizer is not the one in {checkpoint.directory / 'tokenizer'}")
-        return ours
+    def _is_another_tokenizer(
+        self, tokenizer: Tokenizer, theirs: dict[str, bytes], saved: Description
+    ) -> bool:
+        """If it is not, the checkpoint's files are kept: an import's also hold its chat template."""
+        ours = self._tokenizer_files
+        now, before = _vocabulary(ours), _vocabulary(theirs)
+        if now and now == before:
+            self._tokenizer_files = theirs | ours if tokenizer.has_own_settings else ours | theirs
+        elif (
+            before
+            and before < now
+            and tokenizer.special_ids.get("eod", 0) < saved.vocab_size < self.vocab_size
+        ):
+            self._notify(
+                "the checkpoint has no rows for the tokenizer's last added tokens; the data must lack them"
+            )
+            self.vocab_size = tokenizer.vocab_size = saved.vocab_size
+            self._tokenizer_files = theirs
+        else:
+            return bool(theirs)
+        return False
 
     def _prepare_to_save(self, team: Team, engine: Engine, resumed: Path | None, start: int) -> None:
         path = self._flags.save or ""
@@ -183,9 +198,11 @@ class Checkpoints:
             notify(f"{reason}: Adam starts afresh")
 
 
-def _vocabulary(name: str, content: bytes) -> object:
+def _vocabulary(files: dict[str, bytes]) -> set[object]:
     """Versions of the library write one tokenizer.json in different ways."""
-    return tokenizers.Tokenizer.from_buffer(content).get_vocab() if name.endswith(".json") else content
+    if content := files.get("tokenizer/tokenizer.json"):
+        return set(tokenizers.Tokenizer.from_buffer(content).get_vocab().items())
+    return {content for name, content in files.items() if name == "tokenizer/tokenizer.model"}
 
 
 def _open_and_verify(team: Team, directory: Path) -> Checkpoint:

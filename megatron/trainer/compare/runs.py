@@ -17,6 +17,7 @@ from megatron.trainer.errors import UserError
 
 Curve = dict[int, float]  # by iteration
 _LONGEST_LINE = 64 << 20
+_CHANCE_SKIPS = 2  # a healthy run may end on so many skipped steps
 _SEED = re.compile(r"[._-]seed\d+$")
 
 
@@ -60,7 +61,7 @@ def read_groups(paths: Sequence[Path]) -> list[Group]:
 
 def _add_run(group: Group, path: Path) -> None:
     run: dict[str, Curve] = {}
-    failed, last_sound = set(), 0
+    failed, only_skipped, last_sound = set(), set(), 0
     for row in _last_run(path, group.notes):
         wire, step = row.get("wire_bytes"), row["iteration"]
         for name, value in (row | (wire if isinstance(wire, dict) else {})).items():
@@ -69,14 +70,21 @@ def _add_run(group: Group, path: Path) -> None:
         losses = [row[name] for name in ("lm_loss", "valid_loss") if name in row]
         if row.get("skipped") is True or not all(map(_is_number, losses)):
             failed.add(step)
+            if all(map(_is_number, losses)):
+                only_skipped.add(step)
+            else:
+                only_skipped.discard(step)
         elif losses:
             last_sound = max(last_sound, step)
     if not failed and "lm_loss" not in run and "valid_loss" not in run:
         raise UserError(f"{path} has no loss yet")
-    if final := [step for step in failed if step >= last_sound]:
+    final = {step for step in failed if step >= last_sound}
+    if len(final) > _CHANCE_SKIPS or final - only_skipped:
         group.diverged_at = min(*final, group.diverged_at or max(final))
     elif failed:
-        group.notes.append(f"{path} was not finite in {len(failed)} of its steps, and recovered.")
+        group.notes.append(
+            f"{path} was not finite in {len(failed)} of its steps" + (", and recovered." * (not final) or ".")
+        )
     group.runs.append(run)
 
 

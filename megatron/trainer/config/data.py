@@ -108,7 +108,7 @@ class DataConfig:
         """The parts of --split, as three numbers that sum to 1."""
         text = DEFAULT_SPLIT if self.split is None else self.split
         # Megatron takes anything between the numbers for a separator, quote marks too.
-        parts = [_number(part) for part in re.findall(r"-?[\w.]+", text)]
+        parts = [_number(part) for part in re.findall(r"(?:(?<![\d.])-)?[\d.]+(?:[eE][-+]?\d+)?", text)]
         numbers = [part for part in parts if part is not None and part >= 0]
         if len(numbers) != len(parts) or len(parts) > 3 or not sum(numbers):
             raise UserError(f"--split {text} is not TRAIN,VALID,TEST shares; {DEFAULT_SPLIT} would work")

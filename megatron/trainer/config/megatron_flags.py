@@ -214,7 +214,7 @@ def _why_unsupported(field: str) -> str:
     kind = config_fields.kind_of(field)
     if kind in (config_fields.MODEL_OPTIONS, config_fields.OTHER_MODELS):
         return _OTHER_MODEL
-    if kind == config_fields.HARMLESS:
+    if kind == config_fields.HARMLESS and not field.startswith(("fp8_", "fp4_", "tp_only_amax")):
         return "this Megatron option is not supported; by itself it changes no result, so it can be dropped"
     return "this Megatron option is not supported, and a run without it may train differently"
 

@@ -13,6 +13,7 @@ from megatron.trainer.checkpoint.folder import Folder, is_checkpoint
 from megatron.trainer.checkpoint.manifest import MANIFEST, read_manifest
 from megatron.trainer.data.tokenizer_files import USUAL_SPELLINGS, json_object, read, usual_spellings
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say_once
 
 FLAG, SETTINGS = "--tokenizer-model", "tokenizer_config.json"
 # What lies beside tokenizer.json. Training needs little of it, but an export gives it all back.
@@ -28,7 +29,8 @@ COMPANIONS = (
     "merges.txt",
     "vocab.txt",
 )
-_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_OTHERS = "additional_special_tokens"
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -41,9 +43,9 @@ class Pretrained(NamedTuple):
 def inside_checkpoint(name: str, file: str) -> str:
     """`name`, or if that is a checkpoint or a folder of them, this file of its tokenizer."""
     path = Path(name)
-    if not path.is_dir() or not (
-        is_checkpoint(path) or (found := Folder(path, FLAG).candidates(None, print))
-    ):
+    if not path.is_dir() or (path / file).is_file():
+        return name
+    if not (is_checkpoint(path) or (found := Folder(path, FLAG).candidates(None, print))):
         return name
     inside = (path if is_checkpoint(path) else found[0]) / "tokenizer" / file
     if not inside.is_file():
@@ -62,16 +64,6 @@ def load_pretrained(name: str) -> Pretrained:
     )
     # A checkpoint's copy has been through transformers already, and its model has room for only so many ids.
     room = read_manifest(folder.parent)[0].vocab_size if _is_checkpoints_copy(folder) else None
-    kind = settings.get("tokenizer_class")
-    has_own_class = kind not in _PLAIN_CLASSES if kind else (folder / "config.json").is_file()
-    if (
-        is_folder
-        and room is None
-        and has_own_class
-        and "auto_map" not in settings
-        and find_spec("transformers")
-    ):
-        return _through_transformers(name)  # such a class may change what tokenizer.json says
     try:
         tokenizer = Tokenizer.from_str(read(FLAG, path).decode("utf-8-sig"))
     except Exception as error:  # the library raises no narrower type
@@ -79,10 +71,21 @@ def load_pretrained(name: str) -> Pretrained:
             f"{FLAG} {path} is not a tokenizer.json ({error}); "
             "a SentencePiece model needs --tokenizer-type SentencePieceTokenizer"
         ) from None
-    settings |= {key: value for key, value in extra.items() if value}
+    is_described = path.name == "tokenizer.json" and (settings or (folder / "config.json").is_file())
+    if is_described and room is None and "AutoTokenizer" not in str(settings.get("auto_map")):
+        if find_spec("transformers"):
+            return _through_transformers(str(folder))
+        if (kind := settings.get("tokenizer_class")) not in _PLAIN_CLASSES:
+            say_once(
+                f"warning: {kind} may change what {path} says; for exactly its ids, "
+                "pip install 'megatron-fp8[huggingface]'"
+            )
     try:
+        if "added_tokens_decoder" not in settings:  # which replaces the older file
+            others = [token for file in (settings, extra) for token in file.get(_OTHERS) or []]
+            settings |= {key: value for key, value in extra.items() if value} | {_OTHERS: others}
         for token in _added_tokens(folder, settings, tokenizer):
-            if room is None or tokenizer.get_vocab_size() < room:
+            if room is None or tokenizer.get_vocab_size() < room or tokenizer.token_to_id(token.content):
                 tokenizer.add_tokens([token])
         named = {
             role: _content(entry) for role in USUAL_SPELLINGS if (entry := settings.get(f"{role}_token"))
@@ -111,14 +114,21 @@ def _added_tokens(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) 
     listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     if not listed and (folder / "added_tokens.json").is_file():
         listed = {number: text for text, number in json_object(FLAG, folder / "added_tokens.json").items()}
-    others = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    roles = (settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-    special = [*filter(None, roles), *(others.values() if isinstance(others, dict) else others)]
+    roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    named = (settings.get(key) for key in (*roles, *(key for key in settings if key.endswith("_token"))))
+    extra = settings.get("extra_special_tokens") or []
+    special = [
+        *(token for token in named if token and isinstance(token, str | dict)),
+        *(extra.values() if isinstance(extra, dict) else extra),
+        *(settings.get(_OTHERS) or []),
+    ]
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    for token in (*(listed[number] for number in sorted(listed)), *special):
-        if (text := _content(token)) not in known:
+    for place, token in enumerate((*(listed[number] for number in sorted(listed)), *special)):
+        if (text := _content(token)) not in known or (token != text and place < len(listed)):
             known.add(text)
-            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token} if token != text else {}
+            options = {
+                name: token[name] for name in _TOKEN_OPTIONS if isinstance(token, dict) and name in token
+            }
             yield AddedToken(text, **{"special": text in map(_content, special), **options})
 
 

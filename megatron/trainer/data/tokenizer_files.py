@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.errors import UserError
+from megatron.trainer.notices import say_once
 
 # For files that do not say which token has which role.
 USUAL_SPELLINGS = {
@@ -121,6 +122,10 @@ def _word_piece(config: TokenizerConfig) -> Tokenizer:
         raise UserError(
             f"--vocab-file {config.vocab_file} has no [UNK] line; "
             f"{config.tokenizer_type} reads BERT's vocab.txt, with one token on each line"
+        )
+    if Path(config.vocab_file or "").stat().st_size % 4096 == 0:
+        say_once(
+            f"warning: --vocab-file {config.vocab_file} ends at a disk block's end, as a copy that was cut short does"
         )
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
     lowercase = config.tokenizer_type == "BertWordPieceLowerCase"

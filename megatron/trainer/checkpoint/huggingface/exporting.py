@@ -41,14 +41,15 @@ def export_model(
     dtype = getattr(torch, dtype_name) if dtype_name else exact
     special_ids, extras = tokenizer_for_export(checkpoint, notify)
     origin, dtype_text = description.huggingface, str(dtype).removeprefix("torch.")
+    new_ids = special_ids if origin.get("tokenizer_replaced") else {}
     if origin.get("config", {}).get("model_type") != config["model_type"]:
         config |= special_ids | {"torch_dtype": dtype_text}
     else:
-        config = configs.with_changes(origin["config"], model, config)
+        config = configs.with_changes(origin["config"], model, config) | new_ids
         if dtype_text != origin["dtype"]:
             config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["torch_dtype"], dtype_text)
     if "generation_config" in origin:
-        extras[files.GENERATION] = _json(origin["generation_config"])
+        extras[files.GENERATION] = _json(origin["generation_config"] | new_ids)
     shards = list(
         _shards([*held, *zero_pairings(config["model_type"], model, vocab_size)], dtype, shard_bytes)
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 
 from megatron.trainer.checkpoint.files import reading
@@ -151,9 +152,16 @@ def _tokenizer(
         notify(f"{directory} has no tokenizer, so training from it needs the tokenizer's flags")
         return {}, {}
     tokenizer = build_tokenizer(TokenizerConfig("HuggingFaceTokenizer", str(directory)))
+    flags, contents = capture_tokenizer(tokenizer)
     if tokenizer.vocab_size > vocab_size:
-        raise UserError(
-            f"the tokenizer in {directory} has {tokenizer.vocab_size} ids, but the model only {vocab_size}; "
-            "resize the model's embeddings first"
+        excess = (
+            f"the tokenizer in {directory} has {tokenizer.vocab_size} ids, but the model only {vocab_size}"
         )
-    return capture_tokenizer(tokenizer)
+        bare = directory / "tokenizer.json"
+        if not bare.is_file() or tokenizers.Tokenizer.from_file(str(bare)).get_vocab_size() > vocab_size:
+            raise UserError(f"{excess}; resize the model's embeddings first")
+        notify(
+            f"{excess}; training from the checkpoint's tokenizer reads the others' spellings as plain text"
+        )
+        contents["tokenizer/tokenizer.json"] = bare.read_bytes()
+    return flags, contents

@@ -29,8 +29,9 @@ def tokenizer_for_export(
     ids = dict(build_tokenizer(config).special_ids) if config.tokenizer_type else {}
     description = checkpoint.described()
     # An imported model's own tokenizer goes back as it came. The first release's imports have a generation config.
+    is_imported = description.huggingface or "generation_config.json" in files
     is_ours = (
-        not (description.huggingface or "generation_config.json" in files) or "tokenizer.json" not in files
+        not is_imported or "tokenizer.json" not in files or description.huggingface.get("tokenizer_replaced")
     )
     if not files:
         notify(f"{checkpoint.directory} holds no tokenizer files, so the export has none")
