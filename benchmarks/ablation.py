@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.ranks import last_row, pretrain_gpt
 from megatron.trainer import cli
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 VARIANTS = {
     "bf16": "--bf16",

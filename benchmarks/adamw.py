@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.timing import best_seconds, common_flags, print_comparison, start
 from fp8.formats import E4M3
-from fp8.kernels.adamw import AdamSlot, adamw_step, sum_of_squares
+from fp8.optim.slots import AdamSlot, adamw_step, sum_of_squares
 
 # master, gradient, first moment, second moment
 _STATES = {

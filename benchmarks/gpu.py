@@ -15,8 +15,7 @@ from benchmarks.peers import Forward, peer_linears
 from benchmarks.steps import measure
 from benchmarks.timing import best_seconds, common_flags, start
 from fp8.gemm import gemm_support
-
-_RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise")
+from fp8.scaling import RECIPES
 
 
 def linears(device: torch.device, shrink: int, rounds: int) -> None:
@@ -88,7 +87,7 @@ def _forward_and_backward(forward: Forward, x: Tensor, dy: Tensor) -> None:
 
 def _supported_recipes(device: torch.device) -> list[str]:
     supported = []
-    for recipe in _RECIPES:
+    for recipe in RECIPES:
         try:
             gemm_support(device, recipe)
             supported.append(recipe)

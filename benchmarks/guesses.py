@@ -4,18 +4,18 @@ import time
 from collections import Counter
 
 from megatron.trainer import cli
-from megatron.trainer.config.run import parse_run
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.cluster.signals import StopRequests
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.imports import heavy_imports
-from megatron.trainer.stopping import StopRequests
+from megatron.trainer.support.imports import heavy_imports
 
 
 def main(argv: list[str]) -> None:
     config = parse_run(argv, "gpt", world_size=1)
     with heavy_imports():
         from fp8.cast import guess_counts
-        from megatron.trainer import ranks
-        from megatron.trainer.loop import Trainer
+        from megatron.trainer.cluster import ranks
+        from megatron.trainer.training.loop import Trainer
     with ranks.join(config) as rank:
         trainer = Trainer(
             config, rank, build_tokenizer(config.tokenizer), StopRequests(config, time.monotonic())
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
         trainer.run()
     casts: Counter[str] = Counter()
     misses: Counter[str] = Counter()
-    for name, matmuls in trainer.engine.optimizer.matmuls.items():
+    for name, matmuls in trainer.engine.state.matmuls.items():
         for (operand, _), guess in matmuls.guesses.items():
             made, wrong = guess_counts(guess)
             for place in (f"{name.rsplit('.')[-1]}'s {('input', 'gradient')[operand]}", "all"):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.ranks import last_row, pretrain_gpt
 from megatron.trainer import cli
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 _RUN = "--use-checkpoint-args --seq-length 1024 --micro-batch-size 1 --global-batch-size 2 --eval-iters 4"
 _TP2_PP2 = "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2"

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from megatron.trainer import cli
-from megatron.trainer.imports import heavy_imports
+from megatron.trainer.support.imports import heavy_imports
 
 with heavy_imports():
     import torch
     import torch.distributed as dist
     from torch.multiprocessing import ProcessExitedException, start_processes
 
-    import megatron.trainer.attempt  # noqa: F401
+    import megatron.trainer.training.run  # noqa: F401
 
 
 def pretrain_gpt(flags: list[str], ranks: int) -> bool:

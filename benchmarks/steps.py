@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.namespaces import Host
-from megatron.trainer.imports import heavy_imports
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.support.imports import heavy_imports
+from megatron.trainer.support.quiet import quiet_megatron
 
 STOCK = "STOCK"  # among a variant's flags, runs it on stock Megatron Core
 _COMMON = (
@@ -61,8 +61,9 @@ def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
     with heavy_imports():
         import torch
 
-        from megatron.trainer import memory, ranks
-        from megatron.trainer.config.run import parse_run
+        from megatron.trainer.arguments.parsing import parse_run
+        from megatron.trainer.cluster import ranks
+        from megatron.trainer.engine import memory
 
     def configure(extra: str) -> Any:
         words = shlex.split(f"{_COMMON} {flags} {extra.replace(STOCK, '')}")
@@ -97,18 +98,18 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
     import torch
 
     from fp8.mcore import Links
-    from megatron.trainer.config.gemm_choice import choose_gemms
-    from megatron.trainer.engine import Engine
-    from megatron.trainer.models import gemm_mode
-    from megatron.trainer.progress import Progress
+    from megatron.trainer.cluster.device_paths import gemm_mode
+    from megatron.trainer.config.progress import Progress
+    from megatron.trainer.engine.stepping import Engine
+    from megatron.trainer.model.costs import choose_gemms
 
     links = Links.create(config.precision.fp8_links, rank.device, rank.target)
     vocabulary = config.tokenizer.vocab_size + 1
-    choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
+    config = choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
     engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary, draw_weights=False)
     # Drawn on the device: the trainer's own weights, which are the same on every device, take minutes at 13B.
     torch.manual_seed(0)
-    for block in engine.state_blocks():
+    for block in engine.state.blocks():
         if len(block.shape) == 2:
             block.master.normal_(std=config.model.init_method_std)
         else:

@@ -18,11 +18,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.loader import Batch
-from megatron.trainer.engine import Engine
-from megatron.trainer.models import transformer_config
+from megatron.trainer.engine.stepping import Engine
 
 
 class StockEngine:
@@ -84,9 +85,30 @@ def widen_cpu_matmuls() -> None:
         setattr(owner, name, widened(getattr(owner, name)))
 
 
+def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
+    """From the flags, as Megatron-LM does it. With the trainer's own translation, a mistake there would cancel."""
+    flags, dtype = run.flat(), torch.bfloat16 if run.precision.bf16 else torch.float32
+    same_names = (
+        "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization bf16 "
+        "add_bias_linear add_qkv_bias attention_dropout hidden_dropout tensor_model_parallel_size "
+        "pipeline_model_parallel_size"
+    )
+    return TransformerConfig(
+        **{name: flags[name] for name in same_names.split()},
+        layernorm_epsilon=flags["norm_epsilon"],
+        gated_linear_unit=flags["swiglu"],
+        activation_func=torch.nn.functional.silu if flags["swiglu"] else torch.nn.functional.gelu,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bias_dropout_fusion=device.type == "cuda",
+        use_cpu_initialization=True,
+        perform_initialization=False,
+    )
+
+
 def _build(engine: Engine) -> Any:
     shape, (ours,) = engine.config.model, engine.chunks
-    config = transformer_config(engine.config, engine.rank.device)
+    config = _config(engine.config, engine.rank.device)
     common = {
         # Stock Megatron lets the vocabulary's padding take part in the loss, so it gets none unless TP needs it.
         "vocab_size": engine.vocab_size if config.tensor_model_parallel_size == 1 else ours.vocab_size,

@@ -1,14 +1,15 @@
 """FP8 tensors, linear layers, collectives (`fp8.comm`) and optimizer state (`fp8.optim`) for PyTorch."""
 
-import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from fp8.cast import quantize
-from fp8.conversion import cached_weights, convert, end_step
-from fp8.formats import E4M3, E5M2, Format
-from fp8.linear import Linear
-from fp8.recipes import Recipe
-from fp8.scaled_tensor import ScaledTensor
+if TYPE_CHECKING:
+    from fp8.cast import quantize
+    from fp8.conversion import cached_weights, convert, end_step
+    from fp8.formats import E4M3, E5M2, Format
+    from fp8.linear import Linear
+    from fp8.recipes import Recipe
+    from fp8.scaled_tensor import ScaledTensor
 
 __all__ = [
     "E4M3",
@@ -24,7 +25,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("comm", "mcore", "optim"):
+def __getattr__(name: str) -> Any:
+    """Torch is imported at first use, so that a command line can be checked against `fp8.mesh` without it."""
+    for module in (
+        ("formats", "scaled_tensor", "recipes", "cast", "linear", "conversion") if name in __all__ else ()
+    ):
+        if name in (found := vars(importlib.import_module(f"fp8.{module}"))):
+            return globals().setdefault(name, found[name])
+    if importlib.util.find_spec(f"fp8.{name}"):
         return importlib.import_module(f"fp8.{name}")
     raise AttributeError(f"module 'fp8' has no attribute {name!r}")

@@ -16,15 +16,15 @@ from fp8.kernels.operand import SEGMENT, WHOLE, as_matrix, check_float, check_te
 from fp8.kernels.tensor_cores import target_of
 from fp8.kernels.vocabulary import add_indexed_rows
 from fp8.scaled_tensor import ScaledTensor, operand_of
+from fp8.scaling import RECIPES
 from fp8.target import FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
 
-_RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise")
-_ROW, _STRIP, _TILE = (1, WHOLE), (1, SEGMENT), (SEGMENT, SEGMENT)
+_ROW, _STRIP = (1, WHOLE), (1, SEGMENT)
+# The weight gradient's operands are both activations.
 _RECIPE_OF_BLOCKS = {
-    (None, None): "tensorwise",
-    (_ROW, _ROW): "rowwise",
-    (_STRIP, _TILE): "blockwise",
-    (_STRIP, _STRIP): "blockwise",
+    (scaling.activation_block, second): name
+    for name, scaling in reversed(RECIPES.items())
+    for second in (scaling.weight_block, scaling.activation_block)
 }
 _LT_SCALING = {None: cublaslt.PER_TENSOR, _ROW: cublaslt.PER_ROW, _STRIP: cublaslt.PER_SEGMENT}
 # Values of an operand or a product that a CPU holds in FP32 at a time: 4 MB, which its allocator and cache keep.
@@ -41,21 +41,26 @@ def gemm_support(device: torch.device | str | Target, recipe_name: str) -> str:
 
     Raises ValueError for a recipe that an FP8 GPU cannot run.
     """
-    if recipe_name not in _RECIPES:
-        raise ValueError(f"unknown FP8 recipe {recipe_name!r}; choose from {', '.join(_RECIPES)}")
+    if recipe_name not in RECIPES:
+        raise ValueError(f"unknown FP8 recipe {recipe_name!r}; choose from {', '.join(RECIPES)}")
     target = device if isinstance(device, Target) else target_of(device)
     if not target.gpu:
         return "emulated"
     if target.capability < (8, 9) or TENSOR_CORES in target.turned_off:
         return "absent"
-    major, minor = target.capability
-    if recipe_name == "blockwise" and (
-        major != 9 or target.torch_release < (2, 9) or target.cuda_release < (12, 9)
-    ):
-        raise ValueError(
-            "the blockwise recipe needs compute capability 9.0 and torch 2.9 or later built for CUDA 12.9 or "
-            f"later; this is {major}.{minor} with torch {torch.__version__}. Use the rowwise or tensorwise recipe"
-        )
+    if needs := RECIPES[recipe_name].needs:
+        major, torch_release, cuda_release = needs
+        if (
+            target.capability[0] != major
+            or target.torch_release < torch_release
+            or target.cuda_release < cuda_release
+        ):
+            raise ValueError(
+                "the {} recipe needs compute capability {}.0 and torch {}.{} or later built for CUDA {}.{} or later; "
+                "this is {}.{} with torch {}. Use the rowwise or tensorwise recipe".format(
+                    recipe_name, major, *torch_release, *cuda_release, *target.capability, torch.__version__
+                )
+            )
     return "native"
 
 

@@ -26,7 +26,7 @@ from fp8.kernels.tensor_cores import target_of
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 from fp8.target import Target
-from fp8.weights import WeightCache, deliver_weight_grad
+from fp8.weights import ManagedParameter, WeightCache, deliver_weight_grad
 
 __all__ = ["FP8Matmuls", "PlainMatmuls", "Probe", "Source", "deliver_weight_grad"]
 
@@ -47,6 +47,7 @@ class FP8Matmuls(WeightCache):
         self.amax: AmaxHistory | None = None
         self.probe: Probe | None = None
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
+        self._is_delayed, self._is_fast = recipe.scaling.delayed, recipe.scaling.fast_accumulate
         self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -56,7 +57,7 @@ class FP8Matmuls(WeightCache):
 
     def history(self, device: torch.device) -> AmaxHistory | None:
         """The state of delayed scaling, made at first use; None under the other recipes."""
-        if self.recipe.name == "delayed" and (self.amax is None or self.amax.scale.device != device):
+        if self._is_delayed and (self.amax is None or self.amax.scale.device != device):
             self.amax = AmaxHistory(self.recipe, device)
         return self.amax
 
@@ -121,16 +122,14 @@ class FP8Matmuls(WeightCache):
         training: bool,
         out: Tensor | None = None,
     ) -> Tensor:
-        cast = getattr(weight, "quantized", None) or self._cached(weight, False, training, training)
-        return gemm(x, cast, dtype, bias, self.recipe.name != "blockwise", out=out, target=self.target)
+        held = weight.quantized if type(weight) is ManagedParameter else None
+        cast = held or self._cached(weight, False, training, training)
+        return gemm(x, cast, dtype, bias, self._is_fast, out=out, target=self.target)
 
     def input_grad(
         self, dy: ScaledTensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
     ) -> Tensor:
         return gemm(dy, self._cached(weight, True, training, False), dtype, out=out, target=self.target)
-
-    def weight_grad(self, dy_t: ScaledTensor, x_t: ScaledTensor, dtype: torch.dtype) -> Tensor:
-        return gemm(dy_t, x_t, dtype, target=self.target)
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: ScaledTensor, x_t: ScaledTensor) -> None:
         gemm(dy_t, x_t, total.dtype, out=total, accumulate=not overwrite, target=self.target)
@@ -165,8 +164,8 @@ class FP8Matmuls(WeightCache):
         }
 
     def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, show: bool) -> ScaledTensor:
-        block, held = self.recipe.weight_block, getattr(weight, "quantized", None)
-        if held is not None:
+        block = self.recipe.weight_block
+        if type(weight) is ManagedParameter and (held := weight.quantized) is not None:
             return quantize_transposed(
                 held, E4M3, block, scale=held.scale if block is None else None, out=out
             )
@@ -224,9 +223,6 @@ class PlainMatmuls(WeightCache):
     ) -> Tensor:
         return plain_gemm(dy, self._values(weight, dtype, training).T, self._target(dy), out=out)
 
-    def weight_grad(self, dy_t: Tensor, x_t: Tensor, dtype: torch.dtype) -> Tensor:
-        return plain_gemm(dy_t, x_t, self._target(x_t), out=x_t.new_empty(len(dy_t), len(x_t), dtype=dtype))
-
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Tensor, x_t: Tensor) -> None:
         plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)
 
@@ -234,7 +230,7 @@ class PlainMatmuls(WeightCache):
         return self.target or target_of(x.device)
 
     def _values(self, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
-        if (held := getattr(weight, "quantized", None)) is not None:
+        if type(weight) is ManagedParameter and (held := weight.quantized) is not None:
             return held.dequantize(dtype)  # which is not kept, since the weight is held in FP8 to save memory
         return weight.detach() if weight.dtype == dtype else self._cached(weight, False, training, dtype)
 

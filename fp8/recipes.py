@@ -3,16 +3,7 @@
 from dataclasses import dataclass
 
 from fp8.formats import E4M3, E5M2, Format
-
-Block = tuple[int, int] | None
-
-# name: (block of activations and gradients, block of weights)
-_BLOCKS: dict[str, tuple[Block, Block]] = {
-    "tensorwise": (None, None),
-    "delayed": (None, None),
-    "rowwise": ((1, -1), (1, -1)),
-    "blockwise": ((1, 128), (128, 128)),
-}
+from fp8.scaling import DEFAULT_RECIPE, RECIPES, Block, Scaling
 
 
 @dataclass(frozen=True)
@@ -24,7 +15,7 @@ class Recipe:
     every recipe scales them by their present values. Without `cache_weights` those casts are never kept.
     """
 
-    name: str = "tensorwise"
+    name: str = DEFAULT_RECIPE
     gradient_format: Format = E5M2
     margin: int = 0
     amax_history_len: int = 1024
@@ -32,8 +23,8 @@ class Recipe:
     cache_weights: bool = True
 
     def __post_init__(self) -> None:
-        if self.name not in _BLOCKS:
-            raise ValueError(f"unknown recipe {self.name!r}; the recipes are {', '.join(_BLOCKS)}")
+        if self.name not in RECIPES:
+            raise ValueError(f"unknown recipe {self.name!r}; the recipes are {', '.join(RECIPES)}")
         if self.gradient_format not in (E4M3, E5M2):
             raise ValueError(f"gradient_format is {self.gradient_format!r}; give fp8.E4M3 or fp8.E5M2")
         if self.amax_compute_algo not in ("max", "most_recent"):
@@ -42,12 +33,16 @@ class Recipe:
             raise ValueError("amax_history_len must be at least 1, and margin at least 0")
 
     @property
+    def scaling(self) -> Scaling:
+        return RECIPES[self.name]
+
+    @property
     def activation_block(self) -> Block:
-        return _BLOCKS[self.name][0]
+        return self.scaling.activation_block
 
     @property
     def weight_block(self) -> Block:
-        return _BLOCKS[self.name][1]
+        return self.scaling.weight_block
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

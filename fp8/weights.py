@@ -1,24 +1,44 @@
-"""What a layer and an optimizer agree on about a parameter: who keeps its casts, and who takes its gradient.
-
-An optimizer can take charge of a parameter by setting attributes on it:
-- `fp8_caches`, a set. A `WeightCache` joins it, and may then keep the weight's casts until it is told to drop them.
-- `quantized`, a `ScaledTensor` that is the weight. The parameter itself then holds no values.
-- `accumulate_grad`, a function that takes the gradient in autograd's place, and `grad_precision`, its dtype.
-- `accumulate_with(add, *operands)`, which calls `add(total, overwrite, *operands)` to have the gradient added
-  to a plain tensor of the parameter's shape, or written over it.
-"""
+"""What a layer and an optimizer agree on about a parameter: who keeps its casts, and who takes its gradient."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from fp8.scaled_tensor import ScaledTensor
+
+
+@dataclass(slots=True)
+class LazyGradient:
+    """A gradient that is computed straight into its sum, by `add(total, overwrite, *operands)`."""
+
+    like: Tensor
+    add: Callable[..., None]
+    operands: tuple[Any, ...] = ()
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        self.add(values := self.like.new_empty(self.like.shape, dtype=dtype), True, *self.operands)
+        return values
+
+    def double(self) -> Tensor:
+        return self.values(torch.float32).double()
+
+
+class ManagedParameter(nn.Parameter):
+    """A parameter in the charge of an optimizer, which takes its gradients in autograd's place."""
+
+    deliver: Callable[[Tensor | LazyGradient], None]
+    caches: set["WeightCache"]  # each keeps its casts until the optimizer has it drop them
+    quantized: ScaledTensor | None = None  # if set, this is the weight, and the parameter holds no values
 
 
 class WeightCache:
     """Keeps a weight's casts from a step's first micro-batch to its update.
 
-    It does so only for a weight in an optimizer's charge, or while its user holds it `pinned`: nothing on a tensor
+    It does so only for a `ManagedParameter`, or while its user holds it `pinned`: nothing on a tensor
     shows a write through `.data`, or by a fused optimizer. With `keep_buffers` the next step's casts go to the same
     addresses, as a CUDA graph needs.
     """
@@ -50,10 +70,10 @@ class WeightCache:
     def _cached(self, weight: Tensor, transposed: bool, training: bool, *details: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._cast_weight(weight, transposed, None, *details)
-        if (caches := getattr(weight, "fp8_caches", None)) is not None:
-            caches.add(self)
+        if type(weight) is ManagedParameter:
+            weight.caches.add(self)
         # A parametrized weight is a new tensor in each pass, which may get the last one's address.
-        kept = caches is not None or (self.pinned and isinstance(weight, torch.nn.Parameter))
+        kept = type(weight) is ManagedParameter or (self.pinned and isinstance(weight, nn.Parameter))
         if not (kept and training and self.caches):
             return self._cast_weight(weight, transposed, None, *details)
         if self._cast_of != (
@@ -71,30 +91,28 @@ class WeightCache:
         raise NotImplementedError
 
 
-def deliver_weight_grad(matmuls: Any, weight: Any, dy_t: Any, x_t: Any) -> Tensor | None:
+def deliver_weight_grad(matmuls: Any, weight: Tensor, dy_t: Any, x_t: Any) -> Tensor | None:
     """Computes the weight's gradient. Returns it for autograd, unless an optimizer takes it directly."""
-    if hasattr(weight, "accumulate_with"):
-        weight.accumulate_with(matmuls.add_weight_grad, dy_t, x_t)
-    elif hasattr(weight, "accumulate_grad"):
-        weight.accumulate_grad(matmuls.weight_grad(dy_t, x_t, weight.grad_precision))
-    else:
-        return matmuls.weight_grad(dy_t, x_t, weight.dtype)
+    gradient = LazyGradient(weight, matmuls.add_weight_grad, (dy_t, x_t))
+    if type(weight) is not ManagedParameter:
+        return gradient.values(weight.dtype)
+    weight.deliver(gradient)
     return None
 
 
-def deliver_vector_grad(vector: Any, parts: Tensor | None) -> Tensor | None:
+def deliver_vector_grad(vector: Tensor | None, parts: Tensor | None) -> Tensor | None:
     """The same for a bias or a gain, whose gradient is the sum of the rows of the FP32 `parts`."""
-    if parts is None or not vector.requires_grad:
+    if vector is None or parts is None or not vector.requires_grad:
         return None
     if not bypasses_autograd(vector):
         return parts.sum(0)
-    vector.accumulate_with(_add_rows, parts)
+    vector.deliver(LazyGradient(vector, _add_rows, (parts,)))
     return None
 
 
-def bypasses_autograd(param: Tensor) -> bool:
+def bypasses_autograd(param: Tensor) -> TypeGuard[ManagedParameter]:
     """Whether the gradient of a vector or a table can go straight to an optimizer. A user's hook must see it."""
-    return hasattr(param, "accumulate_with") and not param._backward_hooks
+    return type(param) is ManagedParameter and not param._backward_hooks
 
 
 def _add_rows(total: Tensor, overwrite: bool, parts: Tensor) -> None:

@@ -18,7 +18,7 @@ use_python() {
 
 count_gpus() {
     local status=0
-    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m megatron.trainer.gpus || status=$?
+    PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m megatron.trainer.cluster.gpus || status=$?
     ((status != 2)) || exit 2 # it has said why
     ((status == 0)) || fail "$PYTHON cannot import torch. Unset PYTHON, or install this project into it."
 }

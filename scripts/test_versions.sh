@@ -12,13 +12,14 @@ cd "$root"
 # name: Python, torch, megatron-core
 declare -A versions=([oldest]="3.10 2.6 0.16.1" [newest]="3.12 2.13 0.21.0")
 
-layouts=tests/trainer/test_layouts.py
+layouts=tests/trainer/engine/test_layouts.py
 tests=(
-    tests/library/test_{adamw,habits,linear}.py
-    tests/kernels/test_{adamw,dispatch,fused,gemm,guess,layer_kernels}.py
-    tests/trainer/test_{graphs,overlap,proofs,settings}.py
-    tests/plan/test_dry_run.py
-    tests/comm/test_collectives.py
+    tests/fp8/{optim/test_adamw,test_habits,test_linear}.py
+    tests/fp8/kernels/test_{adamw,dispatch,fused,gemm,guess,layer_kernels}.py
+    tests/fp8/mcore/test_{graphs,proofs}.py
+    tests/trainer/{state/test_overlap,arguments/test_settings}.py
+    tests/trainer/plan/test_dry_run.py
+    tests/fp8/comm/test_collectives.py
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-pp2-gpt]"
     "$layouts::test_fp32_is_the_same_under_every_layout[pp2-interleaved-gpt]"
     "$layouts::test_fp32_is_the_same_under_every_layout[pp2-interleaved-bert]"
@@ -27,13 +28,13 @@ tests=(
     "$layouts::test_bert_in_fp8_stays_within_one_percent[O3]"
     "$layouts::test_every_fp8_gradient_points_where_fp32s_does[tp2-sp-blockwise]"
     "$layouts::test_recomputation_and_evaluation_change_no_bit[delayed]"
-    "tests/trainer/test_state.py::test_overlap_changes_no_bit[blockwise]"
-    tests/checkpoint/test_resume.py::test_twenty_steps_equal_ten_and_ten_in_one_folder_and_one_metrics_file
-    tests/checkpoint/test_stock.py::test_we_read_stock_megatrons_without_args
-    tests/data/test_datasets.py::test_first_epoch_is_megatron_cores
-    tests/data/test_datasets.py::test_documented_bert_preprocessing_gives_batches
-    tests/optional/test_transformer_engine.py::test_o2_with_fp8_links_trains_and_its_checkpoint_resumes_in_our_layers
-    tests/doctor/test_doctor.py::test_under_torchrun
+    "tests/trainer/state/test_state.py::test_overlap_changes_no_bit[blockwise]"
+    tests/trainer/checkpoint/test_resume.py::test_twenty_steps_equal_ten_and_ten_in_one_folder_and_one_metrics_file
+    tests/trainer/checkpoint/test_stock.py::test_we_read_stock_megatrons_without_args
+    tests/trainer/data/test_datasets.py::test_first_epoch_is_megatron_cores
+    tests/trainer/data/test_datasets.py::test_documented_bert_preprocessing_gives_batches
+    tests/fp8/mcore/test_transformer_engine.py::test_o2_with_fp8_links_trains_and_its_checkpoint_resumes_in_our_layers
+    tests/trainer/doctor/test_doctor.py::test_under_torchrun
 )
 
 make_environment() {

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fp8.formats import E4M3, Format
 from fp8.kernels.messages import encode_messages, sum_messages
-from fp8.recipes import Block
+from fp8.kernels.operand import scale_shape
 from fp8.scaled_tensor import ScaledTensor
+from fp8.scaling import Block
 
 VALUES_PER_SCALE = 128
 
@@ -27,9 +28,7 @@ class Envelope:
 
     def __init__(self, rows: int, cols: int, format: Format, block: Block) -> None:
         self.shape, self.format, self.block = (rows, cols), format, block
-        self.scale_shape: tuple[int, ...] = ()
-        if block is not None:
-            self.scale_shape = (-(-rows // block[0]), 1 if block[1] == -1 else -(-cols // block[1]))
+        self.scale_shape = scale_shape(self.shape, block)
         self.scale_start = round_up(rows * cols, 16)
         self._scale_stop = self.scale_start + 4 * torch.Size(self.scale_shape).numel()
         self.nbytes = round_up(self._scale_stop, 16)

@@ -1,4 +1,4 @@
-"""The kernel of an AdamW step. `fp8.kernels.adamw` describes the state and checks it."""
+"""The kernel of an AdamW step. `fp8.optim.slots` describes the state and checks it."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from fp8.comm import Ledger
 from fp8.matmuls import FP8Matmuls
-from fp8.mcore.fused import FusedLayer
+from fp8.mcore.layers.fused import FusedLayer
 from fp8.weights import bypasses_autograd
 
 

@@ -1,6 +1,6 @@
 """Megatron Core's GPT and BERT, with every collective on a `Link`.
 
-Both are meant to be built on the meta device: `DistributedAdamW` allocates each parameter in its final form.
+Both are meant to be built on the meta device: the trainer allocates each parameter in its final form.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from fp8.comm import Link
-from fp8.mcore.linear import ColumnParallelLinear
-from fp8.mcore.norm import Norm
-from fp8.mcore.vocabulary import Embedding, cross_entropy, sum_over_ranks
+from fp8.mcore.layers.linear import ColumnParallelLinear
+from fp8.mcore.layers.norm import Norm
+from fp8.mcore.layers.vocabulary import Embedding, cross_entropy, sum_over_ranks
 from fp8.recipes import Recipe
 from fp8.target import Target
 

@@ -12,17 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.comm import Link
 from fp8.formats import E4M3
 from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, plain_gemm
 from fp8.kernels import dispatch
 from fp8.kernels.operand import Operand, scale_shape
 from fp8.kernels.producers import Production
-from fp8.kernels.proofs import PROOFS, Example, prove
 from fp8.kernels.reference import values
-from fp8.mcore.attention import attend, may_use_cudnn
-from fp8.recipes import Block, Recipe
+from fp8.mcore.layers.attention import attend, may_use_cudnn
+from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
+from fp8.scaling import Block
 from fp8.target import (
     CUDNN_ATTENTION,
     FP8_ACCUMULATION,

@@ -22,12 +22,12 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import nn
 
-from fp8.mcore.attention import Attention
-from fp8.mcore.config_fields import check_config
-from fp8.mcore.fused import FusedLayer
-from fp8.mcore.linear import ColumnParallelLinear, RowParallelLinear
-from fp8.mcore.links import Links
-from fp8.mcore.norm import Norm
+from fp8.mcore.compat.config_fields import check_config
+from fp8.mcore.layers.attention import Attention
+from fp8.mcore.layers.fused import FusedLayer
+from fp8.mcore.layers.linear import ColumnParallelLinear, RowParallelLinear
+from fp8.mcore.layers.norm import Norm
+from fp8.mcore.parallel.links import Links
 from fp8.recipes import Recipe, as_recipe
 
 

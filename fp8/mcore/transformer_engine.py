@@ -22,23 +22,20 @@ from megatron.core.transformer.transformer_block import (
 )
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
-from torch import nn
 
-from fp8.mcore.attention import Attention
-from fp8.mcore.config_fields import check_config
-from fp8.mcore.norm import Norm
+from fp8.mcore.compat.config_fields import check_config
+from fp8.mcore.layers.attention import Attention
+from fp8.mcore.layers.norm import Norm
 
 
 class NormAndColumnParallelLinear(te.TELayerNormColumnParallelLinear):
     def __init__(self, *sizes: int, config: TransformerConfig, **arguments: Any) -> None:
         super().__init__(*sizes, config=_on_meta(config), **arguments)
-        _mark(self, {"weight": 0, "bias": 0}, arguments.get("stride", 1), config)
 
 
 class RowParallelLinear(te.TERowParallelLinear):
     def __init__(self, *sizes: int, config: TransformerConfig, **arguments: Any) -> None:
         super().__init__(*sizes, config=_on_meta(config), **arguments)
-        _mark(self, {"weight": 1}, 1, config)
 
 
 def block_spec(config: TransformerConfig, *, causal: bool = True, vp_stage: int | None = None) -> ModuleSpec:
@@ -75,16 +72,3 @@ def _on_meta(config: TransformerConfig) -> TransformerConfig:
     config = copy.copy(config)
     config.use_cpu_initialization, config.init_model_with_meta_device = False, True
     return config
-
-
-def _mark(layer: nn.Module, split_dims: dict[str, int], stride: int, config: TransformerConfig) -> None:
-    """Says how each parameter lies over the TP ranks, which Transformer Engine leaves out on the meta device.
-
-    Unmarked, a shard would pass for a replica, and a norm's gradient would lack the other ranks' tokens.
-    """
-    param: Any
-    for name, param in layer.named_parameters(recurse=False):
-        param.tensor_model_parallel = name in split_dims
-        param.partition_dim = split_dims.get(name, -1)
-        param.partition_stride = stride if name in split_dims else 1
-        param.sequence_parallel = config.sequence_parallel and name not in split_dims

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fp8 import delayed
 from fp8.formats import E4M3
-from fp8.kernels.adamw import AdamSlot, adamw_step
 from fp8.optim.keys import key_of
 from fp8.optim.moments import first_moment, new_moments, ratio_of
+from fp8.optim.slots import AdamSlot, adamw_step
 
 # torch's options that are refused when set, and why.
 _REFUSED = {

@@ -1,13 +1,12 @@
 """The `megatron-fp8` command. Each subcommand is imported only when it runs."""
 
 import importlib
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 
-from megatron.trainer.errors import UserError
-from megatron.trainer.imports import heavy_imports
-from megatron.trainer.notices import drop_unwritable_output, say_once
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.exits import run
+from megatron.trainer.support.imports import heavy_imports
 
 # name: (module under megatron.trainer, its function of the remaining arguments, summary)
 COMMANDS = {
@@ -27,28 +26,6 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     run(_dispatch, argv)
-
-
-def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> None:
-    """Runs a command, and turns a `UserError` into one message and exit status 2."""
-    try:
-        command(list(sys.argv[1:] if argv is None else argv))
-    except UserError as error:
-        say_once(f"error: {error}")
-        sys.exit(2)
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise
-        print(
-            "error: this megatron-core imports triton even on a CPU; run pip install triton", file=sys.stderr
-        )
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        sys.exit(141)
-    finally:
-        drop_unwritable_output()
 
 
 def _dispatch(argv: list[str]) -> None:

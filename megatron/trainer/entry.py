@@ -3,10 +3,13 @@
 import os
 import time
 
-from megatron.trainer.config.run import RunConfig, parse_flags, parse_run
+from megatron.trainer.arguments.parsing import parse_flags, parse_run
+from megatron.trainer.cluster.signals import StopRequests
+from megatron.trainer.config.flags import build
+from megatron.trainer.config.parallel import ParallelConfig
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.imports import heavy_imports
-from megatron.trainer.stopping import StopRequests
+from megatron.trainer.support.imports import heavy_imports
 
 
 def pretrain_gpt(argv: list[str]) -> None:
@@ -20,7 +23,9 @@ def pretrain_bert(argv: list[str]) -> None:
 def pretrain(argv: list[str], family: str) -> None:
     started = time.monotonic()
     if "--build-data-cache-only" in argv:
-        _build_data_cache(parse_run(argv, family, world_size=_model_ranks(parse_flags(argv, family)[0])))
+        _build_data_cache(
+            parse_run(argv, family, build(ParallelConfig, parse_flags(argv, family)[0]).model_ranks)
+        )
         return
     config = parse_run(argv, family, world_size=int(os.environ.get("WORLD_SIZE", 1)))
     stops = StopRequests(config, started)
@@ -28,12 +33,8 @@ def pretrain(argv: list[str], family: str) -> None:
         # Alone, a wrong path is best reported at once. Among others, only when they can be told of it.
         tokenizer = build_tokenizer(config.tokenizer) if config.world_size == 1 else None
         with heavy_imports():
-            from megatron.trainer.attempt import train
+            from megatron.trainer.training.run import train
         train(config, tokenizer, stops)
-
-
-def _model_ranks(values: dict) -> int:
-    return values.get("tensor_model_parallel_size", 1) * values.get("pipeline_model_parallel_size", 1)
 
 
 def _build_data_cache(config: RunConfig) -> None:

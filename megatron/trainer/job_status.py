@@ -6,13 +6,13 @@ flags are wrong or another job holds `--save`: starting again mends neither.
 
 import sys
 
-from megatron.trainer.checkpoint.files import Damaged
-from megatron.trainer.checkpoint.folder import Folder
-from megatron.trainer.checkpoint.manifest import read_manifest
-from megatron.trainer.cli import run
-from megatron.trainer.config.run import parse_run
-from megatron.trainer.errors import UserError
-from megatron.trainer.save_lock import lock_save_folder
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.storage.files import Damaged
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.lock import lock_save_folder
+from megatron.trainer.storage.manifest import read_manifest
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.exits import run
 
 
 def main(argv: list[str]) -> None:

@@ -18,12 +18,12 @@ from types import FrameType
 
 import psutil
 
+from megatron.trainer.cluster.signals import PATIENT_LAUNCHER
 from megatron.trainer.config.flags import Parser
 from megatron.trainer.config.parallel import ParallelConfig
-from megatron.trainer.errors import UserError
-from megatron.trainer.imports import heavy_imports
-from megatron.trainer.notices import drop_unwritable_output, say
-from megatron.trainer.stopping import PATIENT_LAUNCHER
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.imports import heavy_imports
+from megatron.trainer.support.notices import drop_unwritable_output, say
 
 # What the launcher gets, and what its ranks then get. A closed terminal is also a reason to save.
 _PASSED_ON = {

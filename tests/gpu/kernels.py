@@ -9,15 +9,15 @@ import torch.distributed as dist
 
 from fp8 import E4M3
 from fp8.cast import guess_counts, new_guess, quantize
+from fp8.checks.selfcheck import check_kernels
 from fp8.comm import Ledger, Link, Pending
-from fp8.kernels.selfcheck import check_kernels
 from fp8.kernels.tensor_cores import target_of
-from megatron.trainer.config.run import parse_run
-from megatron.trainer.imports import heavy_imports
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.support.imports import heavy_imports
 
 with heavy_imports():
     from fp8.mcore.proofs import prove_fast_paths
-    from megatron.trainer.models import fast_paths_of
+    from megatron.trainer.cluster.device_paths import fast_paths_of
 
 GPT_13B = (
     "--num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 2048 --train-iters 1 --lr 1"

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fp8.gemm import gemm_support
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.support.quiet import quiet_megatron
 from tests.support.numerics import assert_same_direction
 from tests.support.training import (
     INTERLEAVED,

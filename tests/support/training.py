@@ -4,11 +4,13 @@ import contextlib
 import functools
 import io
 import json
+import math
 import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -62,6 +64,13 @@ def train(flags, world=1, family="gpt", base=TINY, **options):
 cached_train = functools.cache(train)
 
 
+def assert_learns_as_fp32(run, model="", family="gpt"):
+    """Within 1% of FP32's losses, and ten times nearer to them than a run that learns nothing."""
+    exact, frozen = (cached_train(model + rate, 1, family).losses for rate in ("", " --lr 0"))
+    assert run.losses == pytest.approx(exact, rel=0.01) and run.losses != exact
+    assert math.dist(run.losses, exact) < 0.1 * math.dist(frozen, exact)
+
+
 def with_trainer(function, flags, world=1, family="gpt", base=TINY, **options):
     """Returns each rank's `function(trainer)`, for a `Trainer` that is set up and has not yet run."""
     return run_ranks(world, call_with_trainer, function, shlex.split(f"{base} {flags}"), family, **options)
@@ -97,6 +106,11 @@ def gradients(flags, world=1, family="gpt"):
 
 
 def _first_gradients(trainer):
+    if trainer.engine.state.histories:  # without a history, delayed scaling would only repeat tensorwise
+        size = trainer.config.training.global_batch_size
+        with trainer.batches(trainer.datasets.train) as batches:
+            trainer.engine.train_step(batches.take(size, size), trainer.progress, lr=0.0)
+        assert all(all(amax.known) for amax in trainer.engine.state.histories.values())
     trainer.engine.backward(first_batches(trainer), seed=0, iteration=0)
     return whole_tensors(trainer.engine, lambda state: state.read_grad(state.owns))
 
@@ -110,16 +124,16 @@ def _pretrain(argv, family):
 
 
 def call_with_trainer(function, argv, family):
-    from megatron.trainer import ranks
-    from megatron.trainer.config.run import parse_run
+    from megatron.trainer.arguments.parsing import parse_run
+    from megatron.trainer.cluster import ranks
+    from megatron.trainer.cluster.signals import StopRequests
     from megatron.trainer.data.tokenizers import build_tokenizer
-    from megatron.trainer.loop import Trainer
-    from megatron.trainer.stopping import StopRequests
+    from megatron.trainer.training.loop import Trainer
 
     config = parse_run(argv, family, dist.get_world_size())
     with ranks.join(config) as rank:
         with contextlib.redirect_stdout(io.StringIO()):
             trainer = Trainer(config, rank, build_tokenizer(config.tokenizer), StopRequests(config, 0))
         result = function(trainer)
-        trainer.engine.optimizer.finish_gather()
+        trainer.engine.gather.finish()
         return result

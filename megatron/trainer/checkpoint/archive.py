@@ -18,8 +18,8 @@ from typing import IO, Any, cast
 
 import torch
 
-from megatron.trainer.checkpoint.files import Damaged, Segment, Sink, reading
 from megatron.trainer.checkpoint.pickles import Inert, as_sizes, read_pickle
+from megatron.trainer.storage.files import Damaged, Segment, Sink, reading
 
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)}
 _STORAGES = {

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.config.flags import Parser, add_flags
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.storage.folder import Folder
 
 if TYPE_CHECKING:
     from megatron.trainer.checkpoint.reader import Checkpoint

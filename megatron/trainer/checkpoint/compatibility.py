@@ -1,15 +1,20 @@
 """Whether a checkpoint's model is the one that the flags describe."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from megatron.trainer.checkpoint.reader import Checkpoint
-from megatron.trainer.checkpoint.schema import WORD_EMBEDDINGS
-from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.flags import spelling
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import WORD_EMBEDDINGS
+from megatron.trainer.support.errors import UserError
 
-_UNDOING_FLAGS = {"add_bias_linear": "--disable-bias-linear", "bert_binary_head": "--bert-no-binary-head"}
+# Fields that do not bear on what the weights compute, and those that change it without changing any weight.
+_FREE = {"family", "seq_length", "attention_dropout", "hidden_dropout", "init_method_std"}
+_FREE |= {"make_vocab_size_divisible_by", "group_query_attention"}  # --num-query-groups says it all
+_BEHAVIOUR = {"norm_epsilon", "openai_gelu", "window_size"}
+_BEHAVIOUR |= {"rotary_base", "rotary_percent", "use_rope_scaling", "rope_scaling_factor"}
 
 
 def check_model(
@@ -21,8 +26,9 @@ def check_model(
         if saved.model.family != model.family:
             family = saved.model.family
             raise UserError(f"{where} holds a {family.upper()} model; load it with pretrain_{family}.py")
-        structure = _differences(_structure(saved.model), _structure(model))
-        behaviour = _differences(_behaviour(saved.model), _behaviour(model))
+        differences = _differences(_in_effect(saved.model), _in_effect(model))
+        structure = [text for name, text in differences.items() if name not in _BEHAVIOUR]
+        behaviour = [text for name, text in differences.items() if name in _BEHAVIOUR]
         if structure or (behaviour and not finetune):
             raise UserError(
                 f"the model in {where} differs from the flags: {'; '.join(structure + behaviour)}. "
@@ -47,50 +53,30 @@ def check_model(
 
 
 def weight_fields(model: ModelConfig) -> set[str]:
-    """The fields that cannot change while the weights stay."""
-    return {*_structure(model), "group_query_attention"}
+    """The fields that cannot change while the weights stay. A new one is among them until it is listed above."""
+    return _in_effect(model).keys() - _BEHAVIOUR | {"group_query_attention"}
 
 
-def _structure(model: ModelConfig) -> dict[str, Any]:
-    """What decides which tensors there are, and what their rows mean."""
-    names = [
-        "num_layers",
-        "hidden_size",
-        "ffn_hidden_size",
-        "num_attention_heads",
-        "kv_channels",
-        "num_query_groups",
-        "position_embedding_type",
-        "normalization",
-        "swiglu",
-        "add_bias_linear",
-        "untie_embeddings_and_output_weights",
-        "apply_layernorm_1p",
-    ]
-    names += ["add_qkv_bias"] * (not model.add_bias_linear)
-    names += ["max_position_embeddings"] * (model.position_embedding_type == "learned_absolute")
-    names += ["bert_binary_head"] * (model.family == "bert")
-    return {name: getattr(model, name) for name in names}
+def _in_effect(model: ModelConfig) -> dict[str, Any]:
+    rope = model.position_embedding_type == "rope"
+    idle = {
+        "add_qkv_bias": model.add_bias_linear,
+        "max_position_embeddings": model.position_embedding_type != "learned_absolute",
+        "bert_binary_head": model.family != "bert",
+        **dict.fromkeys(("rotary_base", "rotary_percent", "use_rope_scaling"), not rope),
+        "rope_scaling_factor": not (rope and model.use_rope_scaling),
+    }
+    values = dataclasses.asdict(model) | {"window_size": model.window and ",".join(map(str, model.window))}
+    return {name: value for name, value in values.items() if name not in _FREE and not idle.get(name)}
 
 
-def _behaviour(model: ModelConfig) -> dict[str, Any]:
-    names = ["norm_epsilon", "openai_gelu"]
-    if model.position_embedding_type == "rope":
-        names += ["rotary_base", "rotary_percent", "use_rope_scaling"]
-        names += ["rope_scaling_factor"] * model.use_rope_scaling
-    window = model.window and ",".join(map(str, model.window))
-    return {name: getattr(model, name) for name in names} | {"window_size": window}
-
-
-def _differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    differences = []
-    for name, value in saved.items():
-        if given.get(name, value) == value:
-            continue
-        if isinstance(value, bool):
-            was_given = value != (name in _UNDOING_FLAGS)
-            spelling = _UNDOING_FLAGS.get(name, flag_name(name))
-            differences.append(f"it was saved {'with' if was_given else 'without'} {spelling}")
-        else:
-            differences.append(f"{flag_name(name)} is {given[name]} but was {value}")
+def _differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, str]:
+    differences = {}
+    for field in dataclasses.fields(ModelConfig):
+        if (name := field.name) in saved and given.get(name, saved[name]) != saved[name]:
+            was = f"it was saved {'without' if saved[name] == field.default else 'with'} {spelling(field)}"
+            is_switch = isinstance(field.default, bool)
+            differences[name] = (
+                was if is_switch else f"{spelling(field)} is {given[name]} but was {saved[name]}"
+            )
     return differences

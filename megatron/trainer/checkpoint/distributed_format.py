@@ -14,16 +14,17 @@ from typing import Any
 
 import torch
 
-from megatron.trainer.checkpoint import schema
 from megatron.trainer.checkpoint.archive import DTYPES, Extent, Streamed, write_archive
-from megatron.trainer.checkpoint.files import Damaged, FileRecord, Sink, path_inside, reading, write_file
-from megatron.trainer.checkpoint.manifest import Description
 from megatron.trainer.checkpoint.megatron_args import MARKER, common_state
 from megatron.trainer.checkpoint.pickles import as_dict, as_sizes, read_pickle
-from megatron.trainer.checkpoint.schema import Box, Shape
 from megatron.trainer.checkpoint.stored import Contents, Piece, Place, StoredTensor
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import LINEARS, Shape, stack_name
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.files import Damaged, FileRecord, Sink, path_inside, reading, write_file
+from megatron.trainer.storage.manifest import Description
+from megatron.trainer.storage.schema import Box
+from megatron.trainer.support.errors import UserError
 
 INDEX = ".metadata"
 COMMON = "common.pt"
@@ -122,8 +123,8 @@ def write_index(
 
 def _extra_state_keys(model: ModelConfig) -> Iterator[str]:
     """Stock modules, local or Transformer Engine's, insist on finding these. Ours are all empty."""
-    stack, layers = schema.stack_name(model), model.num_layers
-    for module in (*schema.LINEARS, "self_attention.core_attention"):
+    stack, layers = stack_name(model), model.num_layers
+    for module in (*LINEARS, "self_attention.core_attention"):
         for layer in range(layers):
             yield f"{stack}.layers.{module}._extra_state/shard_{layer}_{layers}"
     yield f"{stack}.final_layernorm._extra_state/shard_0_1"

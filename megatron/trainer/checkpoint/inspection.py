@@ -5,11 +5,12 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from megatron.trainer.checkpoint import schema
 from megatron.trainer.checkpoint.command_line import warn
-from megatron.trainer.checkpoint.folder import Folder
-from megatron.trainer.checkpoint.manifest import Description, precision_name
 from megatron.trainer.config.flags import Parser
+from megatron.trainer.model.parameters import weight_shapes
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.manifest import Description, precision_name
 
 if TYPE_CHECKING:
     from megatron.trainer.checkpoint.reader import Checkpoint
@@ -60,7 +61,7 @@ def summarize(checkpoint: "Checkpoint") -> dict[str, Any]:
     if checkpoint.description:
         description = checkpoint.described()
         report |= _described(description)
-        shapes = dict(schema.weight_shapes(description.model, description.vocab_size))
+        shapes = dict(weight_shapes(description.model, description.vocab_size))
     sizes: Counter[str] = Counter()
     for name, tensor in checkpoint.tensors.items():
         kind = next((kind for prefix, kind in _KINDS.items() if name.startswith(prefix)), "weights")

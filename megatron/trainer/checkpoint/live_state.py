@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fp8.optim import StateBlock
-from megatron.trainer.checkpoint import schema
 from megatron.trainer.checkpoint.distributed_format import Block
 from megatron.trainer.checkpoint.reader import Checkpoint
-from megatron.trainer.checkpoint.schema import Box
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.schema import Box
+from megatron.trainer.support.errors import UserError
 
 _RATIO = torch.float8_e4m3fn
 

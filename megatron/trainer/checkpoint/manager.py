@@ -7,22 +7,23 @@ from pathlib import Path
 
 import tokenizers
 
-from megatron.trainer.checkpoint import live_state, schema
+from megatron.trainer.checkpoint import live_state
 from megatron.trainer.checkpoint.compatibility import check_model
 from megatron.trainer.checkpoint.distributed_format import Block
-from megatron.trainer.checkpoint.files import Damaged, reading, retried
-from megatron.trainer.checkpoint.folder import Folder
-from megatron.trainer.checkpoint.manifest import MANIFEST, Description, precision_name, typed
 from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.checkpoint.saver import Saver
 from megatron.trainer.checkpoint.source import check_destination, find_source
 from megatron.trainer.checkpoint.team import Team
 from megatron.trainer.checkpoint.writer import capture_tokenizer
-from megatron.trainer.config.run import RunConfig
+from megatron.trainer.config.progress import Progress
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import Tokenizer
-from megatron.trainer.engine import Engine
-from megatron.trainer.errors import UserError
-from megatron.trainer.progress import Progress
+from megatron.trainer.state.model_state import ModelState
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.files import Damaged, reading, retried
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.manifest import MANIFEST, Description, precision_name, typed
+from megatron.trainer.support.errors import UserError
 
 
 class Checkpoints:
@@ -64,8 +65,8 @@ class Checkpoints:
             huggingface=origin,
         )
 
-    def restore(self, engine: Engine) -> Progress | None:
-        """Fills the state of a new engine. None means iteration 0: from scratch, or with weights alone."""
+    def restore(self, state: ModelState) -> Progress | None:
+        """Fills a new state. None means iteration 0: from scratch, or with weights alone."""
         if (team := self._team) is None:
             return None
         source, checkpoint, progress = self._source, self._checkpoint, None
@@ -81,16 +82,16 @@ class Checkpoints:
             team.first(lambda: check_model(checkpoint, model, vocab_size, may_change, self._notify))
         if self._flags.save and not self._config.training.skip_train:
             resumed = checkpoint.directory if checkpoint and progress else None
-            self._prepare_to_save(team, engine, resumed, progress.iteration if progress else 0)
+            self._prepare_to_save(team, state, resumed, progress.iteration if progress else 0)
         if checkpoint is None:
             return None
         with_moments = progress is not None and checkpoint.has_moments and not self._flags.no_load_optim
 
         def load() -> None:
-            blocks = engine.state_blocks()
+            blocks = state.blocks()
             live_state.load_blocks(checkpoint, blocks, self._description.vocab_size, with_moments)
             if progress:
-                live_state.load_histories(checkpoint, engine.amax_histories())
+                live_state.load_histories(checkpoint, state.amax_histories())
 
         team.each(lambda: retried(load))
         self._report(checkpoint, progress)
@@ -98,7 +99,7 @@ class Checkpoints:
             progress if progress is None or with_moments else dataclasses.replace(progress, optimizer_steps=0)
         )
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, state: ModelState, progress: Progress) -> None:
         """With `--async-save` it returns once the state is copied, and a failure is raised by the next call."""
         self.wait()
         if self._saver is None or progress.iteration == self._saved_iteration:
@@ -107,10 +108,8 @@ class Checkpoints:
         description = dataclasses.replace(
             self._description, iteration=progress.iteration, progress=dataclasses.asdict(progress)
         )
-        histories = {name: h for name, h in engine.amax_histories().items() if name in self._own_histories}
-        blocks = list(
-            live_state.blocks_to_save(engine.state_blocks(), histories, not self._flags.no_save_optim)
-        )
+        histories = {name: h for name, h in state.amax_histories().items() if name in self._own_histories}
+        blocks = list(live_state.blocks_to_save(state.blocks(), histories, not self._flags.no_save_optim))
         if not self._flags.async_save:
             self._saver.save(description, blocks)
             return
@@ -167,7 +166,7 @@ class Checkpoints:
             return bool(theirs)
         return False
 
-    def _prepare_to_save(self, team: Team, engine: Engine, resumed: Path | None, start: int) -> None:
+    def _prepare_to_save(self, team: Team, state: ModelState, resumed: Path | None, start: int) -> None:
         path = self._flags.save or ""
         folder = team.first(lambda: Folder(path, "--save"))
         team.first(lambda: check_destination(folder, resumed))
@@ -176,7 +175,7 @@ class Checkpoints:
         if team.first(lambda: start in folder.iterations()):
             self._saved_iteration = start
         # All ranks of a stage hold the same histories; the lowest saves them.
-        held = team.each(lambda: list(engine.amax_histories()))
+        held = team.each(lambda: list(state.amax_histories()))
         owners = team.first(
             lambda: {name: rank for rank in reversed(range(team.size)) for name in held[rank]}
         )

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron.trainer.checkpoint.manifest import FORMAT_VERSION, Description, typed
-from megatron.trainer.checkpoint.schema import Layout
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.errors import UserError
-from megatron.trainer.quiet import quiet_megatron
+from megatron.trainer.storage.manifest import FORMAT_VERSION, Description, typed
+from megatron.trainer.storage.schema import Layout
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.quiet import quiet_megatron
 
 # Without it, a checkpoint of ours that lost its manifest would pass for Megatron's and restart the run.
 MARKER = "megatron_fp8_format_version"
@@ -54,7 +54,7 @@ def common_state(description: Description) -> dict[str, Any]:
 
 def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> ModelConfig:
     with quiet_megatron():
-        from fp8.mcore.config_fields import MODEL_OPTIONS, OTHER_MODELS, fields_in_use
+        from fp8.mcore.compat.config_fields import MODEL_OPTIONS, OTHER_MODELS, fields_in_use
 
     if used := [*filter(args.get, _UNSUPPORTED), *fields_in_use(args, MODEL_OPTIONS, OTHER_MODELS)]:
         flags = ", ".join(map(flag_name, used))

@@ -13,15 +13,23 @@ from typing import Any
 
 import torch
 
-from megatron.trainer.checkpoint import schema
 from megatron.trainer.checkpoint.archive import Extent, Streamed, write_archive
-from megatron.trainer.checkpoint.files import Damaged, FileRecord, Sink, reading
-from megatron.trainer.checkpoint.manifest import Description
 from megatron.trainer.checkpoint.megatron_args import common_state
 from megatron.trainer.checkpoint.pickles import as_dict
-from megatron.trainer.checkpoint.schema import Box, Layout, Shape
 from megatron.trainer.checkpoint.stored import Contents, Piece, Place, Readable, StoredTensor
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import (
+    LINEARS,
+    OUTPUT_WEIGHT,
+    WORD_EMBEDDINGS,
+    Shape,
+    stack_name,
+    weight_shapes,
+)
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.files import Damaged, FileRecord, Sink, reading
+from megatron.trainer.storage.manifest import Description
+from megatron.trainer.storage.schema import Box, Layout
+from megatron.trainer.support.errors import UserError
 
 _FILE = "model_optim_rng.pt"
 _TRAINING_STATE = "megatron_fp8_state"
@@ -37,7 +45,7 @@ def rank_parts(
 ) -> Iterator[tuple[str, Shape, list[Box]]]:
     """For each tensor of a model chunk: its name, its shape as padded for this layout, and a rank's part."""
     model, ranks = description.model, description.layout.tensor
-    for weight, shape in schema.weight_shapes(model, description.vocab_rows, layers):
+    for weight, shape in weight_shapes(model, description.vocab_rows, layers):
         boxes = schema.rank_boxes(weight, shape, rank, ranks, model.swiglu)
         for name in (weight, *(prefix + weight for prefix in schema.MOMENTS)):
             if name in tensors:
@@ -74,14 +82,14 @@ def _chunk_state(
         local = name if layer is None else schema.with_layer(name, layer - layers.start)
         state[schema.with_fused_norms(local) if fused else local] = _streamed(tensors[name], boxes)
     for layer in range(len(layers)):
-        for module in schema.LINEARS:
-            state[f"{schema.stack_name(model)}.layers.{layer}.{module}._extra_state"] = None
+        for module in LINEARS:
+            state[f"{stack_name(model)}.layers.{layer}.{module}._extra_state"] = None
     if layers.stop == model.num_layers:
         state["output_layer._extra_state"] = None
         if layers.start > 0 and not model.untie_embeddings_and_output_weights:
             shape = (description.vocab_rows, model.hidden_size)
-            boxes = schema.rank_boxes(schema.OUTPUT_WEIGHT, shape, rank, ranks, model.swiglu)
-            state[schema.OUTPUT_WEIGHT] = _streamed(tensors[schema.WORD_EMBEDDINGS], boxes)
+            boxes = schema.rank_boxes(OUTPUT_WEIGHT, shape, rank, ranks, model.swiglu)
+            state[OUTPUT_WEIGHT] = _streamed(tensors[WORD_EMBEDDINGS], boxes)
     return state
 
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from megatron.trainer.checkpoint import distributed_format, megatron_args, per_rank_format, schema
-from megatron.trainer.checkpoint.files import Damaged, Segment, exists, path_inside, reading, segments_of
-from megatron.trainer.checkpoint.folder import iteration_of
-from megatron.trainer.checkpoint.manifest import MANIFEST, Description, read_manifest
+from megatron.trainer.checkpoint import distributed_format, megatron_args, per_rank_format
 from megatron.trainer.checkpoint.pickles import as_dict
 from megatron.trainer.checkpoint.stored import Contents, Place, StoredTensor
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Shape, weight_shapes
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.files import Damaged, Segment, exists, path_inside, reading, segments_of
+from megatron.trainer.storage.folder import iteration_of
+from megatron.trainer.storage.manifest import MANIFEST, Description, read_manifest
+from megatron.trainer.support.errors import UserError
 
 
 class Checkpoint:
@@ -79,14 +81,14 @@ class Checkpoint:
     def check_tensors(self, model: ModelConfig, vocab_size: int) -> None:
         """Refuses, by name, a tensor that is missing, incomplete, misshapen or not the model's."""
         expected, has_moments = set(), self.has_moments
-        for weight, shape in schema.weight_shapes(model, vocab_size):
+        for weight, shape in weight_shapes(model, vocab_size):
             first = schema.EXP_AVG_RATIO if schema.EXP_AVG_RATIO + weight in self.tensors else schema.EXP_AVG
             for prefix in ("", first, schema.EXP_AVG_SQ) if has_moments else ("",):
                 self._check_tensor(prefix + weight, shape)
             expected.add(weight)
         extra = {name for name in self.tensors if schema.is_weight(name)} - expected
-        if self.format == "torch" and schema.OUTPUT_WEIGHT in extra and self._head_is_tied():
-            extra.remove(schema.OUTPUT_WEIGHT)
+        if self.format == "torch" and OUTPUT_WEIGHT in extra and self._head_is_tied():
+            extra.remove(OUTPUT_WEIGHT)
         if extra:
             raise UserError(
                 f"{self.directory} holds the tensor {min(extra)}, which the model's flags leave no place for"
@@ -120,7 +122,7 @@ class Checkpoint:
                 contents[name] = (self.directory / name).read_bytes()
         return contents
 
-    def _check_tensor(self, name: str, shape: schema.Shape) -> None:
+    def _check_tensor(self, name: str, shape: Shape) -> None:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise UserError(f"{self.directory} lacks the tensor {name}")
@@ -137,16 +139,14 @@ class Checkpoint:
         """Per-rank files have a tied head's copy under the name that an untied head would have."""
         if self.description:
             return not self.description.model.untie_embeddings_and_output_weights
-        head, words = self.tensors[schema.OUTPUT_WEIGHT], self.tensors[schema.WORD_EMBEDDINGS]
+        head, words = self.tensors[OUTPUT_WEIGHT], self.tensors[WORD_EMBEDDINGS]
         return all(
             torch.equal(head.read(band), words.read(band)) for band in schema.Box.whole(head.shape).bands()
         )
 
     def _describe_stock(self, contents: Contents, flags: Mapping[str, Any]) -> None:
-        if schema.WORD_EMBEDDINGS not in self.tensors:
-            raise UserError(
-                f"{self.directory} lacks the tensor {schema.WORD_EMBEDDINGS}; is it a GPT or a BERT?"
-            )
+        if WORD_EMBEDDINGS not in self.tensors:
+            raise UserError(f"{self.directory} lacks the tensor {WORD_EMBEDDINGS}; is it a GPT or a BERT?")
         family = "bert" if any(name.startswith("encoder.") for name in self.tensors) else "gpt"
         with reading(self.directory):
             args = {**as_dict(contents.common.get("args") or {}), **flags}
@@ -154,7 +154,7 @@ class Checkpoint:
                 self.description = Description(
                     model=megatron_args.model_from_args(args, family, self.directory),
                     # Megatron-LM records only the padded size.
-                    vocab_size=self.tensors[schema.WORD_EMBEDDINGS].shape[0],
+                    vocab_size=self.tensors[WORD_EMBEDDINGS].shape[0],
                     format=self.format,
                     layout=megatron_args.layout_from_args(args),
                     iteration=iteration_of(self.directory),

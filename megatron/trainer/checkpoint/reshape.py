@@ -3,13 +3,13 @@
 import dataclasses
 
 from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
-from megatron.trainer.checkpoint.folder import Folder
-from megatron.trainer.checkpoint.manifest import Description
-from megatron.trainer.checkpoint.schema import Layout
 from megatron.trainer.config.checkpoint import FORMATS
 from megatron.trainer.config.flags import Parser, build, flag_name
 from megatron.trainer.config.parallel import ParallelConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.manifest import Description
+from megatron.trainer.storage.schema import Layout
+from megatron.trainer.support.errors import UserError
 
 # Flag: the field of ParallelConfig that it sets, and its help.
 _TARGETS = {

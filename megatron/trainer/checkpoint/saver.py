@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from megatron.trainer.checkpoint import distributed_format, per_rank_format
 from megatron.trainer.checkpoint.distributed_format import Block
-from megatron.trainer.checkpoint.files import FileRecord, write_file, writing
-from megatron.trainer.checkpoint.folder import Folder, remove
-from megatron.trainer.checkpoint.manifest import Description
 from megatron.trainer.checkpoint.team import Team
 from megatron.trainer.checkpoint.writer import finish
 from megatron.trainer.config.checkpoint import CheckpointConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.files import FileRecord, write_file, writing
+from megatron.trainer.storage.folder import Folder, remove
+from megatron.trainer.storage.manifest import Description
+from megatron.trainer.support.errors import UserError
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.trainer.checkpoint.folder import TRACKER, Folder, is_checkpoint
 from megatron.trainer.config.checkpoint import CheckpointConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.folder import TRACKER, Folder, is_checkpoint
+from megatron.trainer.support.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from typing import Any, Protocol
 import torch
 
 from megatron.trainer.checkpoint.archive import Archive, Extent, bytes_of
-from megatron.trainer.checkpoint.files import path_inside, reading
-from megatron.trainer.checkpoint.schema import Box, Shape
+from megatron.trainer.model.parameters import Shape
+from megatron.trainer.storage.files import path_inside, reading
+from megatron.trainer.storage.schema import Box
 
 # Below this, skipping the unwanted columns of each row costs more in system calls than it saves.
 _SHORTEST_READ = 1024

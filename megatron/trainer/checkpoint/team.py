@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron.trainer.checkpoint.files import Damaged
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.files import Damaged
+from megatron.trainer.support.errors import UserError
 
 Result = TypeVar("Result")
 

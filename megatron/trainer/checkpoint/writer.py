@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron.trainer.checkpoint import distributed_format, per_rank_format, schema
+from megatron.trainer.checkpoint import distributed_format, per_rank_format
 from megatron.trainer.checkpoint.distributed_format import Block
-from megatron.trainer.checkpoint.files import FileRecord, write_file
-from megatron.trainer.checkpoint.folder import Folder
-from megatron.trainer.checkpoint.manifest import Description, write_manifest
 from megatron.trainer.checkpoint.stored import Readable
 from megatron.trainer.data.tokenizers import Tokenizer
+from megatron.trainer.storage import schema
+from megatron.trainer.storage.files import FileRecord, write_file
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.manifest import Description, write_manifest
 
 
 def write_checkpoint(

@@ -5,7 +5,7 @@ from pathlib import Path
 from megatron.trainer.compare.runs import read_groups
 from megatron.trainer.compare.table import tabulate
 from megatron.trainer.config.flags import Parser
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 
 def main(argv: list[str]) -> None:

@@ -1,8 +1,6 @@
 """Reads metrics files, and groups the seeds of one configuration."""
 
-import codecs
 import functools
-import io
 import json
 import os
 import re
@@ -13,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 Curve = dict[int, float]  # by iteration
 _LONGEST_LINE = 64 << 20
@@ -117,9 +115,7 @@ def _last_run(path: Path, notes: list[str]) -> list[dict[str, Any]]:
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     found = False
     try:
-        with path.open("rb") as file:
-            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+        with path.open(encoding="utf-8-sig") as text:
             for number, line in enumerate(iter(functools.partial(text.readline, _LONGEST_LINE), ""), 1):
                 if (row := _parse(line)) is not None:
                     found = True
@@ -132,7 +128,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeError:
-        raise UserError(f"{path} is not text; give a run's --metrics-file") from None
+        raise UserError(
+            f"{path} is not UTF-8 text; give a run's --metrics-file, or save it as UTF-8"
+        ) from None
 
 
 def _parse(line: str) -> dict[str, Any] | None:

@@ -4,17 +4,17 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fp8.mesh import COUNTED
 from megatron.trainer.compare.runs import Group
-from megatron.trainer.errors import UserError
-from megatron.trainer.units import format_bytes
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.units import format_bytes
 
-LINKS = ("tp", "pp", "dp", "other")
 # heading: (field, how it is written)
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step": ("step_seconds", lambda seconds: f"{seconds:.3g} s"),
     "state B/param": ("state_bytes_per_param", lambda size: f"{size:.2f}"),
     "peak memory": ("peak_memory_bytes", format_bytes),
-    **{f"{link}/step": (link, format_bytes) for link in LINKS},
+    **{f"{link}/step": (link, format_bytes) for link in COUNTED},
 }
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag
-from megatron.trainer.errors import UserError
+from megatron.trainer.config.flags import Freezable, flag
+from megatron.trainer.support.errors import UserError
 
 FORMATS = ("torch_dist", "torch")
 
 
 @dataclass
-class CheckpointConfig:
+class CheckpointConfig(Freezable):
     """Checkpoints."""
 
     save: str | None = flag(None, "folder to save checkpoints in")

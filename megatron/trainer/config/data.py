@@ -5,8 +5,8 @@ import os
 import re
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import expand_home, flag, flag_name
-from megatron.trainer.errors import UserError
+from megatron.trainer.config.flags import Freezable, expand_home, flag, flag_name
+from megatron.trainer.support.errors import UserError
 
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 # Each tokenizer type, and the fields that it is built from.
@@ -23,7 +23,7 @@ DEFAULT_SPLIT = "969,30,1"
 
 
 @dataclass
-class TokenizerConfig:
+class TokenizerConfig(Freezable):
     """Tokenizer."""
 
     tokenizer_type: str | None = flag(None, "kind of tokenizer", choices=list(TOKENIZER_INPUTS))
@@ -67,7 +67,7 @@ class Blend:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Freezable):
     """Data."""
 
     data_path: tuple[str, ...] = flag(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 Config = TypeVar("Config")
 
@@ -43,6 +43,20 @@ def flag(
     """
     spec = _Flag(help, choices, aliases, off, at_least, below)
     return dataclasses.field(default=default, metadata={"flag": spec})
+
+
+class Freezable:
+    """A config can be written to while it is being resolved, and never after `freeze`."""
+
+    def freeze(self) -> None:
+        vars(self)["_is_frozen"] = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_frozen" in vars(self):
+            raise dataclasses.FrozenInstanceError(
+                f"cannot set {name}; RunConfig.with_fields makes a changed copy"
+            )
+        super().__setattr__(name, value)
 
 
 def flag_name(field_name: str) -> str:

@@ -7,17 +7,13 @@ from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TOKENIZER_INPUTS
 from megatron.trainer.config.flags import spelling
 
 if TYPE_CHECKING:
-    from megatron.trainer.config.run import RunConfig
+    from megatron.trainer.config.run_config import RunConfig
 
 
 def idle_flags(config: "RunConfig") -> list[str]:
     precision, model, training, schedule = config.precision, config.model, config.training, config.schedule
-    parallel, saving, logging, kind = (
-        config.parallel,
-        config.checkpoint,
-        config.logging,
-        config.tokenizer.tokenizer_type,
-    )
+    parallel, saving, logging = config.parallel, config.checkpoint, config.logging
+    kind = config.tokenizer.tokenizer_type
     rope, own_gemms = model.position_embedding_type == "rope", precision.fp8_gemms and not precision.uses_te
     warms_up = schedule.lr_warmup_iters or schedule.lr_warmup_samples or schedule.lr_warmup_fraction
     unread = {name for names in TOKENIZER_INPUTS.values() for name in names} - {
@@ -30,8 +26,11 @@ def idle_flags(config: "RunConfig") -> list[str]:
             "--fp8-format",
             "fp8_recipe first_last_layers_bf16",
         ),
-        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_margin fp8_amax_history_len"),
-        (precision.fp8_recipe == "delayed", "--fp8-recipe delayed", "fp8_amax_compute_algo"),
+        (
+            precision.scaling.delayed,
+            "--fp8-recipe delayed",
+            "fp8_margin fp8_amax_history_len fp8_amax_compute_algo",
+        ),
         (own_gemms, "our own FP8 GEMMs", "recompute_linear_inputs fused_casts"),
         (precision.fp8_gemms, "--fp8-format", "fp8_output_layer"),
         (precision.uses_fp8, "anything in FP8", "fp8_stats_interval fp8_weight_cache"),

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag, flag_name
-from megatron.trainer.errors import UserError
+from megatron.trainer.config.flags import Freezable, flag, flag_name
+from megatron.trainer.support.errors import UserError
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(Freezable):
     """Model.
 
     Fields have the names of Megatron-LM's arguments. A size left at 0 is derived from the others.

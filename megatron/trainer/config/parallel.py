@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag
+from megatron.trainer.config.flags import Freezable, flag
 from megatron.trainer.config.model import ModelConfig, require_multiple
-from megatron.trainer.errors import Problems, UserError
+from megatron.trainer.support.errors import Problems, UserError
 
 TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
 @dataclass
-class ParallelConfig:
+class ParallelConfig(Freezable):
     """Parallelism."""
 
     tensor_model_parallel_size: int = flag(1, "ranks that share each layer (TP)", at_least=1)

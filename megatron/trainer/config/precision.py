@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag
-from megatron.trainer.errors import UserError
+from fp8 import mesh
+from fp8.scaling import DEFAULT_RECIPE, RECIPES, Scaling
+from megatron.trainer.config.flags import Freezable, flag
+from megatron.trainer.support.errors import UserError
 
 TE_FLAG = "--transformer-impl transformer_engine"
 
 
 @dataclass
-class PrecisionConfig:
+class PrecisionConfig(Freezable):
     """Precision.
 
     A field left at None takes the value of the level's preset.
@@ -27,11 +29,7 @@ class PrecisionConfig:
         "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3; auto is hybrid unless the layers are too small to gain",
         choices=["hybrid", "e4m3", "auto", "none"],
     )
-    fp8_recipe: str = flag(
-        "tensorwise",
-        "how GEMM operands are scaled",
-        choices=["tensorwise", "delayed", "rowwise", "blockwise"],
-    )
+    fp8_recipe: str = flag(DEFAULT_RECIPE, "how GEMM operands are scaled", choices=list(RECIPES))
     fp8_margin: int = flag(0, "delayed scaling leaves 2^N of headroom", at_least=0, below=64)
     fp8_amax_history_len: int = flag(1024, "steps that delayed scaling remembers", at_least=1, below=2**20)
     fp8_amax_compute_algo: str = flag(
@@ -40,7 +38,7 @@ class PrecisionConfig:
     fp8_comm: tuple[str, ...] = flag(
         (),
         "links that carry FP8; tp-gather is the all-gather half of tp",
-        choices=["tp", "tp-gather", "pp", "dp", "none"],
+        choices=[*mesh.FP8_CHOICES, "none"],
     )
     fp8_param_gather: bool = flag(False, "hold and gather the layers' weights in FP8, as O3 does")
     fp8_weight_cache: bool = flag(
@@ -82,16 +80,20 @@ class PrecisionConfig:
         self.bf16 |= level is not None
         self.fp8_param_gather |= level == "O3"
         self.fp8_format = self.fp8_format or ("hybrid" if level else "none")
-        preset = ("pp", "dp") if self.uses_te else ("tp", "pp", "dp")
+        preset = tuple(axis for axis in mesh.AXES if not (self.uses_te and axis == "tp"))
         self.fp8_comm = self.fp8_comm or (preset if level else ("none",))
         self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
         if self.uses_te:
             self._check_te()
-        if self.fp8_param_gather and self.fp8_recipe == "rowwise":
+        if self.fp8_param_gather and not self.scaling.can_hold_weights:
             raise UserError(
                 f"{'--fp8-opt-level O3' if level == 'O3' else '--fp8-param-gather'} holds weights in FP8, which "
-                "--fp8-recipe rowwise cannot transpose exactly; use blockwise or tensorwise, or level O2"
+                f"--fp8-recipe {self.fp8_recipe} cannot transpose exactly; use blockwise or tensorwise, or level O2"
             )
+
+    @property
+    def scaling(self) -> Scaling:
+        return RECIPES[self.fp8_recipe]
 
     @property
     def uses_te(self) -> bool:
@@ -123,15 +125,13 @@ class PrecisionConfig:
 
     def _check_te(self) -> None:
         held = "--fp8-opt-level O3" if self.fp8_opt_level == "O3" else "--fp8-param-gather"
-        recipe = self.fp8_recipe if self.fp8_gemms else None
+        lack = self.fp8_gemms and self.scaling.not_in_transformer_engine
         refusals = {
             f"{held}: its layers cannot read our FP8 weights; use level O2": self.fp8_param_gather,
             "--fp8-comm tp or tp-gather: its layers make their own TP collectives; give pp and dp alone": any(
                 link.startswith("tp") for link in self.fp8_comm
             ),
-            "--fp8-recipe rowwise: it has no such recipe; use tensorwise or blockwise": recipe == "rowwise",
-            "--fp8-recipe delayed: checkpoints would lack its amax history, so a resumed run would start with "
-            "wrong scales; use tensorwise or blockwise": recipe == "delayed",
+            f"--fp8-recipe {self.fp8_recipe}: {lack}; use tensorwise or blockwise": bool(lack),
             "--main-grads-dtype fp8: only our layers accumulate in it; use bf16": self.main_grads_dtype
             == "fp8",
         }

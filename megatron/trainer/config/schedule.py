@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from megatron.trainer.config.flags import flag
+from megatron.trainer.config.flags import Freezable, flag
 from megatron.trainer.config.training import TrainingConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Curve:
 
 
 @dataclass
-class ScheduleConfig:
+class ScheduleConfig(Freezable):
     """Learning rate."""
 
     lr: float | None = flag(None, "the peak rate", at_least=0)

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from megatron.trainer.config.flags import flag
-from megatron.trainer.errors import UserError
+from megatron.trainer.config.flags import Freezable, flag
+from megatron.trainer.support.errors import UserError
 
 _MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _STAIR = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)([KMBT]?):(\d{1,9}(?:\.\d*)?)([KM]?)")
 
 
 @dataclass
-class TrainingConfig:
+class TrainingConfig(Freezable):
     """Training."""
 
     micro_batch_size: int = flag(1, "samples in one forward pass of one rank", at_least=1)
@@ -161,7 +161,7 @@ class TrainingConfig:
 
 
 @dataclass
-class LoggingConfig:
+class LoggingConfig(Freezable):
     """Logging."""
 
     log_interval: int = flag(

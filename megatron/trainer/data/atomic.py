@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -47,10 +49,8 @@ def host_lock(directory: Path, name: str) -> Iterator[None]:
     other, because locks on network filesystems can outlive a host that crashed.
     """
     path = directory / f".{name}.{socket.gethostname()}.lock"
-    with path.open("ab") as file:
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):
+            held.enter_context(filelock.FileLock(path, fallback_to_soft=False))
+        held.callback(path.unlink, missing_ok=True)
+        yield

@@ -13,13 +13,17 @@ from typing import Any
 
 from megatron.trainer.config.flags import flag
 from megatron.trainer.data import streams
-from megatron.trainer.data.records import BYTE_ORDER_MARK, Broken, TextRecords
-from megatron.trainer.errors import UserError
-from megatron.trainer.notices import say
+from megatron.trainer.data.records import BYTE_ORDER_MARK, NOT_TEXT, Broken, TextRecords
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import say
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 TABLE_SUFFIXES = (".csv", ".tsv")
 BROKEN_RECORDS_SHOWN = 5
+_MARKS = (
+    (codecs.BOM_UTF8, ("utf-8",)),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), ("utf-16", "utf-32")),
+)
 
 
 @dataclass
@@ -34,7 +38,7 @@ class CorpusConfig:
     text_unit: str = flag(
         "paragraph", "what makes one document in plain text", choices=["paragraph", "line", "file"]
     )
-    encoding: str = flag("utf-8", "encoding of the files that are not UTF-16 or UTF-32")
+    encoding: str = flag("utf-8", "encoding of the files, such as utf-16 or cp1252")
     max_record_mb: int = flag(64, "refuse a record with more megabytes of text than this", at_least=1)
     skip_bad_records: bool = flag(False, "count and skip unreadable records instead of stopping")
 
@@ -101,23 +105,29 @@ class Corpus:
                 if self._file.peek(4).startswith(b"PAR1"):
                     yield from self._parquet_rows(path)
                     return
-                head, stream = streams.look_ahead(streams.decompress(self._file), 1 << 14)
-                encoding = streams.detect_encoding(head, self.config.encoding)
-                records = TextRecords(path, streams.as_text(stream, encoding), self._limit)
-                for line, value in self._reader(path, head, encoding, records):
+                stream = streams.decompress(path, self._file)
+                text = io.TextIOWrapper(stream, self.config.encoding, errors="surrogateescape")
+                records = TextRecords(path, text, self._limit)
+                for line, value in self._reader(path, stream.peek(), records):
                     yield f"{path}, line {line}", value
-        except (*streams.READ_ERRORS, UnicodeError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # each decompressor has types of its own
             if isinstance(error, OSError) and error.strerror:
                 raise UserError(f"cannot read {path}: {error.strerror}") from None
-            line = records.line + 1 if records else 1
-            raise UserError(f"{path}, line {line}: the file is damaged or cut short ({error})") from None
+            cause = "the file is damaged or cut short, or is not what its suffix and --encoding say"
+            raise UserError(f"{path}, line {records.line + 1 if records else 1}: {cause} ({error})") from None
 
-    def _reader(
-        self, path: str, head: bytes, encoding: str, records: TextRecords
-    ) -> Iterator[tuple[int, Any]]:
+    def _reader(self, path: str, head: bytes, records: TextRecords) -> Iterator[tuple[int, Any]]:
         if head.startswith((b"PK\3\4", b"PAR1")) or head[257:263] in (b"ustar\0", b"ustar "):
             raise UserError(f"{path} is an archive; unpack it, and give the files that are in it")
-        start = codecs.decode(head, encoding, "replace").lstrip(BYTE_ORDER_MARK).lstrip()
+        start = codecs.decode(head, self.config.encoding, "replace").lstrip(BYTE_ORDER_MARK).lstrip()
+        # Also under --skip-bad-records, which would keep the few lines that happen to decode.
+        named = codecs.lookup(self.config.encoding).name
+        if "\0" in start.partition("\n")[0] or any(
+            head.startswith(mark) and not named.startswith(names) for mark, names in _MARKS
+        ):
+            raise UserError(f"{path}, line 1: it is not {self.config.encoding} text; {NOT_TEXT}")
         kind = self.config.input_format
         if kind == "auto":
             kind = _guess_format(path, start)
@@ -182,7 +192,7 @@ class Corpus:
 
 def _guess_format(path: str, start: str) -> str:
     name = Path(path.lower())
-    suffix = Path(name.stem).suffix if name.suffix in streams.COMPRESSION_SUFFIXES else name.suffix
+    suffix = Path(name.stem).suffix if name.suffix in streams.DECOMPRESSORS else name.suffix
     looks_like_json = re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start)
     if start.startswith("version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data; fetch that with git lfs pull")

@@ -17,7 +17,7 @@ from megatron.trainer.data.index_cache import IndexCache
 from megatron.trainer.data.mock import MockTokens
 from megatron.trainer.data.token_file import TokenFile, Tokens
 from megatron.trainer.data.tokenizers import Tokenizer
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 # The pattern of turns that a blend's datasets take repeats after this many samples. That meets the weights to
 # about one part in a million, with a table whose size does not grow with the run.

@@ -20,7 +20,7 @@ from megatron.trainer.data.long_texts import encode_any_length
 from megatron.trainer.data.sentences import split_sentences
 from megatron.trainer.data.token_writer import Encoded, storage_dtype
 from megatron.trainer.data.tokenizers import Tokenizer
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 BATCH_CHARACTERS = 1 << 18
 BATCH_RECORDS = 4096

@@ -19,8 +19,8 @@ from megatron.trainer.data.corpus import Corpus, CorpusConfig
 from megatron.trainer.data.encoding import Encoder, encode
 from megatron.trainer.data.token_writer import TokenWriter, storage_dtype, writing
 from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
-from megatron.trainer.errors import UserError
-from megatron.trainer.notices import say
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import say
 
 BERT_LONGEST_SENTENCE = 512
 PROGRESS_SECONDS = 5

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from megatron.trainer.checkpoint.folder import Folder, is_checkpoint
-from megatron.trainer.checkpoint.manifest import MANIFEST, read_manifest
 from megatron.trainer.data.tokenizer_files import USUAL_SPELLINGS, json_object, read, usual_spellings
-from megatron.trainer.errors import UserError
-from megatron.trainer.notices import say_once
+from megatron.trainer.storage.folder import Folder, is_checkpoint
+from megatron.trainer.storage.manifest import MANIFEST, read_manifest
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import say_once
 
 FLAG, SETTINGS = "--tokenizer-model", "tokenizer_config.json"
 # What lies beside tokenizer.json. Training needs little of it, but an export gives it all back.

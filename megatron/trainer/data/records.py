@@ -1,18 +1,16 @@
 """Cuts an open text file into records, holding no more than one in memory."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from megatron.trainer.data.streams import UNDECODABLE
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 BYTE_ORDER_MARK = "\ufeff"
 # Not strict: a raw tab inside a string has only one meaning.
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
+NOT_TEXT = "name its encoding, as in --encoding utf-16 or cp1252, or if it is compressed give it that format's suffix"
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,9 @@ class TextRecords:
         self.line = 0
 
     def json_lines(self) -> Iterator[tuple[int, Any]]:
-        for line in self._lines(self._is_too_much_json, "a JSON Lines file has one record on each line"):
+        for line in self._lines(
+            lambda text: _decoded_size(text) > 2 * self._limit, "put one record on each line"
+        ):
             try:
                 if isinstance(line, Broken):
                     yield self.line, line
@@ -68,21 +68,44 @@ class TextRecords:
 
     def json_values(self) -> Iterator[tuple[int, Any]]:
         """The elements of JSON arrays, or objects spread over several lines."""
-        self._buffer, self._at, self.line = "", 0, 1
-        while start := self._peek():
-            if start != "[":
-                yield self._value()
+        from ijson import ObjectBuilder
+
+        builder, depth, in_array, first = ObjectBuilder(), 0, False, 1
+        for event, value in self._json_events():
+            if depth == 0 and event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
                 continue
-            self._at += 1
-            while self._peek() not in ("]", ""):
-                yield self._value()
-                if self._peek() == ",":
-                    self._at += 1
-                elif self._peek() not in ("]", ""):
-                    raise self._error(self.line, "invalid JSON; a comma or ] must follow each record")
-            if not self._peek():
-                raise self._error(self.line, "the JSON array is never closed; the file may be cut short")
-            self._at += 1
+            first = first if depth else self.line
+            builder.event(event, value)
+            if (depth := depth + event.startswith("start") - event.startswith("end")) == 0:
+                yield first, builder.value
+                builder, self._record_size = ObjectBuilder(), 0.0
+
+    def _json_events(self) -> Iterator[tuple[str, Any]]:
+        import ijson
+
+        events, self.line, self._record_size = ijson.sendable_list(), 1, 0.0
+        # The compiled parsers put "?" for half of a character.
+        parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True)
+        try:
+            while piece := self._text.readline(1 << 20):
+                if self._record_size > 2 * self._limit + (1 << 20):
+                    raise ValueError(self._too_long("save the records as JSON Lines or as one array").cause)
+                if broken := _undecodable(piece):
+                    raise ValueError(broken.cause)
+                self._record_size += _decoded_size(piece)
+                if content := piece.lstrip(BYTE_ORDER_MARK).encode():
+                    parser.send(content)
+                yield from events
+                events.clear()
+                self.line += piece.endswith("\n")
+            parser.close()
+        except (ijson.JSONError, json.JSONDecodeError) as error:
+            cause = f"invalid JSON ({str(error)[:60]}); it may be cut short, lack a comma, or hold NaN or a raw tab"
+            raise UserError(f"{self._path}, line {self.line}: {cause}") from None
+        except ValueError as error:
+            raise UserError(f"{self._path}, line {self.line}: {error}") from None
+        yield from events
 
     def _lines(self, is_too_long: Callable[[str], bool], advice: str) -> Iterator[str | Broken]:
         while line := self._text.readline(self._limit):
@@ -100,59 +123,20 @@ class TextRecords:
             else:
                 yield _undecodable(line) or line.lstrip(BYTE_ORDER_MARK)  # files joined with cat have several
 
-    def _is_too_much_json(self, text: str) -> bool:
-        """The limit is on the decoded text. An escaped character takes up to 12, and other keys may double that."""
-        decoded = max(len(text) - 4.5 * text.count("\\u") - text.count("\\"), len(text) / 12)
-        return decoded > 2 * self._limit
-
-    def _peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while True:
-            self._advance(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
-
-    def _value(self) -> tuple[int, Any]:
-        first = self.line
-        advice = "a file that is one object around its records must be saved as JSON Lines or an array"
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-                break
-            except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                line = first + self._buffer.count("\n", self._at, error.pos)
-                if cut_off and self._is_too_much_json(self._buffer[self._at :]):
-                    raise self._error(first, self._too_long(advice).cause) from None
-                if not (cut_off and self._read_more()):
-                    raise self._error(line, f"invalid JSON ({error.msg.removesuffix(' at')})") from None
-            except (ValueError, RecursionError) as error:
-                raise self._error(first, _invalid_json(error)) from None
-        broken = _undecodable(self._buffer[self._at : end])
-        self._advance(end)
-        return first, broken or value
-
-    def _advance(self, position: int) -> None:
-        self.line += self._buffer.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the repeated attempts at one long record linear in its size.
-        rest = self._buffer[self._at :]
-        more = self._text.read(max(1 << 16, min(len(rest), self._limit)))
-        self._buffer, self._at = rest + more, 0
-        return bool(more)
-
     def _too_long(self, advice: str) -> Broken:
         return Broken(f"the record is over {self._limit >> 20} MB; {advice}, or raise --max-record-mb")
 
-    def _error(self, line: int, cause: str) -> UserError:
-        return UserError(f"{self._path}, line {line}: {cause}")
+
+def _decoded_size(text: str) -> float:
+    """Of JSON, where an escaped character takes up to 12. Keys other than the text's may double the limit."""
+    return max(len(text) - 4.5 * text.count("\\u") - text.count("\\"), len(text) / 12)
 
 
 def _undecodable(text: str) -> Broken | None:
-    if UNDECODABLE in text:
-        return Broken("the bytes are not valid in the file's encoding; name it, as in --encoding cp1252")
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # on the marks of surrogateescape
+        return Broken(f"the bytes are not valid text; {NOT_TEXT}")
     if "\0" in text:
         return Broken("it holds zero bytes, so the file is damaged or is not text")
     return None

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.trainer import cli
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import Parser, add_flags, build, flag
 from megatron.trainer.data.atomic import host_lock
@@ -21,7 +20,8 @@ from megatron.trainer.data.preprocess import PreprocessConfig, preprocess
 from megatron.trainer.data.token_file import TokenFile
 from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.trainer.data.train_tokenizer import RESERVED, TrainTokenizerConfig, train_tokenizer
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.exits import run
 
 # Tests and packages differ between installations, and the codecs are tables rather than text.
 LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
@@ -125,4 +125,4 @@ def _is_whole(prefix: Path, tokenizer: Tokenizer) -> bool:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run(main)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.trainer.errors import UserError
-from megatron.trainer.notices import say_once
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import say_once
 
 MMAP_MAGIC = b"MMIDIDX\0\0"
 # After the magic: version, dtype code, sequences, document boundaries.

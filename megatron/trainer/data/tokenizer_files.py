@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from megatron.trainer.config.data import TokenizerConfig
-from megatron.trainer.errors import UserError
-from megatron.trainer.notices import say_once
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import say_once
 
 # For files that do not say which token has which role.
 USUAL_SPELLINGS = {

@@ -19,7 +19,7 @@ from megatron.trainer.data.pretrained_tokenizer import (
     inside_checkpoint,
     load_pretrained,
 )
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 
 class Tokenizer(ABC):

@@ -15,7 +15,7 @@ import sentencepiece
 from megatron.trainer.config.flags import Parser, add_flags, build, flag
 from megatron.trainer.data.atomic import replacing
 from megatron.trainer.data.corpus import Corpus, CorpusConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.support.errors import UserError
 
 BERT_SYMBOLS = ["[CLS]", "[SEP]", "[MASK]"]
 # <unk>, <s>, </s>, <pad>, BERT's symbols, and one for each byte.

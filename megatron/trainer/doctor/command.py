@@ -6,13 +6,13 @@ import os
 import sys
 from typing import Any
 
+from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.doctor import DoctorOptions
-from megatron.trainer.config.extra import split_flags, without_a_length
 from megatron.trainer.config.flags import build
 from megatron.trainer.config.parallel import ParallelConfig
-from megatron.trainer.config.run import RunConfig
-from megatron.trainer.errors import UserError
-from megatron.trainer.imports import heavy_imports
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.imports import heavy_imports
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
     config = _config(values, trainer_argv, has_model)
     with heavy_imports():
         from fp8.comm import LinkError
-        from megatron.trainer import ranks
+        from megatron.trainer.cluster import ranks
         from megatron.trainer.doctor.examination import examine
         from megatron.trainer.doctor.report import render
     try:

@@ -8,19 +8,19 @@ import torch.distributed as dist
 
 from fp8.comm.hosts import host_name
 from fp8.mcore.proofs import prove_fast_paths
-from megatron.trainer import te_layers
 from megatron.trainer.checkpoint.team import Team
+from megatron.trainer.cluster.device_paths import fast_paths_of, gemm_mode
+from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.doctor import DoctorOptions
 from megatron.trainer.config.precision import PrecisionConfig
-from megatron.trainer.config.run import RunConfig
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.doctor import stragglers
 from megatron.trainer.doctor.checks import check_site
 from megatron.trainer.doctor.machine import describe_machine, machine_warnings
 from megatron.trainer.doctor.sites import find_sites
 from megatron.trainer.doctor.timings import Timing, links_that_pay, noise_warnings, time_site
-from megatron.trainer.errors import UserError
-from megatron.trainer.models import fast_paths_of, gemm_mode
-from megatron.trainer.ranks import Rank
+from megatron.trainer.engine import te_layers
+from megatron.trainer.support.errors import UserError
 
 
 @dataclass
@@ -100,7 +100,7 @@ def _check_device(config: RunConfig, device: torch.device, options: DoctorOption
     except UserError as error:
         failures["the choice of GEMMs"] = str(error)
     if options.check_kernels:
-        from fp8.kernels.selfcheck import check_kernels
+        from fp8.checks.selfcheck import check_kernels
 
         checks = check_kernels(device)["checks"]
         failures |= {f"the {name} kernel": c["failures"][0] for name, c in checks.items() if not c["ok"]}
@@ -117,7 +117,7 @@ def _check_checkpoints_group(config: RunConfig) -> dict[str, str]:
 
 def _failed_proofs(config: RunConfig, rank: Rank) -> list[str]:
     """The run's own start-up checks have been made. Flags without any FP8 get those of a level too."""
-    notices = config.notices
+    notices = list(rank.notices)
     if not config.precision.uses_fp8:
         uses = fast_paths_of(replace(config, precision=PrecisionConfig(fp8_opt_level="O3")))
         notices = notices + prove_fast_paths(uses, rank.target, rank.links.world, rank.device)[1]

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from fp8 import kernels
 from fp8.gemm import gemm_support
-from megatron.trainer.units import format_bytes
+from fp8.scaling import RECIPES
+from megatron.trainer.support.units import format_bytes
 
-_RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise")
 # module: what it is needed for
 _OPTIONAL = {
     "transformer_engine": "--transformer-impl transformer_engine",
@@ -27,7 +27,7 @@ _OPTIONAL = {
 
 def describe_machine(device: torch.device) -> dict[str, str]:
     """Lines by label. Hosts that were set up alike give the same ones."""
-    from fp8.mcore.norm import describe_norms
+    from fp8.mcore.layers.norm import describe_norms
 
     memory = format_bytes(round(psutil.virtual_memory().total, -9))
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
@@ -90,7 +90,7 @@ def _gemms(device: torch.device) -> str:
         "absent": "no FP8 tensor cores, so GEMMs stay 16-bit",
     }
     recipes: dict[str, list[str]] = {}
-    for recipe in _RECIPES:
+    for recipe in RECIPES:
         try:
             support = meanings[gemm_support(device, recipe)]
         except ValueError as refusal:

@@ -2,7 +2,7 @@
 
 from megatron.trainer.doctor.examination import Findings
 from megatron.trainer.doctor.timings import noise_warnings
-from megatron.trainer.units import format_count
+from megatron.trainer.support.units import format_count
 
 
 def render(findings: Findings, kernels_checked: bool) -> str:

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from fp8 import mesh
 from fp8.comm import Link
 from fp8.comm.codec import round_up
-from megatron.trainer.config.run import RunConfig
-from megatron.trainer.plan.stages import linear_shapes
-from megatron.trainer.ranks import Rank
+from megatron.trainer.cluster.ranks import Rank
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.parameters import linear_shapes
 
 
 @dataclass(frozen=True)
 class Site:
-    """One of `tp`, `pp` and `dp`, as a link in FP8 and as one in `dtype`.
+    """An axis of the mesh, as a link in FP8 and as one in `dtype`.
 
     `values` counts a whole tensor, before it is scattered. Training `scatters` it there, or else all-reduces it.
     """
@@ -34,9 +35,9 @@ def find_sites(config: RunConfig, rank: Rank, has_model: bool, values: int | Non
     With neither a model nor a layout, `tp` is the ranks of each host, and `pp` and `dp` are all ranks.
     """
     links, parallel, precision = rank.links, config.parallel, config.precision
-    groups = {"tp": links.tp_reduce, "pp": links.pp, "dp": links.dp}
+    groups = {axis: links.along(axis) for axis in mesh.AXES}
     if not has_model and parallel.model_ranks == 1:
-        groups = {"tp": _within_host(links.world) or links.tp_reduce, "pp": links.world, "dp": links.world}
+        groups = dict.fromkeys(groups, links.world) | {"tp": _within_host(links.world) or links.tp_reduce}
     sizes = dict.fromkeys(groups, 1 << (23 if rank.device.type == "cuda" else 18))
     dtypes = dict.fromkeys(groups, torch.bfloat16)
     scatters = dict.fromkeys(groups, True)
@@ -44,13 +45,16 @@ def find_sites(config: RunConfig, rank: Rank, has_model: bool, values: int | Non
         sizes = _message_sizes(config)
         activations = torch.bfloat16 if precision.bf16 else torch.float32
         gradients = torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16
-        dtypes = {"tp": activations, "pp": activations, "dp": gradients}
+        dtypes = dict.fromkeys(groups, activations) | {mesh.GRADIENTS: gradients}
         scatters |= {"tp": parallel.sequence_parallel, "dp": parallel.use_distributed_optimizer}
     sites = []
     for name, link in groups.items():
         if link.size > 1:
             group, hosts = link.transport.group, link.transport.hosts
-            fp8, plain = (Link(group, fp8=is_fp8, name=name, hosts=hosts) for is_fp8 in (True, False))
+            wide = mesh.LINKS[mesh.AXES[name]].wide_sums
+            fp8, plain = (
+                Link(group, fp8=is_fp8, name=name, hosts=hosts, wide_sums=wide) for is_fp8 in (True, False)
+            )
             count = round_up(values or sizes[name], link.size)
             sites.append(Site(name, fp8, plain, count, dtypes[name], scatters[name], rank.device))
     return sites
@@ -61,10 +65,9 @@ def _message_sizes(config: RunConfig) -> dict[str, int]:
     tp = parallel.tensor_model_parallel_size
     activation = model.seq_length * config.training.micro_batch_size * model.hidden_size
     layer = sum(rows * cols for rows, cols in linear_shapes(model, tp))
-    return {
-        "tp": activation,
+    return dict.fromkeys(mesh.AXES, activation) | {
         "pp": activation // tp if parallel.sequence_parallel else activation,
-        "dp": min(config.bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
+        mesh.GRADIENTS: min(config.bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
     }
 
 

@@ -1,7 +1,8 @@
 """Estimates of the memory that a rank needs besides its training state."""
 
-from fp8.mcore.reducer import BUCKETS_IN_FLIGHT
-from megatron.trainer.plan.stages import Stage, linear_shapes
+from megatron.trainer.model.parameters import linear_shapes
+from megatron.trainer.plan.stages import Stage
+from megatron.trainer.state.reducer import BUCKETS_IN_FLIGHT
 
 # An allowance for the CUDA context, NCCL's buffers and the allocator's slack.
 RUNTIME_BYTES = 3_000_000_000

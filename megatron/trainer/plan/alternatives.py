@@ -8,10 +8,10 @@ from typing import Any
 
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.precision import PrecisionConfig
-from megatron.trainer.config.run import RunConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.run import Plan, make_plan
+from megatron.trainer.support.errors import UserError
 
 # What a suggested layout replaces, so that nothing of the given one lingers in it.
 _LAYOUT_FIELDS = (

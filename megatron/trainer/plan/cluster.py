@@ -3,26 +3,7 @@
 from dataclasses import dataclass
 
 from megatron.trainer.config.flags import flag
-
-
-@dataclass(frozen=True)
-class GPU:
-    """Nominal figures. Rates are for dense matrices, and a link's is that of one direction."""
-
-    memory_gb: float
-    bf16_tflops: float
-    fp8_tflops: float | None
-    memory_gb_per_second: float
-    link_gb_per_second: float
-    capability: tuple[int, int]
-
-
-GPUS = {
-    "H100": GPU(80, 989, 1979, 3350, 450, (9, 0)),
-    "H200": GPU(141, 989, 1979, 4800, 450, (9, 0)),
-    "A100": GPU(80, 312, None, 2039, 300, (8, 0)),
-    "L40S": GPU(48, 362, 733, 864, 32, (8, 9)),
-}
+from megatron.trainer.model.costs import EFFICIENCY, GPU, GPUS
 
 
 @dataclass
@@ -43,7 +24,10 @@ class Cluster:
         100, "GB/s that one host can send to the others, over all its network cards", at_least=0.001
     )
     efficiency: float = flag(
-        0.6, "share of its nominal rate that a GEMM, the memory or a link reaches", at_least=0.01, below=1
+        EFFICIENCY,
+        "share of its nominal rate that a GEMM, the memory or a link reaches",
+        at_least=0.01,
+        below=1,
     )
 
     def __post_init__(self) -> None:

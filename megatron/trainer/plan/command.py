@@ -4,16 +4,16 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
+from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.data import TokenizerConfig
-from megatron.trainer.config.extra import split_flags, without_a_length
 from megatron.trainer.config.flags import build, flag
-from megatron.trainer.config.gemm_choice import choose_gemms
 from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
-from megatron.trainer.config.run import RunConfig
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.errors import UserError
-from megatron.trainer.imports import heavy_imports
+from megatron.trainer.model.costs import choose_gemms
 from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.imports import heavy_imports
 
 DEFAULT_VOCAB_SIZE = 50257  # GPT-2's
 
@@ -35,14 +35,14 @@ def main(argv: list[str]) -> None:
     options, cluster = build(PlanOptions, values), build(Cluster, values)
     _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
-    config.notices.clear()  # the trainer's remarks on its flags; that of choose_gemms bears on the plan
-    choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
+    remarks = len(config.notices)  # the trainer's, on its flags; that of choose_gemms bears on the plan
+    config = choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
     vocab_size, notes = _vocabulary(config.tokenizer)
-    notes += config.notices
+    notes += config.notices[remarks:]
     with heavy_imports():
-        from megatron.trainer.dry_run.trace import gpu_target, trace
         from megatron.trainer.plan import report
         from megatron.trainer.plan.alternatives import best_layouts, in_precision
+        from megatron.trainer.plan.dry_run.trace import gpu_target, trace
         from megatron.trainer.plan.run import make_plan
     in_fp8 = config.precision.uses_fp8
     configs = {

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from megatron.trainer.config.run import RunConfig
-from megatron.trainer.dry_run.trace import Trace
+from fp8 import mesh
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.plan.alternatives import Layout
 from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.plan.dry_run.trace import Trace
 from megatron.trainer.plan.run import Plan, StagePlan
-from megatron.trainer.units import format_bytes, format_count
+from megatron.trainer.support.units import format_bytes, format_count
 
 Row = tuple[str, Callable[[Plan], str] | None]
 _TIME_PARTS = {
     "compute": "compute",
-    "tp": "waiting for tp",
-    "pp": "waiting for pp",
-    "dp": "waiting for dp",
+    **{axis: f"waiting for {axis}" for axis in mesh.AXES},
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
 }
@@ -51,7 +50,7 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         ("  total (estimate)", lambda plan: format_bytes(plan.estimated_memory_bytes)),
         ("  fits (estimate)", lambda plan: "yes" if plan.estimated_to_fit else "NO"),
         ("sent in a step by all GPUs", None),
-        *(row for link in ("tp", "pp", "dp", "other") for row in _link_rows(link, cluster.nodes > 1)),
+        *(row for link in mesh.COUNTED for row in _link_rows(link, cluster.nodes > 1)),
         (f"time (estimate, at {cluster.efficiency:.0%} of nominal)", None),
         *map(_time_row, _TIME_PARTS),
         ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),

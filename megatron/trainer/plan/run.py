@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from megatron.trainer.config.run import RunConfig
+from fp8 import mesh
+from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.plan import activations, timing
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Grid, Sent
@@ -69,7 +70,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         for stage, state in zip(stages, states, strict=True)
     ]
     traffic = [stage_traffic(stage, grid, exact) for stage in stages]
-    links = {"tp": Sent(), "pp": Sent(), "dp": Sent(), "other": bookkeeping(grid)}
+    links = dict.fromkeys(mesh.AXES, Sent()) | {mesh.OTHER: bookkeeping(grid)}
     for part in traffic:
         links = {name: links[name] + sent for name, sent in part.by_link(micro_batches).items()}
     seconds = timing.step_seconds(stages, traffic, cluster, micro_batches)

@@ -1,15 +1,16 @@
-"""An estimate of a step's time: operations and bytes over a share of their nominal rates. It knows no latency."""
+"""An estimate of a step's time: operations and bytes over a share of their nominal rates."""
 
 from collections.abc import Sequence
 
+from megatron.trainer.model.costs import linears_seconds
+from megatron.trainer.model.parameters import linear_shapes
 from megatron.trainer.plan.activations import layer_bytes
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Sent
-from megatron.trainer.plan.stages import Stage, linear_shapes
+from megatron.trainer.plan.stages import Stage
 from megatron.trainer.plan.traffic import StageTraffic
 
 _PASSES_OVER_ACTIVATIONS = 3  # by the norms, activations and residuals: read, written, and read in backward
-_CAST_BYTES = 4  # read in 16 bits, and written as it is and transposed
 _CODEC_BYTES = 6  # moved in memory to encode and to decode one byte of an FP8 message
 _FP32_SLOWDOWN = 16  # without tensor cores
 
@@ -53,16 +54,17 @@ def _compute(stage: Stage, cluster: Cluster) -> float:
         gpu.bf16_tflops * 1e12 * cluster.efficiency / (1 if stage.config.precision.bf16 else _FP32_SLOWDOWN)
     )
     fp8 = (gpu.fp8_tflops or 0) * 1e12 * cluster.efficiency
-    linears = 6 * tokens * sum(rows * cols for rows, cols in shapes)
+    linears = {
+        in_fp8: linears_seconds(stage.config, gpu, cluster.efficiency, in_fp8) for in_fp8 in (False, True)
+    }
+    linears[False] *= 1 if stage.config.precision.bf16 else _FP32_SLOWDOWN
     # Backward computes the scores again, and a causal mask halves them.
     attention = 14 * tokens * model.seq_length * shapes[0][1] / (2 if model.family == "gpt" else 1)
     if stage.config.training.recompute_granularity == "selective":
         attention *= 18 / 14
     common = attention / plain + _memory(_PASSES_OVER_ACTIVATIONS * layer_bytes(stage, False), cluster)
-    casts = _memory(_CAST_BYTES * tokens * sum(map(sum, shapes)), cluster)
     total = sum(
-        (common + (linears / fp8 + casts if layer in stage.fp8_layers else linears / plain))
-        * (4 / 3 if layer in stage.recomputed else 1)
+        (common + linears[layer in stage.fp8_layers]) * (4 / 3 if layer in stage.recomputed else 1)
         for layer in stage.layers
     )
     if stage.is_last:

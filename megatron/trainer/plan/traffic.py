@@ -5,25 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8 import mesh
 from fp8.comm.codec import Envelope
 from fp8.formats import E4M3
-from fp8.mcore.buckets import plan_buckets
 from fp8.optim import Placement
-from fp8.optim.parameter_state import ParameterState
-from fp8.recipes import Recipe
-from megatron.trainer.plan.groups import (
-    FP8,
-    Grid,
-    Groups,
-    Sent,
-    between_stages,
-    message_bytes,
-    stage_groups,
-)
+from megatron.trainer.model.parameters import WORD_EMBEDDINGS
+from megatron.trainer.plan.groups import FP8, Grid, Groups, Sent, between_stages, message_bytes, stage_groups
 from megatron.trainer.plan.stages import Stage
+from megatron.trainer.state.buckets import plan_buckets
+from megatron.trainer.state.parameter_state import ParameterState
 
 # FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally.
-_BOOKKEEPING = (1, 4, 85)
+_BOOKKEEPING = (1, 4, 5 + 20 * len(mesh.COUNTED))
 
 
 @dataclass(frozen=True)
@@ -69,15 +62,19 @@ def _tokens(stage: Stage) -> int:
     return stage.config.model.seq_length * stage.config.training.micro_batch_size
 
 
-def _width(stage: Stage, *links: str) -> int:
-    """Of an activation on a link that is FP8 if --fp8-comm names any of `links`."""
-    return FP8 if set(links) & set(stage.config.precision.fp8_links) else stage.dtype.itemsize
+def _width(stage: Stage, link: str) -> int:
+    """Of an activation on that link of the mesh."""
+    return (
+        FP8
+        if set(mesh.LINKS[link].fp8_with) & set(stage.config.precision.fp8_links)
+        else stage.dtype.itemsize
+    )
 
 
 def _layers(stage: Stage, tensor: Groups) -> Sent:
     config, total = stage.config, Sent()
     rows, hidden = _tokens(stage), config.model.hidden_size
-    gathered, reduced = _width(stage, "tp", "tp-gather"), _width(stage, "tp")
+    gathered, reduced = _width(stage, "tp_gather"), _width(stage, "tp_reduce")
     kinds = Counter((layer in stage.fp8_layers, layer in stage.recomputed) for layer in stage.layers)
     for (in_fp8, recomputed), count in kinds.items():
         passes = 2 + recomputed  # forward and backward, each through attention and the MLP
@@ -86,7 +83,7 @@ def _layers(stage: Stage, tensor: Groups) -> Sent:
             continue
         shard = message_bytes(rows // stage.tp * hidden, gathered)
         if in_fp8 and gathered == FP8:
-            block = Recipe(config.precision.fp8_recipe).activation_block
+            block = config.precision.scaling.activation_block
             shard = Envelope(rows // stage.tp, hidden, E4M3, block).nbytes
         # Backward gathers the input a second time, for the weight's gradient.
         half = tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
@@ -118,7 +115,7 @@ def _pipeline(stage: Stage, grid: Grid) -> Sent:
 def _data_parallel(stage: Stage, data: Groups, exact: bool) -> tuple[Sent, Sent]:
     if stage.dp == 1:
         return Sent(), Sent()
-    matrices = [p for p in stage.parameters if len(p.shape) == 2]
+    matrices = stage.matrices
     width = FP8 if "dp" in stage.config.precision.fp8_links else matrices[0].grad_bytes
     gradients = data.all_reduce(stage.num_parameters - sum(p.size for p in matrices), 4)
     if exact:
@@ -139,7 +136,7 @@ def _buckets(stage: Stage) -> list[tuple[int, int]]:
     meta = torch.device("meta")
     shards = {
         ParameterState(
-            torch.empty(p.shape, device=meta), Placement("", p.shape), p.storage, range(0), meta
+            p.entry, Placement("", p.entry.shape, parts=stage.tp), p.storage, range(0), stage.dtype, meta
         ): cut
         for p, cut in stage.shards
     }
@@ -151,7 +148,7 @@ def _buckets(stage: Stage) -> list[tuple[int, int]]:
 
 
 def _weight_bytes(state: ParameterState, rows: int) -> int:
-    cols, block = state.placement.shape[1], state.storage.weight_block
+    cols, block = state.param.shape[1], state.storage.weight_block
     scales = 0 if block is None else -(-rows // block[0]) * -(-cols // block[1])
     return rows * cols * state.storage.weight.itemsize + 4 * scales
 
@@ -159,13 +156,17 @@ def _weight_bytes(state: ParameterState, rows: int) -> int:
 def _replicas(stage: Stage, grid: Grid) -> Sent:
     groups, shares = stage_groups(grid, stage.index), stage.dp if stage.sharded else 1
     total = groups.whole.all_reduce(stage.delayed_scales, 4)
-    vectors = sum(p.size for p in stage.parameters if p.partial and len(p.shape) == 1)
+    partial = {
+        p for p in stage.parameters if p.entry.is_summed_over_tp(stage.config.parallel.sequence_parallel)
+    }
+    vectors = sum(p.size for p in partial if not p.entry.is_matrix)
+    is_tied = not stage.config.model.untie_embeddings_and_output_weights
     total += groups.tensor.all_reduce(vectors, 4)
-    for p in stage.parameters:
-        if p.partial and len(p.shape) == 2:
+    for p in stage.matrices:
+        if p in partial:
             total += groups.tensor.all_reduce(p.size // shares, p.grad_bytes)
-        elif p.tied and grid.pp > 1:
-            width = FP8 if _width(stage, "pp") == FP8 else p.grad_bytes
+        elif is_tied and p.entry.name == WORD_EMBEDDINGS and grid.pp > 1:
+            width = FP8 if _width(stage, "tied") == FP8 else p.grad_bytes
             other = between_stages(grid, stage.index, grid.pp - 1 - stage.index)
             total += other * message_bytes(p.size // shares, width)
     return total

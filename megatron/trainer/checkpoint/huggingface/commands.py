@@ -3,9 +3,9 @@
 import shlex
 
 from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
-from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.config.flags import Parser
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.support.errors import UserError
 
 
 def import_main(argv: list[str]) -> None:

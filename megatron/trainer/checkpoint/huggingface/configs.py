@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from megatron.trainer.checkpoint.manifest import typed
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.manifest import typed
+from megatron.trainer.support.errors import UserError
 
 # model_type: {its field: (ours, its default)}
 _FIELDS: dict[str, dict[str, tuple[str, Any]]] = {

@@ -11,14 +11,15 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from megatron.trainer.checkpoint.files import sync_directory, write_file
-from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.checkpoint.huggingface import configs, files
 from megatron.trainer.checkpoint.huggingface.tokenizer import tokenizer_for_export
 from megatron.trainer.checkpoint.huggingface.weights import Pairing, pairings, zero_pairings
 from megatron.trainer.checkpoint.reader import Checkpoint
-from megatron.trainer.checkpoint.schema import Box
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import Role
+from megatron.trainer.storage.files import sync_directory, write_file
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.schema import Box
+from megatron.trainer.support.errors import UserError
 
 
 def export_model(
@@ -94,7 +95,7 @@ def _write_shard(
     for pairing in shard:
         stored = checkpoint.tensors.get(pairing.ours)
         tensor = stored.read(Box.whole(pairing.shape)) if stored else torch.zeros(pairing.shape)
-        if pairing.model.apply_layernorm_1p and pairing.ours.endswith("norm.weight"):
+        if pairing.model.apply_layernorm_1p and pairing.role == Role.GAIN:
             tensor = tensor.float() + 1
         if dtype == torch.float16 and tensor.to(dtype).isinf().any():
             raise UserError(f"{pairing.ours} does not fit --dtype float16; bfloat16 would work")

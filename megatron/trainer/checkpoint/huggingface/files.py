@@ -7,8 +7,8 @@ from typing import Any
 import safetensors
 import torch
 
-from megatron.trainer.checkpoint.files import reading
-from megatron.trainer.errors import UserError
+from megatron.trainer.storage.files import reading
+from megatron.trainer.support.errors import UserError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"

@@ -10,8 +10,6 @@ from typing import Any
 import tokenizers
 import torch
 
-from megatron.trainer.checkpoint.files import reading
-from megatron.trainer.checkpoint.folder import Folder
 from megatron.trainer.checkpoint.huggingface import configs, files
 from megatron.trainer.checkpoint.huggingface.weights import (
     BASE_PREFIXES,
@@ -20,14 +18,17 @@ from megatron.trainer.checkpoint.huggingface.weights import (
     pairings,
     zero_pairings,
 )
-from megatron.trainer.checkpoint.manifest import Description
-from megatron.trainer.checkpoint.schema import Box, Shape
 from megatron.trainer.checkpoint.writer import capture_tokenizer, write_checkpoint
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.data.pretrained_tokenizer import COMPANIONS
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.errors import UserError
+from megatron.trainer.model.parameters import Shape
+from megatron.trainer.storage.files import reading
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.storage.manifest import Description
+from megatron.trainer.storage.schema import Box
+from megatron.trainer.support.errors import UserError
 
 _POSITIONS = "embedding.position_embeddings.weight"
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron.trainer.checkpoint import schema
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.model.parameters import Parameter, Role, Shape, parameters, weight_shapes
 
 TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
 # A model saved without its head lacks this prefix.
@@ -67,12 +67,13 @@ class Pairing:
 
     model: ModelConfig
     ours: str
-    shape: schema.Shape
+    shape: Shape
     theirs: list[str]
+    role: Role
     transposed: bool  # GPT-2's Conv1D holds [in, out]
 
     @property
-    def their_shapes(self) -> list[schema.Shape]:
+    def their_shapes(self) -> list[Shape]:
         shapes = [(rows, *self.shape[1:]) for rows in self._rows]
         return [shape[::-1] for shape in shapes] if self.transposed else shapes
 
@@ -109,27 +110,27 @@ def embedding_name(kind: str) -> str:
 
 
 def pairings(kind: str, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
-    for name, shape in schema.weight_shapes(model, vocab_size):
-        yield _pairing(kind, model, name, shape)
+    return (_pairing(kind, model, entry) for entry in parameters(model, vocab_size))
 
 
 def zero_pairings(kind: str, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
     """What their architecture cannot leave out although `model` does, and which zeros make harmless."""
-    ours = dict(schema.weight_shapes(model, vocab_size))
+    ours = dict(weight_shapes(model, vocab_size))
     for pairing in pairings(kind, dataclasses.replace(model, add_bias_linear=True), vocab_size):
         # Llama's attention_bias covers the output projection too.
         needed = kind != "llama" or (model.add_qkv_bias and ".linear_proj." in pairing.ours)
         if pairing.ours not in ours and needed:
             yield pairing
     if model.family == "bert" and TOKEN_TYPES not in ours:
-        yield _pairing(kind, model, TOKEN_TYPES, (2, model.hidden_size))
+        with_types = pairings(kind, dataclasses.replace(model, bert_binary_head=True), vocab_size)
+        yield next(pairing for pairing in with_types if pairing.ours == TOKEN_TYPES)
 
 
-def _pairing(kind: str, model: ModelConfig, name: str, shape: schema.Shape) -> Pairing:
+def _pairing(kind: str, model: ModelConfig, entry: Parameter) -> Pairing:
+    name, layer = entry.name, entry.layer
     module, _, leaf = name.rpartition(".")
-    layer = schema.layer_of(name)
     modules = _MODULES[kind][module if layer is None else module.split(".", 3)[3]]
     theirs = [f"{part.format(layer)}.{leaf}" for part in ([modules] if isinstance(modules, str) else modules)]
     if name == "output_layer.bias":
         theirs = ["cls.predictions.bias"]
-    return Pairing(model, name, shape, theirs, kind == "gpt2" and layer is not None and len(shape) == 2)
+    return Pairing(model, name, entry.shape, theirs, entry.role, kind == "gpt2" and entry.role == Role.LINEAR)

@@ -1,0 +1,1 @@
+"""What adapts Megatron Core to CPU ranks, and to each of its versions."""

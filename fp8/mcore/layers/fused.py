@@ -1,0 +1,113 @@
+"""A transformer layer that runs as two autograd functions, one on each side of core attention.
+
+Its norms and its activation are computed inside the casts that follow them, so their 16-bit results are never
+written. The layer keeps Megatron's modules and parameter names, and for anything unusual Megatron's forward pass.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+
+from fp8.kernels.heads import rotary_table
+from fp8.kernels.producers import Production
+from fp8.mcore.layers.fused_passes import AfterAttention, BeforeAttention, LayerPass
+
+tanh_gelu = functools.partial(nn.functional.gelu, approximate="tanh")
+
+# Fields of a config that, where set, change a layer in ways that only Megatron's forward pass knows.
+_UNFUSED_OPTIONS = (
+    "activation_func_clamp_value",
+    "glu_linear_offset",
+    "fp32_residual_connection",
+    "attention_output_gate",
+    "rotary_interleaved",
+    "mrope_section",
+    "yarn_rotary_scaling_factor",
+    "cpu_offloading",
+    "fine_grained_activation_offloading",
+)
+
+
+class FusedLayer(TransformerLayer):
+    """For a spec of this package's norms and FP8 linears.
+
+    Hooks on its parts need those parts to be called, so while there are any it runs unfused.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = self.config
+        self.graphs: Any = None  # a `LayerGraphs` may put itself here
+        self.production = _production(config) if _can_fuse(config) else None
+        self._rotates = not (config.no_rope_freq and config.no_rope_freq[self.layer_number - 1])
+        core = self.self_attention.core_attention
+        self._skipped = tuple(module for module in self.modules() if module not in (self, core))
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        angles = kwargs.get("rotary_pos_emb")
+        fused = self.production is not None and not args and (angles is None or isinstance(angles, Tensor))
+        for name, value in kwargs.items():
+            fused &= value is None or name == "rotary_pos_emb"
+        for module in self._skipped:
+            fused &= not (module._forward_hooks or module._forward_pre_hooks)
+            fused &= not (module._backward_hooks or module._backward_pre_hooks)
+        if self.graphs is not None and self.graphs.next_micro_batch() and fused and attention_mask is None:
+            return self.graphs.run(
+                functools.partial(self._fused, mask=None, angles=angles), hidden_states
+            ), None
+        if fused:
+            return self._fused(hidden_states, attention_mask, angles), None
+        return super().forward(hidden_states, attention_mask, *args, **kwargs)
+
+    def _fused(self, x: Tensor, mask: Tensor | None, angles: Tensor | None) -> Tensor:
+        attention, mlp, training = self.self_attention, self.mlp, self.training
+        projection, fc2, core = attention.linear_proj, mlp.linear_fc2, attention.core_attention
+        layer = LayerPass(
+            first_norm=self.input_layernorm.new_pass(),
+            qkv=attention.linear_qkv.new_pass(),
+            projection=projection.new_pass(),
+            second_norm=self.pre_mlp_layernorm.new_pass(),
+            fc1=mlp.linear_fc1.new_pass(),
+            fc2=fc2.new_pass(),
+            heads=attention.num_attention_heads_per_partition,
+            groups=attention.num_query_groups_per_partition,
+            table=_table(angles) if angles is not None and self._rotates else None,
+            activation=self.production,
+            dropout=self.hidden_dropout if training else 0.0,
+            rebuild_context=projection.rebuild_input,
+            rebuild_activation=fc2.rebuild_input,
+        )
+        residual, *heads = BeforeAttention.apply(layer, x, *layer.parameters_before())
+        if attention.checkpoint_core_attention and training:
+            context = tensor_parallel.checkpoint(core, False, *heads, mask)
+        else:
+            context = core(*heads, mask)
+        return AfterAttention.apply(layer, residual, context, *layer.parameters_after())
+
+
+def _can_fuse(config: TransformerConfig) -> bool:
+    recomputed = set(config.recompute_modules or ()) if config.recompute_granularity == "selective" else set()
+    return recomputed <= {"core_attn"} and not any(getattr(config, name, None) for name in _UNFUSED_OPTIONS)
+
+
+def _production(config: TransformerConfig) -> Production | None:
+    function = config.activation_func
+    if config.gated_linear_unit:
+        return Production.SWIGLU if function is nn.functional.silu else None
+    if function is tanh_gelu or (function is nn.functional.gelu and config.bias_activation_fusion):
+        return Production.GELU_TANH  # which is also what Megatron's own fusion computes
+    return Production.GELU if function is nn.functional.gelu else None
+
+
+@functools.lru_cache(maxsize=4)
+def _table(angles: Tensor) -> Tensor:
+    """Megatron hands all layers, and all micro-batches of one length, the same tensor."""
+    with torch.inference_mode(False), torch.no_grad():
+        return rotary_table(angles)

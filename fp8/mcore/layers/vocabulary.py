@@ -1,0 +1,149 @@
+"""The vocabulary-parallel ends of a language model: the embedding and the loss.
+
+Megatron Core's own make their collectives outside any spec, where they cannot be counted or staged, and let the
+rows that pad the vocabulary take part in the softmax, so that the loss depends on the TP size.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel.layers import set_tensor_model_parallel_attributes
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from fp8.comm import Link
+from fp8.kernels.vocabulary import add_rows, softmax_gradient, softmax_statistics
+from fp8.weights import LazyGradient, bypasses_autograd
+
+
+class Embedding(nn.Module):
+    """Has the parameter names of Megatron's `LanguageModelEmbedding`. A size of 0 leaves that table out."""
+
+    # Tells Megatron Core 0.21 that, under sequence parallelism, the output is already this rank's part.
+    scatter_to_sequence_parallel = True
+
+    def __init__(
+        self, config: TransformerConfig, link: Link, padded_vocab: int, positions: int, types: int
+    ) -> None:
+        super().__init__()
+        self.link, self.sequence_parallel = link, config.sequence_parallel
+
+        def table(rows: int) -> nn.Embedding:
+            weight = torch.empty(rows, config.hidden_size, dtype=config.params_dtype)
+            return _Table.from_pretrained(weight, freeze=False)
+
+        self.word_embeddings = table(padded_vocab // link.size)
+        set_tensor_model_parallel_attributes(self.word_embeddings.weight, True, 0, 1)
+        self.position_embeddings = table(positions) if positions else None
+        self.tokentype_embeddings = table(types) if types else None
+        for added in (self.position_embeddings, self.tokentype_embeddings):
+            if added is not None:
+                added.weight.sequence_parallel = self.sequence_parallel  # type: ignore[attr-defined]
+        self.embedding_dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, tokentype_ids: Tensor | None = None) -> Tensor:
+        """[b, s] ids to [s, b, h], or to this rank's part of s under sequence parallelism."""
+        rows = self.word_embeddings.num_embeddings
+        local = input_ids.T - self.link.rank * rows
+        if self.link.size == 1:
+            x = self.word_embeddings(local.clamp(0, rows - 1))
+        else:
+            # Other ranks' tokens are spread over the rows: backward sums each row's zeros one after the other.
+            x = self.word_embeddings(local % rows).masked_fill(((local < 0) | (local >= rows))[..., None], 0)
+            x = sum_over_ranks(x, self.link, scatter=self.sequence_parallel)
+        first = self.link.rank * len(x) if self.sequence_parallel else 0
+        for table, ids in (
+            (self.position_embeddings, position_ids),
+            (self.tokentype_embeddings, tokentype_ids),
+        ):
+            if table is not None and ids is not None:
+                x = x + table(ids.T[first : first + len(x)])
+        if not self.sequence_parallel:
+            return self.embedding_dropout(x)
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            return self.embedding_dropout(x)
+
+
+def sum_over_ranks(x: Tensor, link: Link, scatter: bool = False) -> Tensor:
+    """The ranks' sum, or with `scatter` this rank's slice of it, for a computation that all ranks go on with."""
+    return _Sum.apply(x, link, scatter)
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, link: Link, vocab_size: int, overwrite: bool = False
+) -> Tensor:
+    """The FP32 loss of each token, from this rank's [..., padded vocabulary / TP] logits.
+
+    With `overwrite`, backward writes their gradient over the logits.
+    """
+    return _CrossEntropy.apply(logits, labels, link, vocab_size, overwrite)
+
+
+class _Table(nn.Embedding):
+    """Its gradient touches only the rows that were used, and sums each row's in FP32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _LookUp.apply(self.weight, input)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
+        ctx.weight = weight  # the object itself, which may be a `ManagedParameter`
+        ctx.save_for_backward(ids)
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
+        def add(total: Tensor, overwrite: bool) -> None:
+            add_rows(total.zero_() if overwrite else total, ctx.saved_tensors[0], dy)
+
+        gradient = LazyGradient(ctx.weight, add)
+        if not bypasses_autograd(ctx.weight):
+            return gradient.values(dy.dtype), None
+        ctx.weight.deliver(gradient)
+        return None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, link: Link, scatter: bool) -> Tensor:
+        ctx.link, ctx.scatter = link, scatter
+        return (link.reduce_scatter(x) if scatter else link.all_reduce(x.clone())).wait().detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.link.all_gather(dy).wait() if ctx.scatter else dy, None, None
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Reads the logits once in each direction."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, link: Link, vocab_size: int, overwrite: bool
+    ) -> Tensor:
+        first, labels = link.rank * logits.shape[-1], labels.long().contiguous()
+        ctx.overwrite, ctx.tokens = overwrite, (first, min(max(vocab_size - first, 0), logits.shape[-1]))
+        peak = logits.new_empty(labels.shape, dtype=torch.float32)
+        total, target = sums = peak.new_empty(2, *labels.shape)
+        softmax_statistics(logits, labels, *ctx.tokens, peak, total, target)
+        if link.size > 1:
+            own, peak = peak, link.all_reduce_exact(peak.clone(), dist.ReduceOp.MAX)
+            total *= own.sub_(peak).exp_()
+            link.all_reduce_exact(sums)
+        ctx.save_for_backward(logits, labels, peak, total)
+        return total.log() - (target - peak)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        logits, labels, peak, total = ctx.saved_tensors
+        gradient = logits.detach() if ctx.overwrite else torch.empty_like(logits)
+        softmax_gradient(logits, labels, *ctx.tokens, peak, total, dy, gradient)
+        return gradient, None, None, None, None

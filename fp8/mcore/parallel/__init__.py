@@ -1,0 +1,1 @@
+"""The links between ranks, on Megatron Core's groups."""

@@ -1,0 +1,72 @@
+"""The links of one rank, on Megatron Core's process groups."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from fp8 import mesh
+from fp8.comm import Ledger, Link
+from fp8.comm.hosts import find_hosts
+from fp8.kernels.tensor_cores import target_of
+from fp8.target import Target
+
+
+@dataclass(frozen=True)
+class Links:
+    """This rank's place in `fp8.mesh`."""
+
+    ledger: Ledger
+    tp_gather: Link  # the layers' all-gathers
+    tp_reduce: Link  # the layers' reduce-scatters and all-reduces
+    pp: Link
+    dp: Link
+    vocab: Link  # the embedding, the head, the loss and replicated gradients, over TP; never FP8
+    tied: Link | None  # the two copies of a tied embedding; None between the first and last stages
+    stage: Link  # all ranks of this pipeline stage; never FP8
+    world: Link  # never FP8
+    target: Target | None = None  # what this rank's layers are built for, if not the device of their tensors
+
+    @classmethod
+    def create(
+        cls,
+        fp8: Collection[str],
+        device: torch.device,
+        target: Target | None = None,
+        hosts: Sequence[int] | None = None,
+    ) -> "Links":
+        """`fp8` names those of `mesh.FP8_CHOICES` that carry FP8. Every rank calls it, after `parallel_state` is up.
+
+        A dry run gives the `target` and each rank's host; otherwise they are found out.
+        """
+        if unknown := set(fp8) - set(mesh.FP8_CHOICES):
+            raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(mesh.FP8_CHOICES)}")
+        target = target or target_of(device)
+        world: Any = dist.group.WORLD
+        ledger, hosts = Ledger(), hosts or find_hosts(world, device)
+
+        def link(group: dist.ProcessGroup, kind: mesh.LinkKind) -> Link:
+            members = [hosts[rank] for rank in dist.get_process_group_ranks(group)]
+            options: dict[str, Any] = {"name": kind.counted_as, "wide_sums": kind.wide_sums, "hosts": members}
+            return Link(group, fp8=not set(fp8).isdisjoint(kind.fp8_with), ledger=ledger, **options)
+
+        links: dict[str, Any] = {}
+        for name, kind in mesh.LINKS.items():
+            group = getattr(parallel_state, f"get_{kind.group}_group")(
+                **{"check_initialized": False} if name == "tied" else {}
+            )
+            links[name] = None if group is None else link(group, kind)
+        # NCCL needs all of a group's members in its first call, and a pipeline's first send has only two.
+        Link(links["pp"].transport.group, fp8=False).all_reduce_exact(torch.zeros(1, device=device))
+        return cls(ledger=ledger, world=link(world, mesh.LinkKind("")), target=target, **links)
+
+    def along(self, axis: str) -> Link:
+        return getattr(self, mesh.AXES[axis])
+
+    @property
+    def seed(self) -> tuple[int, ...]:
+        """Equal on the ranks that share dropout's seed."""
+        return tuple(self.along(axis).rank for axis in mesh.SEED_AXES)

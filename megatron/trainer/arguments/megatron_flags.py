@@ -1,0 +1,241 @@
+"""Megatron-LM's flags that are not fields of our configs. Each is translated, noted or refused; none is ignored."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection, Sequence
+
+from megatron.trainer.support.errors import UserError
+
+# Older or shorter spellings of flags that we have.
+_SPELLINGS = {
+    "--fp8-hybrid": "--fp8-format hybrid",
+    "--fp8-e4m3": "--fp8-format e4m3",
+    "--enable-cuda-graph": "--cuda-graph-impl local",
+    "--msamp": "--fp8-opt-level O3",
+    "--grad-reduce-in-bf16": "--main-grads-dtype bf16",
+    "--accumulate-allreduce-grads-in-fp32": "--main-grads-dtype fp32",
+    "--checkpoint-activations": "--recompute-granularity full --recompute-method uniform",
+    "--recompute-activations": "--recompute-granularity selective",
+    "--use-rotary-position-embeddings": "--position-embedding-type rope",
+    "--activations-checkpoint-method": "--recompute-granularity full --recompute-method",
+    "--activations-checkpoint-num-layers": "--recompute-num-layers",
+    "--model-parallel-size": "--tensor-model-parallel-size",
+    "--batch-size": "--micro-batch-size",
+    "--warmup": "--lr-warmup-fraction",
+}
+
+# Ways of saying one thing. A launch script gives one and its user another, so the last wins.
+_ALTERNATIVES = (
+    {"--train-iters", "--train-samples"},
+    {"--lr-decay-iters", "--lr-decay-samples"},
+    {"--lr-warmup-fraction", "--lr-warmup-iters", "--lr-warmup-samples"},
+    {"--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank"},
+    {"--data-path", "--mock-data"},
+    {"--rampup-batch-size", "--step-batch-size-schedule"},
+)
+
+# These choose among implementations of the same mathematics. Each entry says what runs here instead.
+_IMPLEMENTATION = {
+    "attention runs through PyTorch's scaled_dot_product_attention": (
+        "--use-flash-attn --attention-backend= --no-masked-softmax-fusion --attention-softmax-in-fp32 "
+        "--no-query-key-layer-scaling --apply-query-key-layer-scaling"
+    ),
+    "the model is always Megatron Core's": "--use-mcore-models",
+    "the data's format is read from its .idx file": "--data-impl= --no-mmap-bin-files --mmap-warmup",
+    "attention masks are made only where they are needed": "--no-create-attention-mask-in-dataloader",
+    "the layers choose their own fused kernels": (
+        "--no-gradient-accumulation-fusion --no-bias-gelu-fusion --no-bias-swiglu-fusion --no-rope-fusion "
+        "--no-persist-layer-norm --cross-entropy-loss-fusion --cross-entropy-fusion-impl="
+    ),
+    "the layers overlap their own collectives": (
+        "--no-async-tensor-model-parallel-allreduce --tp-comm-overlap --no-scatter-gather-tensors-in-pipeline"
+    ),
+    "gradients are reduced in this trainer's own buckets": (
+        "--DDP-impl= --no-contiguous-buffers-in-local-ddp --ddp-average-in-collective --no-align-grad-reduce "
+        "--no-align-param-gather --ddp-pad-buckets-for-high-nccl-busbw"
+    ),
+    "initial weights depend only on the seed and their names": "--use-cpu-initialization --no-initialization",
+    "a checkpoint's format is detected, and every rank reads and writes its own part": (
+        "--auto-detect-ckpt-format --use-dist-ckpt --ckpt-fully-parallel-load --no-ckpt-fully-parallel-save "
+        "--ckpt-assume-constant-structure"
+    ),
+    "a step with a non-finite gradient is always skipped": "--no-check-for-nan-in-loss-and-grad",
+    "memory is left to Python and PyTorch": "--manual-gc --manual-gc-interval= --empty-unused-memory-level=",
+    "there are no timers but step_seconds and each link's waiting time, which are always logged": (
+        "--log-timers-to-tensorboard"
+    ),
+    "the batch size is not logged; consumed_samples always is": "--log-batch-size-to-tensorboard",
+    "peak_memory_bytes is always logged": "--log-memory-to-tensorboard",
+    "the perplexity is only printed; valid_loss, its logarithm, is always logged": (
+        "--log-validation-ppl-to-tensorboard"
+    ),
+    "TensorBoard is written from a queue of our own": "--tensorboard-queue-size=",
+    "it is for TikTokenizer, and this run has another": "--tiktoken-pattern= --tiktoken-num-special-tokens=",
+    "torchrun's environment gives the rank": "--local-rank= --local_rank=",
+}
+# flag: (the reason, whether it takes a value)
+_NOTED = {
+    word.rstrip("="): (reason, word.endswith("="))
+    for reason, words in _IMPLEMENTATION.items()
+    for word in words.split()
+}
+
+_NO_EXPERTS = "mixture of experts is not supported"
+_NO_FP16 = "training in FP16 with loss scaling is not supported; use --bf16"
+_OTHER_MODEL = "it makes another model, which this trainer cannot train"
+_STATE = "choose the optimizer's precision with --fp8-opt-level"
+# flag: (the values at which it changes nothing, the way forward from any other)
+_UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
+    "--optimizer": (("adam",), "the optimizer is AdamW; give adam"),
+    "--context-parallel-size": (("1",), "context parallelism is not supported; use --sequence-parallel"),
+    "--expert-model-parallel-size": (("1",), _NO_EXPERTS),
+    "--expert-tensor-parallel-size": (("1",), _NO_EXPERTS),
+    "--num-experts": (("0", "None"), _NO_EXPERTS),
+    "--fp8": ((), "choose what is in FP8 with --fp8-opt-level O1, O2 or O3; O2 suits most runs"),
+    "--fp16": ((), _NO_FP16),
+    "--fp16-lm-cross-entropy": ((), "the loss is computed in FP32; drop the flag"),
+    "--loss-scale": (("1",), _NO_FP16),
+    "--initial-loss-scale": (("4294967296",), _NO_FP16),
+    "--min-loss-scale": (("1",), _NO_FP16),
+    "--loss-scale-window": (("1000",), _NO_FP16),
+    "--hysteresis": (("2",), _NO_FP16),
+    "--fp8-interval": (("1",), "scales are updated every step; drop the flag"),
+    "--no-fp8-wgrad": (
+        (),
+        "all three GEMMs of a layer are FP8; --first-last-layers-bf16 spares whole layers",
+    ),
+    "--use-precision-aware-optimizer": ((), _STATE),
+    "--main-params-dtype": (("fp32",), _STATE),
+    "--exp-avg-dtype": (("fp32",), _STATE),
+    "--exp-avg-sq-dtype": (("fp32",), _STATE),
+    "--use-torch-fsdp2": ((), "ZeRO-3 is not supported; use --use-distributed-optimizer"),
+    "--use-megatron-fsdp": ((), "ZeRO-3 is not supported; use --use-distributed-optimizer"),
+    "--data-parallel-sharding-strategy": (("no_shard",), "use --use-distributed-optimizer"),
+    "--num-distributed-optimizer-instances": (("1",), "the state is sharded over all data-parallel ranks"),
+    "--use-legacy-models": ((), "the model is always Megatron Core's, whose checkpoints differ"),
+    "--squared-relu": ((), _OTHER_MODEL),
+    "--quick-geglu": ((), _OTHER_MODEL),
+    "--rotary-seq-len-interpolation-factor": ((), _OTHER_MODEL),
+    "--dataloader-type": (("single",), "samples are shuffled once by --seed; give single"),
+    "--weight-decay-incr-style": (("constant",), "weight decay is constant; give --weight-decay"),
+    "--sgd-momentum": (("0.9",), "the optimizer is AdamW; drop the flag"),
+    "--timing-log-level": (("0",), "the summary gives each link's time; drop the flag"),
+    "--dist-ckpt-strictness": (("assume_ok_unexpected", "raise_all"), "a missing tensor is always an error"),
+    "--vocab-extra-ids": (("0",), "add the tokens to the tokenizer itself"),
+    "--num-dataset-builder-threads": (("1",), "use --build-data-cache-only beforehand"),
+    "--encoder-tensor-model-parallel-size": (("0",), "encoder-decoder models are not supported"),
+    "--encoder-pipeline-model-parallel-size": (("0",), "encoder-decoder models are not supported"),
+    "--account-for-embedding-in-pipeline-split": ((), "use --decoder-first-pipeline-num-layers"),
+    "--account-for-loss-in-pipeline-split": ((), "use --decoder-last-pipeline-num-layers"),
+    "--distribute-saved-activations": ((), "use --sequence-parallel"),
+    "--log-params-norm": ((), "the metrics have grad_norm only; drop the flag"),
+    "--log-num-zeros-in-grad": ((), "--fp8-stats-interval reports underflow"),
+}
+
+
+def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[list[str]], list[str], list[str]]:
+    """Returns the words of each `known` flag, notices, and what is wrong with the other flags."""
+    kept: list[list[str]] = []
+    notices, refused = [], []
+    for name, *values in _clauses(argv):
+        if name in _SPELLINGS:
+            kept += _clauses([*_SPELLINGS[name].split(), *values])
+        elif name in known or name == "--no-position-embedding":
+            kept.append([name, *values])
+        elif name in _NOTED and len(values) == _NOTED[name][1]:
+            notices.append(f"{name} changes nothing: {_NOTED[name][0]}")
+        elif reason := _refusal(name, values, known):
+            refused.append(f"{' '.join([name, *values])}: {reason}")
+    engine = ["--transformer-impl", "transformer_engine"]
+    if "--msamp" in argv and engine in kept:
+        notices.append(
+            "--msamp runs this trainer's own FP8 layers at level O3, instead of Transformer Engine's"
+        )
+        kept = [clause for clause in kept if clause != engine]
+    kept = _without_position_table(kept)
+    for names in _ALTERNATIVES:
+        given = [clause[0] for clause in kept if clause[0] in names]
+        for loser in sorted(set(given) - set(given[-1:])):
+            notices.append(f"{given[-1]} replaces the earlier {loser}")
+            kept = [clause for clause in kept if clause[0] != loser]
+    # `--flag=value` keeps a value such as -1,0 from being taken for a flag.
+    return [["=".join(c)] if len(c) == 2 and c[0] != "-h" else c for c in kept], notices, refused
+
+
+def _clauses(argv: Sequence[str]) -> list[list[str]]:
+    """Each flag with its values."""
+    clauses: list[list[str]] = []
+    for word in argv:
+        if re.match(r"--?[A-Za-z]", word):
+            clauses.append(word.split("=", 1))
+        elif clauses:
+            clauses[-1].append(word)
+        else:
+            raise UserError(f"{word!r} is not a flag, and comes before any; --help lists the flags")
+    return clauses
+
+
+def _without_position_table(clauses: list[list[str]]) -> list[list[str]]:
+    """--no-position-embedding drops the learned table, and leaves rotary positions on."""
+    if ["--no-position-embedding"] not in clauses:
+        return clauses
+    rest = [clause for clause in clauses if clause != ["--no-position-embedding"]]
+    chosen = [clause[1:] for clause in rest if clause[0] == "--position-embedding-type"][-1:]
+    if chosen == [["learned_absolute"]]:
+        raise UserError(
+            "--no-position-embedding contradicts --position-embedding-type learned_absolute; drop one"
+        )
+    return rest if chosen else [*rest, ["--position-embedding-type", "none"]]
+
+
+def _refusal(name: str, values: list[str], known: Collection[str]) -> str | None:
+    if name in _NOTED:
+        return "takes one value" if _NOTED[name][1] else "takes no value"
+    if name in _UNSUPPORTED:
+        neutral, reason = _UNSUPPORTED[name]
+        return None if len(values) == 1 and any(_same(values[0], value) for value in neutral) else reason
+    defaults = _megatron_core_defaults()
+    if name in defaults:
+        if len(values) == 1 and _same(values[0], defaults[name]):
+            return None
+        return _NO_EXPERTS if name.startswith("--moe-") else _why_unsupported(name[2:].replace("-", "_"))
+    close = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0.8)
+    return (
+        f"unknown flag; did you mean {close[0]}?"
+        if close
+        else "unknown or unsupported flag; --help lists the flags"
+    )
+
+
+def _why_unsupported(field: str) -> str:
+    from fp8.mcore.compat import config_fields
+
+    kind = config_fields.kind_of(field)
+    if kind in (config_fields.MODEL_OPTIONS, config_fields.OTHER_MODELS):
+        return _OTHER_MODEL
+    if kind == config_fields.HARMLESS and not field.startswith(("fp8_", "fp4_", "tp_only_amax")):
+        return "this Megatron option is not supported; by itself it changes no result, so it can be dropped"
+    return "this Megatron option is not supported, and a run without it may train differently"
+
+
+def _same(first: str, second: str) -> bool:
+    try:
+        return float(first) == float(second)
+    except ValueError:
+        return first == second
+
+
+def _megatron_core_defaults() -> dict[str, str]:
+    """Megatron-LM derives most of its remaining flags from these fields. Importing them takes some seconds."""
+    from megatron.trainer.support.quiet import quiet_megatron
+
+    with quiet_megatron():
+        from megatron.core.distributed import DistributedDataParallelConfig
+        from megatron.core.optimizer import OptimizerConfig
+        from megatron.core.transformer.transformer_config import TransformerConfig
+    configs = (DistributedDataParallelConfig, OptimizerConfig, TransformerConfig)
+    fields = (field for config in configs for field in dataclasses.fields(config))
+    return {
+        "--" + field.name.replace("_", "-"): str(field.default) for field in fields if field.name[0] != "_"
+    }

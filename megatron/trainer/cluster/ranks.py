@@ -1,0 +1,141 @@
+"""Starts this process as one rank: its device, Megatron Core's process groups, and the links."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from fp8.kernels.tensor_cores import TORCH_RELEASE, target_of
+from fp8.mcore import Links, enable_cpu_ranks
+from fp8.mcore.proofs import prove_fast_paths
+from fp8.target import Target
+from megatron.trainer.cluster.device_paths import fast_paths_of
+from megatron.trainer.cluster.gpus import count_gpus, refuse_newer_kernels
+from megatron.trainer.cluster.rendezvous import meet
+from megatron.trainer.cluster.watchdog import GRACE_SECONDS, Watchdog
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.support.errors import UserError
+
+
+@dataclass(frozen=True)
+class Rank:
+    device: torch.device
+    backend: str
+    links: Links
+    notices: tuple[str, ...] = ()  # about its device
+    has_saved: bool = False  # in an earlier attempt of this job
+
+    @property
+    def is_first(self) -> bool:
+        return self.links.world.rank == 0
+
+    @property
+    def target(self) -> Target:
+        return self.links.target or target_of(self.device)
+
+
+@contextlib.contextmanager
+def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: None) -> Iterator[Rank]:
+    """Joins torchrun's ranks, or runs alone. A process group that already exists is used and left up.
+
+    Among torchrun's ranks, an exception in the body ends every rank's process: see `Watchdog`.
+    `interruption` gives a reason to stop waiting for ranks that have not started.
+    """
+    if dist.is_initialized() or "RANK" not in os.environ:
+        with _groups(config, None if dist.is_initialized() else dist.HashStore()) as rank:
+            yield rank
+        return
+    meeting, group_store, watch_store = meet(config, interruption)
+    watchdog = Watchdog(meeting, watch_store, 60 * config.parallel.distributed_timeout_minutes)
+    try:
+        if meeting.differences:
+            raise UserError(meeting.differences)
+        with _groups(config, group_store) as rank:
+            watchdog.device, watchdog.ledger = rank.device, rank.links.ledger
+            yield replace(rank, has_saved=meeting.has_saved)
+            watchdog.expect_departures()
+    except (Exception, KeyboardInterrupt) as error:
+        watchdog.fail(error)
+    finally:
+        watchdog.stop()
+
+
+@contextlib.contextmanager
+def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
+    """With a `store` it also makes the default group, and ends it."""
+    if config.parallel.tensor_model_parallel_size > 1:
+        # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if config.training.cuda_graph_impl != "none":
+        # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if TORCH_RELEASE < (2, 8):  # which would hold each message's memory until NCCL's stream has passed it
+        os.environ.setdefault("TORCH_NCCL_AVOID_RECORD_STREAMS", "1")
+    device, backend = _choose_device(config)
+    if config.training.deterministic_mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if store is not None:
+        timeout, number = datetime.timedelta(minutes=_timeout_minutes(config)), int(os.environ.get("RANK", 0))
+        store.set_timeout(timeout)
+        dist.init_process_group(
+            backend, timeout=timeout, store=store, rank=number, world_size=config.world_size
+        )
+    make_groups(config)
+    links = Links.create(config.precision.fp8_links, device)
+    target, notices = prove_fast_paths(fast_paths_of(config), target_of(device), links.world, device)
+    refuse_newer_kernels(notices)
+    if backend == "gloo" and config.parallel.distributed_backend == "nccl":
+        notices.append("--distributed-backend nccl needs a GPU, and none was found; using gloo on the CPU")
+    rank = Rank(device, backend, replace(links, target=target), tuple(notices))
+    yield rank
+    # Only after success: a rank that failed must not wait for others, which may be waiting for it.
+    rank.links.world.all_reduce_exact(torch.zeros(1, device=device)).item()
+    parallel_state.destroy_model_parallel()
+    if store is not None:
+        dist.destroy_process_group()
+
+
+def make_groups(config: RunConfig) -> None:
+    """Megatron Core's process groups, within the default one."""
+    parallel = config.parallel
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
+        distributed_timeout_minutes=_timeout_minutes(config),
+        create_gloo_process_groups=False,
+    )
+
+
+def _timeout_minutes(config: RunConfig) -> float:
+    return config.parallel.distributed_timeout_minutes + GRACE_SECONDS / 60
+
+
+def _choose_device(config: RunConfig) -> tuple[torch.device, str]:
+    backend = config.parallel.distributed_backend
+    if not count_gpus():
+        enable_cpu_ranks()
+        return torch.device("cpu"), "gloo"
+    here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if here > gpus > 0 and backend != "gloo":
+        raise UserError(
+            f"{here} ranks started on a host with {gpus} GPUs; start {gpus}, or let them share with "
+            "--distributed-backend gloo"
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    return device, backend or "nccl"
+
+
+def from_every_rank(own: Any) -> list[Any]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone

@@ -1,0 +1,211 @@
+"""The whole configuration of a run."""
+
+import copy
+import dataclasses
+import math
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.trainer.config.checkpoint import CheckpointConfig
+from megatron.trainer.config.data import DataConfig, TokenizerConfig
+from megatron.trainer.config.flags import Freezable, build
+from megatron.trainer.config.idle import idle_flags
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.config.parallel import PP_FLAG, ParallelConfig
+from megatron.trainer.config.precision import PrecisionConfig
+from megatron.trainer.config.schedule import ScheduleConfig
+from megatron.trainer.config.training import LoggingConfig, TrainingConfig
+from megatron.trainer.support.errors import Problems, UserError
+
+# The most micro-batches whose gradients each type can sum. Beyond them, additions are rounded away.
+_MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
+_MOST_TOKENS = {"--micro-batch-size": 2**24, "--global-batch-size": 2**31}
+
+
+@dataclass
+class RunConfig(Freezable):
+    model: ModelConfig
+    training: TrainingConfig
+    schedule: ScheduleConfig
+    precision: PrecisionConfig
+    parallel: ParallelConfig
+    tokenizer: TokenizerConfig
+    data: DataConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+    world_size: int = 1
+    notices: list[str] = dataclasses.field(default_factory=list)  # for the user, from one rank
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # the user's own fields
+
+    @classmethod
+    def parts(cls) -> dict[str, type]:
+        return {
+            name: kind
+            for name, kind in typing.get_type_hints(cls).items()
+            if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+        }
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], world_size: int) -> "RunConfig":
+        """Builds and checks a run from the fields that the user gave."""
+        problems = Problems()
+        parts: dict[str, Any] = {}
+        for name, kind in cls.parts().items():
+            with problems.collecting():
+                parts[name] = build(kind, values)
+        problems.raise_all()
+        config = cls(**parts, world_size=world_size, given=values)
+        with problems.collecting():
+            config._resolve()
+        for check in config._checks(has_batch=not problems.found):
+            with problems.collecting():
+                check()
+        problems.raise_all()
+        return config.with_fields(*idle_flags(config))
+
+    def with_fields(self, *notices: str, **fields: Any) -> "RunConfig":
+        """A frozen copy with more notices, and with these fields of its parts changed and not checked again."""
+        parts = {name: copy.copy(getattr(self, name)) for name in self.parts()}
+        for part in parts.values():
+            vars(part).update({name: fields.pop(name) for name in fields.keys() & vars(part).keys()})
+            part.freeze()
+        config = dataclasses.replace(self, **parts, **fields, notices=[*self.notices, *notices])
+        config.freeze()
+        return config
+
+    def flat(self) -> dict[str, Any]:
+        """Every field by its Megatron-LM argument name, as JSON values."""
+        fields = {k: v for part in self.parts() for k, v in dataclasses.asdict(getattr(self, part)).items()}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.parallel.data_parallel_size(self.world_size)
+
+    @property
+    def bucket_size(self) -> int:
+        """A rank's part of a bucket must stay large enough to fill a link, so buckets grow with the ranks."""
+        return self.parallel.ddp_bucket_size or max(1 << 24, self.data_parallel_size << 20)
+
+    def micro_batches(self, batch_size: int) -> int:
+        return batch_size // (self.training.micro_batch_size * self.data_parallel_size)
+
+    def needs_wide_gradients(self, micro_batches: int) -> bool:
+        """Whether the level's BF16 gradients must give way to FP32 ones, for a step of so many."""
+        is_preset = self.precision.main_grads_dtype == "bf16" and not self.given.get("main_grads_dtype")
+        return is_preset and micro_batches > _MOST_ACCUMULATIONS["bf16"]
+
+    def samples_needed(self) -> tuple[int, int, int]:
+        """Of the training, validation and test data."""
+        training = self.training
+        evaluated = (training.eval_iters or 0) * training.global_batch_size
+        return 0 if training.skip_train else training.remaining(0, 0)[1], evaluated, evaluated
+
+    def _resolve(self) -> None:
+        training, parallel = self.training, self.parallel
+        training.tokens_per_sample = self.model.seq_length
+        if self.tokenizer.tokenizer_type is None and self.tokenizer.vocab_file:  # Megatron-LM's defaults
+            is_gpt = self.model.family == "gpt"
+            self.tokenizer.tokenizer_type = "GPT2BPETokenizer" if is_gpt else "BertWordPieceLowerCase"
+        training.global_batch_size = (
+            training.global_batch_size or training.micro_batch_size * self.data_parallel_size
+        )
+        if self.needs_wide_gradients(self.micro_batches(self._largest_batch)):
+            self.precision.main_grads_dtype = "fp32"
+        parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
+        if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
+            parallel.sequence_parallel = False
+            self.notices.append("--sequence-parallel has nothing to split at TP 1")
+
+    @property
+    def _largest_batch(self) -> int:
+        training = self.training
+        return (
+            max(training.batch_sizes()) if training.step_batch_size_schedule else training.global_batch_size
+        )
+
+    def _checks(self, has_batch: bool) -> list[Callable[[], None]]:
+        checks = [lambda: self.parallel.check(self.model), self._check_pairs, self._check_graphs]
+        return checks + [self._check_batches, self._check_recomputation] * has_batch
+
+    def _check_pairs(self) -> None:
+        model, training, parallel = self.model, self.training, self.parallel
+        trains = not training.skip_train and (training.train_iters or training.train_samples)
+        faults = {
+            "the run has no learning rate; give --lr, for example 1.5e-4": trains
+            and self.schedule.lr is None,
+            "--overlap-param-gather has nothing to gather without --use-distributed-optimizer": (
+                parallel.overlap_param_gather
+                and not (parallel.use_distributed_optimizer or self.precision.fp8_param_gather)
+            ),
+            "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling": model.family == "bert"
+            and (model.rotary_base != 10000 or model.use_rope_scaling),
+        }
+        Problems([text for text, applies in faults.items() if applies]).raise_all()
+
+    def _check_recomputation(self) -> None:
+        model, training, parallel = self.model, self.training, self.parallel
+        if training.recompute_granularity == "full" and training.recompute_method == "uniform":
+            chunks = parallel.virtual_stages(model.num_layers) or 1
+            for layers in parallel.stage_layers(model.num_layers):
+                if layers // chunks % training.recompute_num_layers:
+                    raise UserError(
+                        f"--recompute-num-layers {training.recompute_num_layers} does not divide the "
+                        f"{layers // chunks} layers that a stage runs at a time; 1 would work"
+                    )
+
+    def _check_graphs(self) -> None:
+        if self.training.cuda_graph_impl == "none":
+            return
+        model, precision, parallel = self.model, self.precision, self.parallel
+        needs = {
+            "our own FP8 layers with fused casts": precision.fp8_gemms
+            and precision.fused_casts
+            and not precision.uses_te,
+            "cached FP8 weights": precision.fp8_weight_cache,
+            "a --main-grads-dtype other than fp8": precision.main_grads_dtype != "fp8",
+            "--attention-dropout 0 and --hidden-dropout 0": not (
+                model.attention_dropout or model.hidden_dropout
+            ),
+            "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
+            "no recomputation": self.training.recompute_granularity is None,
+            "a GPT without --reset-attention-mask": model.family == "gpt"
+            and not self.data.reset_attention_mask,
+            "NCCL between TP ranks": parallel.tensor_model_parallel_size == 1
+            or parallel.distributed_backend != "gloo",
+        }
+        if unmet := [need for need, met in needs.items() if not met]:
+            raise UserError(f"--cuda-graph-impl local needs {'; '.join(unmet)}")
+
+    def _check_batches(self) -> None:
+        training, stages = self.training, self.parallel.pipeline_model_parallel_size
+        for name, size in zip(_MOST_TOKENS, (training.micro_batch_size, self._largest_batch), strict=True):
+            if size * self.model.seq_length > _MOST_TOKENS[name]:
+                raise UserError(
+                    f"{name} {size} x --seq-length {self.model.seq_length} is over the limit of "
+                    f"{_MOST_TOKENS[name]:,} tokens; the batch size counts samples"
+                )
+        unit = training.micro_batch_size * self.data_parallel_size
+        what = (
+            f"--micro-batch-size {training.micro_batch_size} x {self.data_parallel_size} data-parallel ranks"
+        )
+        if self.parallel.virtual_stages(self.model.num_layers):
+            unit, what = unit * stages, f"{what} x {PP_FLAG} {stages}, as interleaving needs"
+        ramp = (
+            "--step-batch-size-schedule's" if training.step_batch_size_schedule else "--rampup-batch-size's"
+        )
+        for size in reversed(training.batch_sizes()):
+            if size % unit:
+                name = "--global-batch-size" if size == training.global_batch_size else ramp
+                raise UserError(
+                    f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
+                )
+        count = self.micro_batches(self._largest_batch)
+        if count > (most := _MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
+            wider = next(name for name, limit in _MOST_ACCUMULATIONS.items() if count <= limit)
+            self.notices.append(
+                f"warning: --main-grads-dtype {dtype} rounds the gradient {count} times a step, and above "
+                f"{most} that noise can cost loss; use {wider}, or larger micro-batches"
+            )

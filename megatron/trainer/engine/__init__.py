@@ -1,0 +1,1 @@
+"""One rank's model, and a step of it."""

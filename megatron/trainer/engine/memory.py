@@ -1,0 +1,86 @@
+"""Running out of memory: seeing it coming, and saying what would help."""
+
+import ctypes
+import resource
+
+import psutil
+import torch
+
+from fp8.comm.hosts import host_name
+from megatron.trainer.cluster.ranks import Rank
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.support.errors import UserError
+
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def check_state_fits(state_bytes: int, config: RunConfig, rank: Rank) -> None:
+    """Refuses, on all ranks, a model whose state alone cannot fit. Linux would kill a CPU rank without a word."""
+    world = rank.links.world
+    table = torch.zeros(world.size, 2, dtype=torch.int64, device=rank.device)
+    on_gpu = rank.device.type == "cuda"
+    free = torch.cuda.mem_get_info(rank.device)[0] if on_gpu else psutil.virtual_memory().available
+    table[world.rank] = torch.tensor([state_bytes, free])
+    rows, hosts = world.all_reduce_exact(table).tolist(), world.transport.hosts
+    for index, (own, free) in enumerate(rows):
+        needed = (
+            own
+            if on_gpu
+            else sum(row[0] for row, host in zip(rows, hosts, strict=True) if host == hosts[index])
+        )
+        if needed > free:
+            raise UserError(
+                f"out of memory: weights, gradients and optimizer state need {needed / 1e9:.1f} GB on the "
+                f"{'GPU' if on_gpu else 'host'} of rank {index}, which has {free / 1e9:.1f} GB free; try "
+                + ", ".join(_smaller_state(config))
+            )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = (
+        "can't allocate memory",
+        "Cannot allocate memory",
+        "out of memory",
+        "not enough memory",
+        "bad_alloc",
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        sign in str(error) for sign in signs
+    )
+
+
+def out_of_memory(config: RunConfig) -> UserError:
+    training, parallel = config.training, config.parallel
+    activations = {
+        f"a --micro-batch-size below {training.micro_batch_size}": training.micro_batch_size > 1,
+        "--recompute-granularity full": training.recompute_granularity != "full",
+        "--sequence-parallel": parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel,
+        "--no-fp8-weight-cache": config.precision.fp8_weight_cache
+        and (config.precision.fp8_gemms or config.precision.fp8_opt_level == "O2"),
+        "a shorter --seq-length": True,
+    }
+    advice = [text for text, helps in activations.items() if helps] + _smaller_state(config)
+    return UserError(f"out of memory on {host_name()}; try {', '.join(advice)}")
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this rank has held: of the GPU's memory, or resident in the process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """On a CPU rank, the holes that a step leaves in glibc's heap would stay resident, and add up over the steps."""
+    if device.type == "cpu" and _MALLOC_TRIM is not None:
+        _MALLOC_TRIM(0)
+
+
+def _smaller_state(config: RunConfig) -> list[str]:
+    options = {
+        "--fp8-opt-level O3": config.precision.fp8_opt_level != "O3",
+        "--use-distributed-optimizer": config.data_parallel_size > 1
+        and not config.parallel.use_distributed_optimizer,
+        "or more ranks with a larger --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
+    }
+    return [text for text, helps in options.items() if helps]

@@ -1,0 +1,56 @@
+"""An estimate of what a layer's linears cost on a GPU, for `plan` and for `--fp8-format auto`."""
+
+import math
+from dataclasses import dataclass
+
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.parameters import linear_shapes
+
+EFFICIENCY = 0.6  # the share of a nominal rate that large GEMMs and streaming kernels usually reach
+_CAST_BYTES = 4  # read in 16 bits, and written as it is and transposed
+_LAUNCH_SECONDS = 300e-6  # of a layer's casts, which a small layer's GEMMs do not hide
+
+
+@dataclass(frozen=True)
+class GPU:
+    """Nominal figures. Rates are for dense matrices, and a link's is that of one direction."""
+
+    memory_gb: float
+    bf16_tflops: float
+    fp8_tflops: float | None
+    memory_gb_per_second: float
+    link_gb_per_second: float
+    capability: tuple[int, int]
+
+
+GPUS = {
+    "H100": GPU(80, 989, 1979, 3350, 450, (9, 0)),
+    "H200": GPU(141, 989, 1979, 4800, 450, (9, 0)),
+    "A100": GPU(80, 312, None, 2039, 300, (8, 0)),
+    "L40S": GPU(48, 362, 733, 864, 32, (8, 9)),
+}
+
+
+def linears_seconds(config: RunConfig, gpu: GPU, efficiency: float, in_fp8: bool) -> float:
+    """For one micro-batch's forward and backward pass through one layer in 16 or 8 bits, on one rank."""
+    shapes = linear_shapes(config.model, config.parallel.tensor_model_parallel_size)
+    tokens = config.training.micro_batch_size * config.model.seq_length
+    flops = 6 * tokens * sum(map(math.prod, shapes))
+    if not (in_fp8 and gpu.fp8_tflops):
+        return flops / (gpu.bf16_tflops * 1e12 * efficiency)
+    casts = _CAST_BYTES * tokens * sum(map(sum, shapes)) / (gpu.memory_gb_per_second * 1e9)
+    return (flops / (gpu.fp8_tflops * 1e12) + casts) / efficiency + _LAUNCH_SECONDS
+
+
+def choose_gemms(config: RunConfig, tensor_cores: bool) -> RunConfig:
+    """Replaces `auto` with a format, and says so. Without FP8 tensor cores there is no speed to weigh."""
+    if config.precision.fp8_format != "auto":
+        return config
+    plain, fp8 = (linears_seconds(config, GPUS["H100"], EFFICIENCY, in_fp8) for in_fp8 in (False, True))
+    if not tensor_cores or fp8 < plain:
+        return config.with_fields(fp8_format="hybrid")
+    return config.with_fields(
+        f"--fp8-format auto keeps the GEMMs out of FP8: by estimate a layer's would take {fp8 * 1e3:.2f} ms with "
+        f"their casts, and take {plain * 1e3:.2f} ms in BF16. --fp8-format hybrid overrides this",
+        fp8_format="none",
+    )

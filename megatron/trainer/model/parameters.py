@@ -1,0 +1,177 @@
+"""The table of parameters. Checkpoints, plans, initialization, the state and the Hugging Face pairing derive from it.
+
+A name is the module's path with the layer's number in the whole model, as in `decoder.layers.7.mlp.linear_fc1.weight`.
+A shape is the whole logical one: QKV's rows go query group by query group, and SwiGLU's are all gates, then all ups.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from megatron.trainer.config.model import ModelConfig
+
+Shape = tuple[int, ...]
+WORD_EMBEDDINGS, OUTPUT_WEIGHT = "embedding.word_embeddings.weight", "output_layer.weight"
+# A LINEAR is the weight of a layer's GEMM, which can be FP8. Any other matrix is a MATRIX.
+Role = Enum("Role", ["LINEAR", "MATRIX", "GAIN", "BIAS"])
+# When the TP ranks each have only a part of a gradient: with sequence parallelism, or because they hold other heads.
+Partial = Enum("Partial", ["NEVER", "BY_TOKENS", "BY_HEADS"])
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Matrices decay, have compact state at O2, and are sharded by rows. Vectors stay whole, with FP32 state."""
+
+    name: str
+    role: Role
+    sides: tuple[str, ...]  # keys of `_sizes`
+    needs: str | None = None  # a key of `_features`
+    tp_axis: int | None = None
+    partial: Partial = Partial.NEVER
+    writes_residual: bool = False  # such a weight starts smaller
+    # These depend on the model.
+    shape: Shape = ()
+    stride: int = 1  # stacked parts, each of which TP cuts on its own
+    layer: int | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role in (Role.LINEAR, Role.MATRIX)
+
+    @property
+    def has_vocab_rows(self) -> bool:
+        return self.sides[0] == "vocabulary"
+
+    def local_shape(self, tp: int) -> Shape:
+        return tuple(size // tp if axis == self.tp_axis else size for axis, size in enumerate(self.shape))
+
+    def is_summed_over_tp(self, sequence_parallel: bool) -> bool:
+        return self.partial == Partial.BY_HEADS or (self.partial == Partial.BY_TOKENS and sequence_parallel)
+
+
+def _norm(
+    module: str, side: str = "hidden", needs: str | None = None, by: Partial = Partial.BY_TOKENS
+) -> list[Parameter]:
+    gain = Parameter(f"{module}.weight", Role.GAIN, (side,), needs, partial=by)
+    return [gain, Parameter(f"{module}.bias", Role.BIAS, (side,), f"{needs or ''} shifts", partial=by)]
+
+
+def _column(module: str, outputs: str, bias: str) -> list[Parameter]:
+    weight = Parameter(f"{module}.weight", Role.LINEAR, (outputs, "hidden"), tp_axis=0)
+    return [weight, Parameter(f"{module}.bias", Role.BIAS, (outputs,), bias, tp_axis=0)]
+
+
+def _row(module: str, inputs: str) -> list[Parameter]:
+    weight = Parameter(f"{module}.weight", Role.LINEAR, ("hidden", inputs), tp_axis=1, writes_residual=True)
+    return [weight, Parameter(f"{module}.bias", Role.BIAS, ("hidden",), "biases", partial=Partial.BY_TOKENS)]
+
+
+def _dense(module: str, outputs: str, needs: str, by: Partial = Partial.NEVER) -> list[Parameter]:
+    weight = Parameter(f"{module}.weight", Role.MATRIX, (outputs, "hidden"), needs, partial=by)
+    return [weight, Parameter(f"{module}.bias", Role.BIAS, (outputs,), needs, partial=by)]
+
+
+def _added_table(module: str, rows: str, needs: str) -> Parameter:
+    return Parameter(
+        f"embedding.{module}.weight", Role.MATRIX, (rows, "hidden"), needs, partial=Partial.BY_TOKENS
+    )
+
+
+# In the order of Megatron Core's modules.
+_FIRST = [
+    Parameter(WORD_EMBEDDINGS, Role.MATRIX, ("vocabulary", "hidden"), tp_axis=0),
+    _added_table("position_embeddings", "positions", "positions"),
+    _added_table("tokentype_embeddings", "two", "order"),
+]
+_LAYER = [
+    *_norm("input_layernorm"),
+    *_row("self_attention.linear_proj", "queries"),
+    *_column("self_attention.linear_qkv", "qkv", "qkv_bias"),
+    *_norm("pre_mlp_layernorm"),
+    *_column("mlp.linear_fc1", "expanded", "biases"),
+    *_row("mlp.linear_fc2", "ffn"),
+]
+_FINAL_NORM = _norm("final_layernorm")
+_LAST = [
+    *_dense("lm_head.dense", "hidden", "bert", Partial.BY_TOKENS),
+    *_norm("lm_head.layer_norm", needs="bert"),
+    *_dense("pooler.dense", "hidden", "order"),
+    *_dense("binary_head", "two", "order"),
+    Parameter(OUTPUT_WEIGHT, Role.MATRIX, ("vocabulary", "hidden"), "head", tp_axis=0),
+    Parameter("output_layer.bias", Role.BIAS, ("vocabulary",), "bert", tp_axis=0),
+]
+_BY_NAME = {entry.name: entry for entry in (*_FIRST, *_LAYER, *_FINAL_NORM, *_LAST)}
+LINEARS = tuple(entry.name.removesuffix(".weight") for entry in _LAYER if entry.role == Role.LINEAR)
+
+
+def parameters(model: ModelConfig, vocab_rows: int, layers: range | None = None) -> Iterator[Parameter]:
+    """Of the whole model, or of the chunk with these `layers`. A tied weight is listed once, as the embedding."""
+    layers, stack = range(model.num_layers) if layers is None else layers, stack_name(model)
+    sizes, features = _sizes(model, vocab_rows), _features(model)
+    parts: list[tuple[str, list[Parameter], Any]] = [("", _FIRST, None)] * (layers.start == 0)
+    parts += [(f"{stack}.layers.{layer}.", _LAYER, layer) for layer in layers]
+    parts += [(f"{stack}.", _FINAL_NORM, None), ("", _LAST, None)] * (layers.stop == model.num_layers)
+    for prefix, entries, layer in parts:
+        for entry in entries:
+            if all(features[need] for need in (entry.needs or "").split()):
+                shape = tuple(sizes[side] for side in entry.sides)
+                stride = 2 if model.swiglu and entry.sides[0] == "expanded" else 1
+                yield dataclasses.replace(
+                    entry, name=prefix + entry.name, shape=shape, stride=stride, layer=layer
+                )
+
+
+def weight_shapes(
+    model: ModelConfig, vocab_rows: int, layers: range | None = None
+) -> Iterator[tuple[str, Shape]]:
+    return ((entry.name, entry.shape) for entry in parameters(model, vocab_rows, layers))
+
+
+def entry_of(name: str) -> Parameter | None:
+    """What the table says of a name without a model, as when a stranger's file is read."""
+    return _BY_NAME.get(re.sub(r"^(de|en)coder\.(layers\.\d+\.)?", "", name))
+
+
+def stack_name(model: ModelConfig) -> str:
+    return "encoder" if model.family == "bert" else "decoder"
+
+
+def linear_shapes(model: ModelConfig, tp: int = 1) -> list[Shape]:
+    """A rank's [outputs, inputs] of one layer's linears: the attention's projection, QKV, and the MLP's two."""
+    return [entry.local_shape(tp) for entry in parameters(model, 0, range(1)) if entry.role == Role.LINEAR]
+
+
+def flops_per_token(model: ModelConfig, vocab_size: int) -> float:
+    """The matrix multiplies of a forward and a backward pass, without recomputation."""
+    attention = _sizes(model, 0)["queries"] * model.seq_length * (1 if model.family == "gpt" else 2)
+    layer = sum(map(math.prod, linear_shapes(model))) + attention
+    return 6.0 * (model.num_layers * layer + model.hidden_size * vocab_size)
+
+
+def _sizes(model: ModelConfig, vocab_rows: int) -> dict[str, int]:
+    return {
+        "vocabulary": vocab_rows,
+        "hidden": model.hidden_size,
+        "positions": model.max_position_embeddings,
+        "two": 2,
+        "queries": model.num_attention_heads * model.kv_channels,
+        "qkv": (model.num_attention_heads + 2 * model.num_query_groups) * model.kv_channels,
+        "ffn": model.ffn_hidden_size,
+        "expanded": model.ffn_hidden_size * (1 + model.swiglu),
+    }
+
+
+def _features(model: ModelConfig) -> dict[str, bool]:
+    return {
+        "bert": model.family == "bert",
+        "order": model.family == "bert" and model.bert_binary_head,
+        "positions": model.position_embedding_type == "learned_absolute",
+        "shifts": model.normalization == "LayerNorm",
+        "biases": model.add_bias_linear,
+        "qkv_bias": model.add_bias_linear or model.add_qkv_bias,
+        "head": model.untie_embeddings_and_output_weights,
+    }

@@ -1,0 +1,127 @@
+"""What stands in for a GPU cluster: process groups that send nothing, and the few CUDA calls that meta tensors lack."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8.kernels import dispatch
+from fp8.mcore.compat.cpu import cuda_replacements
+from megatron.trainer.plan.dry_run.meter import Meter, stands_for_native_code
+from megatron.trainer.plan.dry_run.rules import check_collective
+
+META = torch.device("meta")
+BACKEND = "nccl_stand_in"  # links take NCCL's paths on a backend with that in its name
+
+
+@contextlib.contextmanager
+def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
+    """Within it, this process is that rank, and the meta device its GPU. It must have no process group of its own."""
+    meter = _Group.meter = Meter()
+    if not hasattr(dist.Backend, BACKEND.upper()):
+        dist.Backend.register_backend(
+            BACKEND, lambda store, own, size, timeout: _Group(own, size), devices=["cuda"]
+        )
+    replacements: list[tuple[Any, str, Any]] = [
+        *cuda_replacements(META),
+        (torch.cuda, "Event", _Event),
+        (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
+        (torch.nn.functional, "scaled_dot_product_attention", _attention),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(dispatch.observing(meter.launched))
+        yield meter
+
+
+class _Done:
+    @stands_for_native_code
+    def wait(self) -> bool:
+        return True
+
+
+class _Group(dist.ProcessGroup):
+    meter: Meter  # of the dry run under way
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+
+    def _set_group_name(self, name: Any) -> None:  # which torch would keep in a backend, and this has none
+        self._name = name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    def _count(self, name: str, tensors: Sequence[Tensor], sizes_fit: bool = True) -> Any:
+        check_collective(name, tensors, sizes_fit)
+        self.meter.counts.collectives += 1
+        return _Done()
+
+    @stands_for_native_code
+    def allreduce(self, tensors: Any, *options: Any) -> Any:
+        return self._count("all-reduce", tensors)
+
+    @stands_for_native_code
+    def all_gather_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:
+        return self._count("all-gather", [out, x], out.numel() == self.size() * x.numel())
+
+    @stands_for_native_code
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *options: Any) -> Any:
+        return self._count("reduce-scatter", [out, x], x.numel() == self.size() * out.numel())
+
+    @stands_for_native_code
+    def all_to_all_single(self, out: Tensor, x: Tensor, *splits_and_options: Any) -> Any:
+        fit = all(
+            (len(splits), sum(splits)) == (self.size(), len(rows)) if splits else len(rows) % self.size() == 0
+            for rows, splits in zip((out, x), splits_and_options, strict=False)
+        )
+        return self._count("all-to-all", [out, x], fit)
+
+    @stands_for_native_code
+    def send(self, tensors: Any, peer: int, tag: int) -> Any:
+        return self._count("send or receive", tensors, peer != self.rank() and 0 <= peer < self.size())
+
+    recv: Any = send
+    # Their names before torch 2.13.
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+    alltoall_base: Any = all_to_all_single
+
+
+class _Event:
+    """Like the real one, it costs a Python call to make and one to record."""
+
+    def __init__(self, enable_timing: bool) -> None:
+        self.is_recorded = False
+
+    def record(self, *stream: Any) -> None:
+        self.is_recorded = True
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    def elapsed_time(self, end: "_Event") -> float:
+        if not (self.is_recorded and end.is_recorded):
+            raise RuntimeError("both events must be recorded before they are compared")
+        return 0.0
+
+
+@stands_for_native_code
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, **options: Any
+) -> Tensor:
+    """A GPU's fused kernels. On meta tensors torch would choose the plain path, which stores the scores."""
+    if mask is None and q.itemsize == 2:
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]
+    if mask is not None:
+        mask = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], k.shape[2])
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, dropout, causal)[0]

@@ -1,0 +1,182 @@
+"""Steps a run's first, last and fullest stages, and counts one layer, the loss and the update by themselves."""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+from fp8.kernels.tensor_cores import CUDA_RELEASE, TORCH_RELEASE
+from fp8.mcore import Links
+from fp8.target import Target
+from megatron.trainer.cluster.ranks import Rank, make_groups
+from megatron.trainer.config.progress import Progress
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.data.loader import Batch
+from megatron.trainer.engine.stepping import Engine
+from megatron.trainer.plan.dry_run.meter import Counts, Meter
+from megatron.trainer.plan.dry_run.rules import Refusal
+from megatron.trainer.plan.dry_run.stand_ins import META, as_one_rank
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.quiet import quiet_megatron
+
+_CUDA_RELEASE = (12, 9)  # taken for a torch that was built without CUDA
+
+
+@dataclass(frozen=True)
+class StageTrace:
+    """Of the stage's first rank."""
+
+    stage: int
+    peak_memory_bytes: int  # of tensors, without the allocator's slack or the libraries' own buffers
+    host_syncs: int  # in all forward and backward passes of a step
+    layer: Counts  # forward and backward, for a later micro-batch
+    update: Counts  # the gradients' reduction, the optimizer's step and the weights' gather
+    loss_bytes_per_logit: float | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    layer: Counts
+    loss_bytes_per_logit: float
+    peak_memory_bytes: int
+    stages: list[StageTrace]
+
+
+def gpu_target(capability: tuple[int, int]) -> Target:
+    """With the torch that is installed here."""
+    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE if torch.version.cuda else _CUDA_RELEASE)
+
+
+def trace(config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int) -> Trace:
+    if config.precision.uses_te:
+        raise UserError(
+            "--trace cannot run Transformer Engine's layers, which need a GPU; use --transformer-impl local"
+        )
+    layers = config.parallel.stage_layers(config.model.num_layers)
+    chosen = sorted({0, layers.index(max(layers)), len(layers) - 1})
+    stages = [trace_stage(config, vocab_size, target, ranks_per_host, stage) for stage in chosen]
+    return Trace(
+        layer=stages[0].layer,
+        loss_bytes_per_logit=stages[-1].loss_bytes_per_logit or 0.0,
+        peak_memory_bytes=max(stage.peak_memory_bytes for stage in stages),
+        stages=stages,
+    )
+
+
+def trace_stage(
+    config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int, stage: int
+) -> StageTrace:
+    # Graphs replay the launches that are counted here.
+    config, world = config.with_fields(cuda_graph_impl="none"), config.world_size
+    first_rank = stage * world // config.parallel.pipeline_model_parallel_size
+    with quiet_megatron(), as_one_rank(first_rank, world) as meter:
+        try:
+            make_groups(config)
+            hosts = [rank // ranks_per_host for rank in range(world)]
+            with meter:
+                links = Links.create(config.precision.fp8_links, META, target, hosts)
+                return _measure(Engine(config, Rank(META, "nccl", links), vocab_size), meter, stage)
+        except Refusal as refusal:
+            raise UserError(
+                f"the dry run of stage {stage} failed in {_place(refusal)}: {refusal}"
+            ) from refusal
+        finally:
+            parallel_state.destroy_model_parallel()
+
+
+def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
+    config = engine.config
+    batches = [_batch(config) for _ in range(config.micro_batches(config.training.global_batch_size))]
+    # Memory has reached its peak once the pipeline is full and has run on a little.
+    stages = config.parallel.pipeline_model_parallel_size
+    enough = batches[: 4 * stages if len(engine.chunks) > 1 else stages + 2]
+    layers = [
+        module
+        for chunk in engine.chunks
+        for module in chunk.modules()
+        if isinstance(module, TransformerLayer)
+    ]
+    layer = layers[len(layers) // 2]
+    arguments: dict[str, Any] = {}
+
+    def note_arguments(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        arguments.update(kwargs, hidden_states=(args[0] if args else kwargs["hidden_states"]).shape)
+
+    with layer.register_forward_pre_hook(note_arguments, with_kwargs=True):
+        engine.train_step(enough, Progress(), lr=1e-4)
+    meter.restart()
+    meter.peak_bytes = meter.live_bytes
+    engine.backward(enough, seed=0, iteration=1)
+    host_syncs = meter.restart().host_syncs
+    engine.update(Progress(iteration=1), lr=1e-4)
+    engine.gather.finish()
+    return StageTrace(
+        stage=stage,
+        peak_memory_bytes=meter.peak_bytes,
+        host_syncs=host_syncs,
+        layer=_count_layer(engine, meter, layer, arguments),
+        update=_count_update(engine, meter),
+        loss_bytes_per_logit=_count_loss(engine, meter, batches[0]) if stage == stages - 1 else None,
+    )
+
+
+def _batch(config: RunConfig) -> Batch:
+    samples, length = config.training.micro_batch_size, config.model.seq_length
+    is_gpt = config.model.family == "gpt"
+    names = ("tokens", "labels", "position_ids") if is_gpt else ("tokens", "labels", "types", "padding_mask")
+    batch = {name: torch.empty(samples, length, dtype=torch.int64, device=META) for name in names}
+    batch["loss_mask"] = torch.empty(samples, length, device=META)
+    if not is_gpt:
+        batch["is_random"] = torch.empty(samples, dtype=torch.int64, device=META)
+    elif config.data.reset_attention_mask:
+        batch["attention_mask"] = torch.empty(samples, 1, length, length, dtype=torch.bool, device=META)
+    return batch
+
+
+def _count_layer(engine: Engine, meter: Meter, layer: TransformerLayer, arguments: dict[str, Any]) -> Counts:
+    shape = arguments.pop("hidden_states")
+    engine.reducer.begin_step((0, 2))
+    with engine.reducer.no_sync():
+        for _ in range(2):  # the first micro-batch also casts the weights
+            x, dy = torch.empty(2, *shape, dtype=layer.config.params_dtype, device=META)
+            x = x.detach().requires_grad_()
+            meter.restart()
+            with meter.counting_python_calls():
+                torch.autograd.backward(layer(x, **arguments)[0], dy)
+    return meter.restart()
+
+
+def _count_update(engine: Engine, meter: Meter) -> Counts:
+    engine.reducer.begin_step((0, 3))
+    for state in engine.state.states:
+        state.contributions = 1
+    meter.restart()
+    with meter.counting_python_calls():
+        engine.reducer.finalize()
+        engine.update(Progress(iteration=3), lr=1e-4)
+        engine.gather.finish()
+    return meter.restart()
+
+
+def _count_loss(engine: Engine, meter: Meter, batch: Batch) -> float:
+    model, labels = engine.chunks[-1], batch["labels"]
+    shape = (*labels.T.shape, model.vocab_size // engine.rank.links.vocab.size)
+    logits = torch.empty(shape, dtype=model.config.params_dtype, device=META, requires_grad=True)
+    meter.restart()
+    torch.autograd.grad(model.compute_language_model_loss(labels, logits), logits, batch["loss_mask"])
+    return meter.restart().bytes / logits.numel()
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line that is neither torch's nor the dry run's."""
+    passed_over = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(passed_over)
+    ]
+    return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else "the engine"

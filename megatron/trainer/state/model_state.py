@@ -1,0 +1,131 @@
+"""Allocates the parameters of a rank's model chunks and their state, as the table describes them."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import nn
+
+from fp8 import mesh
+from fp8.comm import Link
+from fp8.matmuls import FP8Matmuls
+from fp8.mcore import Links
+from fp8.optim import Placement, StateBlock
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, parameters
+from megatron.trainer.state.buckets import plan_buckets, split_rows
+from megatron.trainer.state.parameter_state import ParameterState
+from megatron.trainer.state.storage import storage_of
+from megatron.trainer.storage.schema import Layout, with_separate_norms
+
+
+class ModelState:
+    """Replaces the parameters of `chunks`, which are on the meta device, with ones that start at zero."""
+
+    def __init__(
+        self,
+        chunks: Sequence[nn.Module],
+        config: RunConfig,
+        vocab_size: int,
+        links: Links,
+        device: torch.device,
+    ) -> None:
+        self.links, self.device, shards = links, device, links.along(mesh.SHARDS)
+        self.is_sharded = config.parallel.use_distributed_optimizer and shards.size > 1
+        table = dict(stage_parameters(config, vocab_size, links.pp.rank))
+        found = [
+            (module, attribute, with_separate_norms(f"{prefix}.{attribute}"), param)
+            for prefix, module in named_modules(chunks)
+            for attribute, param in module.named_parameters(recurse=False)
+        ]
+        built = {name: tuple(param.shape) for _, _, name, param in found}
+        if (
+            odd := built.items()
+            ^ {name: entry.local_shape(links.vocab.size) for name, entry in table.items()}.items()
+        ):
+            raise AssertionError(f"the model and its table of parameters disagree on {sorted(odd)}")
+        storages = {name: storage_of(table[name], config) for name in built}
+        matrices = [name for name in built if table[name].is_matrix]
+        sizes = [(built[name][0], built[name][1], storages[name].rows_per_scale) for name in matrices]
+        cuts = dict(zip(matrices, split_rows(sizes, shards.size), strict=True))
+        states = {}
+        for module, attribute, name, param in found:
+            entry, tp = table[name], links.vocab
+            parts, part = (1, 0) if entry.tp_axis is None else (tp.size, tp.rank)
+            placement = Placement(
+                entry.name, entry.shape, entry.tp_axis, parts, part, entry.stride, name != entry.name
+            )
+            owns = cuts[name][shards.rank] if self.is_sharded and name in cuts else range(len(param))
+            states[name] = ParameterState(entry, placement, storages[name], owns, param.dtype, device)
+            vars(states[name].param).update(vars(param))  # Megatron's own marks
+            setattr(module, attribute, states[name].param)
+        self.states = list(states.values())
+        is_tied = not config.model.untie_embeddings_and_output_weights
+        self.tied = [state for state in self.states if is_tied and state.entry.name == WORD_EMBEDDINGS]
+        self.buckets = plan_buckets(
+            {states[name]: cut for name, cut in cuts.items()}, shards.size, config.bucket_size
+        )
+        matmuls = ((name, getattr(module, "matmuls", None)) for name, module in named_modules(chunks))
+        self.matmuls = {name: part for name, part in matmuls if isinstance(part, FP8Matmuls)}
+        self.histories = {name: amax for name, part in self.matmuls.items() if (amax := part.history(device))}
+        for history in self.histories.values():
+            history.shared = True
+
+    def blocks(self) -> list[StateBlock]:
+        """Views of the masters and the moments."""
+        return [
+            block
+            for state in self.states
+            for block in state.blocks(
+                not (state.placement.duplicate or any(link.rank for link in self.replicas(state)))
+            )
+        ]
+
+    def amax_histories(self) -> dict[str, torch.Tensor]:
+        return {name: amax.history for name, amax in self.histories.items()}
+
+    def replicas(self, state: ParameterState) -> list[Link]:
+        """The links whose members hold the same rows of this state."""
+        is_shard = self.is_sharded and state.entry.is_matrix
+        return [self.links.vocab] * (state.entry.tp_axis is None) + [self.links.along(mesh.SHARDS)] * (
+            not is_shard
+        )
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(state.param.numel() for state in self.states)
+
+    @property
+    def nbytes(self) -> int:
+        """The storage of this rank's weights, gradients, masters, moments, scales and histories."""
+        tensors = [*(x for state in self.states for x in state.tensors()), *self.amax_histories().values()]
+        return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}.values())
+
+    @property
+    def weight_cache_bytes(self) -> int:
+        """The FP8 casts of the weights now held, which live from a step's first micro-batch to its update."""
+        return sum(matmuls.cached_bytes for matmuls in self.matmuls.values())
+
+
+def stage_parameters(config: RunConfig, vocab_size: int, stage: int) -> Iterator[tuple[str, Parameter]]:
+    """By the names of their modules. A tied head apart from the embedding has the embedding's entry."""
+    model, layout = config.model, Layout.of(config.parallel, config.model)
+    is_tied = not model.untie_embeddings_and_output_weights
+    for layers in layout.chunks(model.num_layers, stage):
+        has_copy = is_tied and layers.start > 0
+        held = dataclasses.replace(model, untie_embeddings_and_output_weights=True) if has_copy else model
+        for entry in parameters(held, model.padded_vocab_size(vocab_size, layout.tensor), layers):
+            is_copy = has_copy and entry.name == OUTPUT_WEIGHT
+            yield entry.name, dataclasses.replace(entry, name=WORD_EMBEDDINGS) if is_copy else entry
+
+
+def named_modules(chunks: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each module by its name in the whole model, where layers are numbered across all stages."""
+    for chunk in chunks:
+        number = 0
+        for name, module in chunk.named_modules():
+            if isinstance(module, TransformerLayer):
+                number = module.layer_number - 1
+            yield re.sub(r"\.layers\.\d+", f".layers.{number}", name), module

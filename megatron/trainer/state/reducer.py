@@ -1,0 +1,148 @@
+"""Collects each micro-batch's gradients, and reduces them across ranks at the end of a step."""
+
+import contextlib
+import functools
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8 import mesh
+from fp8.comm import Link, Pending
+from fp8.weights import LazyGradient, ManagedParameter
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.state.buckets import Bucket
+from megatron.trainer.state.model_state import ModelState
+from megatron.trainer.state.parameter_state import ParameterState
+
+# Bounds the scratch memory: one bucket is on the wire while the next is packed.
+BUCKETS_IN_FLIGHT = 2
+
+
+class GradientReducer:
+    """`no_sync` and `finalize` are a Megatron config's `no_sync_func` and `finalize_model_grads_func`.
+
+    After `finalize`, the rows of each gradient that this rank owns hold the mean over the data-parallel ranks,
+    summed over the copies of a `tied` weight and, where the table says so, over the TP ranks. Vectors
+    are few and sensitive: they are reduced whole, in FP32.
+    """
+
+    def __init__(self, held: ModelState, config: RunConfig) -> None:
+        self._states, self._links, self._tied = held.states, held.links, held.tied
+        self._sharded = held.is_sharded
+        self._link, self._bucket_size = held.links.along(mesh.GRADIENTS), config.bucket_size
+        self._buckets = held.buckets if self._link.size > 1 else []
+        self._overlap = self._eager = config.parallel.overlap_grad_reduce
+        self._partial = [
+            s for s in held.states if s.entry.is_summed_over_tp(config.parallel.sequence_parallel)
+        ]
+        self._buckets_of: defaultdict[ParameterState, list[Bucket]] = defaultdict(list)
+        for bucket in self._buckets:
+            for state in bucket.states:
+                self._buckets_of[state].append(bucket)
+        self._in_flight: deque[tuple[Bucket, Pending[Tensor]]] = deque()
+        self.begin_step(())
+        for state in held.states:
+            state.param.deliver = functools.partial(self._accumulate, state)
+            state.param.register_post_accumulate_grad_hook(_hand_over)
+
+    def begin_step(self, key: tuple[int, ...]) -> None:
+        """Forgets the last step's gradients. `key` seeds the rounding of FP8 ones."""
+        self._key = key
+        self._waiting = {bucket: set(bucket.states) for bucket in self._buckets}
+        for state in self._states:
+            state.contributions = 0
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Marks backward passes that are not a parameter's last of the step."""
+        self._eager = False
+        try:
+            yield
+        finally:
+            self._eager = self._overlap
+
+    @torch.no_grad()
+    def finalize(self, *model_and_tokens: Any, **groups: Any) -> None:
+        for state in self._states:
+            if not state.contributions:
+                state.add_grad(torch.zeros_like(state.param), self._key)
+        for bucket in reversed(list(self._waiting)):
+            self._launch(bucket)
+        while self._in_flight:
+            self._finish_oldest()
+        links, vectors = self._links, [state for state in self._states if not state.entry.is_matrix]
+        self._sum_vectors(vectors, self._link, 1 / self._link.size)
+        self._sum_vectors([state for state in self._partial if not state.entry.is_matrix], links.vocab, 1)
+        self._sum_owned_rows([state for state in self._partial if state.entry.is_matrix], links.vocab)
+        if links.tied is not None:
+            self._sum_owned_rows(self._tied, links.tied)
+
+    def _accumulate(self, state: ParameterState, grad: Tensor | LazyGradient) -> None:
+        for bucket in self._buckets_of[state]:
+            if bucket not in self._waiting:
+                raise RuntimeError(
+                    f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
+                    "but the last under no_sync(), and call begin_step() before each step"
+                )
+        state.add_grad(grad, (*self._key, self._link.rank))
+        # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
+        if self._eager and state not in self._tied:
+            if self._buckets_of[state]:
+                self._hasten()
+            for bucket in self._buckets_of[state]:
+                self._waiting[bucket].discard(state)
+                if not self._waiting[bucket]:
+                    self._launch(bucket)
+
+    def _hasten(self) -> None:
+        """Starts the hop between hosts of the reductions that have summed within each, so that compute hides it."""
+        for _, reduction in self._in_flight:
+            reduction.hasten()
+
+    def _launch(self, bucket: Bucket) -> None:
+        del self._waiting[bucket]
+        self._hasten()
+        if len(self._in_flight) == BUCKETS_IN_FLIGHT:
+            self._finish_oldest()
+        link = self._link
+        reduce = link.reduce_scatter if self._sharded else link.all_reduce
+        self._in_flight.append((bucket, reduce(bucket.staged_gradients(), 1 / link.size)))
+
+    def _finish_oldest(self) -> None:
+        bucket, reduction = self._in_flight.popleft()
+        parts = [bucket.pieces[self._link.rank]] if self._sharded else bucket.pieces
+        targets, means = [], []
+        for part, pieces in zip(reduction.wait(), parts, strict=True):
+            for piece in pieces:
+                if isinstance(piece.state.grad, Tensor):
+                    targets.append(piece.state.read_grad(piece.rows).view(-1))
+                    means.append(part[piece.span])
+                else:
+                    piece.state.write_grad(piece.rows, part[piece.span], self._key)
+        if targets:
+            torch._foreach_copy_(targets, means)
+
+    @staticmethod
+    def _sum_vectors(states: Sequence[ParameterState], link: Link, multiplier: float) -> None:
+        if states and link.size > 1:
+            grads = [state.read_grad(state.owns) for state in states]
+            total = link.all_reduce_exact(torch.cat(grads)).mul_(multiplier)
+            torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+    def _sum_owned_rows(self, states: Collection[ParameterState], link: Link) -> None:
+        for state in states if link.size > 1 else ():
+            # An all-reduce needs more scratch than a bucket's reduce-scatter, and the weights' casts are still held.
+            step = max(self._bucket_size // 4 // state.param.shape[1], 1)
+            for first in range(0, len(state.owns), step):
+                rows = state.owns[first : first + step]
+                state.write_grad(rows, link.all_reduce(state.read_grad(rows)).wait(), self._key)
+
+
+def _hand_over(param: ManagedParameter) -> None:
+    """Moves a gradient that came through autograd to where the linear layers put theirs."""
+    if param.grad is not None:
+        param.deliver(param.grad)
+        param.grad = None

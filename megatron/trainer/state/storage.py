@@ -1,0 +1,45 @@
+"""In which types a parameter's state is held."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fp8.formats import E4M3
+from fp8.scaling import Block
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.parameters import Parameter, Role
+
+GRADIENT_BLOCK = (1, 128)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`."""
+
+    weight: torch.dtype
+    grad: torch.dtype = torch.float32
+    master: torch.dtype = torch.float32
+    compact_moments: bool = False
+    weight_block: Block = None
+
+    @property
+    def rows_per_scale(self) -> int:
+        """A shard starts at a multiple of this, so that it can be cast alone."""
+        return self.weight_block[0] if self.weight == E4M3.dtype and self.weight_block is not None else 1
+
+
+def storage_of(parameter: Parameter, config: RunConfig) -> Storage:
+    """Vectors keep FP32 state. Only the weights of our own layers can be FP8, or take FP8 gradients."""
+    precision = config.precision
+    dtype, compact = torch.bfloat16 if precision.bf16 else torch.float32, precision.compact_state
+    if not parameter.is_matrix:
+        return Storage(dtype)
+    master = torch.float16 if compact else torch.float32
+    grad = torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16
+    if parameter.role != Role.LINEAR or precision.uses_te:
+        return Storage(dtype, grad, master, compact)
+    grad = E4M3.dtype if precision.main_grads_dtype == "fp8" else grad
+    if precision.fp8_param_gather and parameter.layer not in precision.plain_layers(config.model.num_layers):
+        return Storage(E4M3.dtype, grad, master, compact, precision.scaling.weight_block)
+    # These layers cast their weight for each GEMM anyway, so a 16-bit master can be the weight itself.
+    return Storage(master if compact else dtype, grad, master, compact)

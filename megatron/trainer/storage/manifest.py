@@ -1,0 +1,113 @@
+"""`manifest.json`: what a checkpoint holds, and the checksums of all its files and of itself."""
+
+import dataclasses
+import json
+import re
+import types
+import typing
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.storage.files import Damaged, FileRecord, path_inside, reading, write_file
+from megatron.trainer.storage.schema import Layout
+from megatron.trainer.support.errors import UserError
+
+Record = TypeVar("Record")
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+# The first line holds the checksum of the rest. It stays so in every format version.
+_FIRST_LINE = re.compile(rb'\{"crc32": "([0-9a-f]{8})",\n')
+
+
+@dataclass
+class Description:
+    """Everything in a checkpoint that is not a tensor or a tokenizer's file."""
+
+    model: ModelConfig
+    vocab_size: int  # before padding
+    format: str = "torch_dist"
+    layout: Layout = field(default_factory=Layout)
+    iteration: int | None = None  # `None` for weights from outside a run, Megatron's "release"
+    tokenizer: dict[str, Any] = field(default_factory=dict)  # flags; paths are relative to the checkpoint
+    precision: dict[str, Any] = field(default_factory=dict)  # flags
+    progress: dict[str, Any] | None = None  # `None` when no run can be resumed from it
+    arguments: dict[str, Any] = field(default_factory=dict)  # every flag of the run, for the record
+    # Of a model that was imported: its `config`, any `generation_config`, and the `dtype` of its weights.
+    huggingface: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def vocab_rows(self) -> int:
+        return self.model.padded_vocab_size(self.vocab_size, self.layout.tensor)
+
+
+def write_manifest(directory: Path, description: Description, files: Mapping[str, FileRecord]) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        **dataclasses.asdict(description),
+        "files": {name: dataclasses.asdict(files[name]) for name in sorted(files)},
+    }
+    write_file(directory / MANIFEST, sealed(content))
+
+
+def sealed(content: Mapping[str, Any]) -> bytes:
+    """`content` as JSON, under a first line with its checksum."""
+    rest = json.dumps(content, indent=1).removeprefix("{\n").encode() + b"\n"
+    return b'{"crc32": "%08x",\n' % zlib.crc32(rest) + rest
+
+
+def read_manifest(directory: Path) -> tuple[Description, dict[str, FileRecord]]:
+    path = path_inside(directory, MANIFEST)
+    with reading(path):
+        data = path.read_bytes()
+        first_line = _FIRST_LINE.match(data)
+        if not first_line or int(first_line[1], 16) != zlib.crc32(data[first_line.end() :]):
+            raise Damaged(f"{path} fails its checksum")
+        content = json.loads(data)
+        if content["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{directory} has format version {content['format_version']}, and this megatron-fp8 reads "
+                f"up to version {FORMAT_VERSION}; upgrade it"
+            )
+        parts = {"model": typed(ModelConfig, content["model"]), "layout": typed(Layout, content["layout"])}
+        files = {name: typed(FileRecord, record) for name, record in content["files"].items()}
+        return typed(Description, content | parts), files
+
+
+def typed(record_type: type[Record], values: Mapping[str, Any]) -> Record:
+    """Builds a dataclass from stored values, which no flag parser has checked."""
+    chosen = {}
+    for name, hint in typing.get_type_hints(record_type).items():
+        if name not in values:
+            continue
+        options = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+        allowed = tuple(typing.get_origin(option) or option for option in options)
+        if not isinstance(values[name], (*allowed, int) if float in allowed else allowed):
+            raise TypeError(f"{name} is {values[name]!r}")
+        chosen[name] = values[name]
+    for entry in dataclasses.fields(record_type):  # type: ignore[arg-type]
+        spec, value = entry.metadata.get("flag"), chosen.get(entry.name, entry.default)
+        if spec is None or value == entry.default:
+            continue
+        too_small, too_large = (
+            spec.at_least is not None and value < spec.at_least,
+            spec.below and value >= spec.below,
+        )
+        if (spec.choices and value not in spec.choices) or too_small or too_large:
+            raise ValueError(f"{flag_name(entry.name)} {value} is not supported")
+    return record_type(**chosen)
+
+
+def precision_name(flags: Mapping[str, Any]) -> str:
+    """For example "BF16, level O2, FP8 GEMMs (hybrid, delayed)"."""
+    parts = ["BF16" if flags.get("bf16") else "FP32"]
+    if level := flags.get("fp8_opt_level"):
+        parts.append(f"level {level}")
+    if flags.get("fp8_format") not in (None, "none"):
+        parts.append(f"FP8 GEMMs ({flags['fp8_format']}, {flags.get('fp8_recipe')})")
+    return ", ".join(parts)

@@ -1,0 +1,146 @@
+"""What a checkpoint calls its tensors, and which part of each a rank holds.
+
+A weight has its name in `model.parameters`. The rest of the state has that name after a prefix.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.config.parallel import ParallelConfig
+from megatron.trainer.model.parameters import Parameter, Shape, entry_of
+
+# 16 MB of FP32: from 32 MB up, malloc maps fresh pages for every band instead of reusing them.
+BAND_ELEMENTS = 1 << 22
+
+EXP_AVG = "optimizer.state.exp_avg."
+# m / sqrt(v) in E4M3. It has its own name so that no other tool can take it for m.
+EXP_AVG_RATIO = "optimizer.state.exp_avg_ratio."
+EXP_AVG_SQ = "optimizer.state.exp_avg_sq."
+AMAX_HISTORY = "fp8.amax_history."
+MOMENTS = (EXP_AVG, EXP_AVG_RATIO, EXP_AVG_SQ)
+
+# Transformer Engine fuses each norm into the next linear, and Megatron's files use its names.
+_FUSED_NORMS = {
+    ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
+    ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
+}
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle of a logical tensor."""
+
+    offset: Shape
+    size: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), shape)
+
+    @property
+    def end(self) -> Shape:
+        return tuple(start + size for start, size in zip(self.offset, self.size, strict=True))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        offset = tuple(map(max, self.offset, other.offset))
+        size = tuple(end - start for start, end in zip(offset, map(min, self.end, other.end), strict=True))
+        return Box(offset, size) if min(size) > 0 else None
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
+        starts = (mine - theirs for mine, theirs in zip(self.offset, outer.offset, strict=True))
+        return tuple(slice(start, start + size) for start, size in zip(starts, self.size, strict=True))
+
+    def bands(self) -> Iterator["Box"]:
+        """The box in runs of whole rows, each small enough to copy without a thought."""
+        rows = max(1, BAND_ELEMENTS // max(1, math.prod(self.size[1:])))
+        for start in range(self.offset[0], self.end[0], rows):
+            yield Box((start, *self.offset[1:]), (min(rows, self.end[0] - start), *self.size[1:]))
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int = 1
+    pipeline: int = 1
+    virtual: int = 1  # model chunks on each stage
+    data: int = 1
+    stage_layers: list[int] | None = None  # if the stages are uneven
+
+    @classmethod
+    def of(cls, parallel: ParallelConfig, model: ModelConfig, data: int = 1) -> "Layout":
+        layers = parallel.stage_layers(model.num_layers)
+        virtual = parallel.virtual_stages(model.num_layers) or 1
+        uneven = layers if len(set(layers)) > 1 else None
+        return cls(parallel.tensor_model_parallel_size, len(layers), virtual, data, uneven)
+
+    def __str__(self) -> str:
+        uneven = f" ({'+'.join(map(str, self.stage_layers))} layers)" if self.stage_layers else ""
+        interleaved = f" (interleaved, {self.virtual} chunks a stage)" if self.virtual > 1 else ""
+        return f"TP{self.tensor} x PP{self.pipeline}{uneven}{interleaved} x DP{self.data}"
+
+    def ranks(self) -> list[tuple[int, int]]:
+        """Every (tensor rank, stage)."""
+        return [(rank, stage) for stage in range(self.pipeline) for rank in range(self.tensor)]
+
+    def chunks(self, num_layers: int, stage: int) -> list[range]:
+        """The layers of each model chunk on a stage. Interleaving deals chunks to the stages in turn."""
+        held = self.stage_layers or [num_layers // self.pipeline] * self.pipeline
+        sizes = [layers // self.virtual for layers in held]
+        starts = range(sum(sizes[:stage]), num_layers, sum(sizes))
+        return [range(start, start + sizes[stage]) for start in starts]
+
+
+def is_weight(name: str) -> bool:
+    return not name.startswith((*MOMENTS, AMAX_HISTORY))
+
+
+def has_vocab_rows(name: str) -> bool:
+    return (entry := _entry(name)) is not None and entry.has_vocab_rows
+
+
+def split_axis(name: str) -> int | None:
+    """The axis that tensor parallelism cuts, if any."""
+    return entry.tp_axis if (entry := _entry(name)) else None
+
+
+def _entry(name: str) -> Parameter | None:
+    return entry_of(name.removeprefix(next(filter(name.startswith, MOMENTS), "")))
+
+
+def rank_boxes(name: str, shape: Shape, rank: int, ranks: int, gated: bool) -> list[Box]:
+    """A tensor-parallel rank's part of a tensor: these boxes, one below the other."""
+    axis = split_axis(name)
+    if axis is None:
+        return [Box.whole(shape)]
+    # Each rank needs its share of the gates and the matching share of the ups.
+    halves = 2 if gated and (entry := _entry(name)) and entry.sides[0] == "expanded" else 1
+    step = shape[axis] // (ranks * halves)
+    size = (*shape[:axis], step, *shape[axis + 1 :])
+    starts = ((half * ranks + rank) * step for half in range(halves))
+    return [Box(tuple(start * (index == axis) for index in range(len(shape))), size) for start in starts]
+
+
+def layer_of(name: str) -> int | None:
+    match = _LAYER.search(name)
+    return int(match[1]) if match else None
+
+
+def with_layer(name: str, layer: int | None) -> str:
+    """The name in another layer, or with `None` the name of all layers' tensors stacked."""
+    return re.sub(r"\.layers\.(\d+\.)?", ".layers." if layer is None else f".layers.{layer}.", name, count=1)
+
+
+def with_fused_norms(name: str) -> str:
+    for separate, fused in _FUSED_NORMS.items():
+        name = name.replace(separate, fused)
+    return name
+
+
+def with_separate_norms(name: str) -> str:
+    for separate, fused in _FUSED_NORMS.items():
+        name = name.replace(fused, separate)
+    return name

@@ -1,0 +1,1 @@
+"""Errors, messages and units, for all other packages."""

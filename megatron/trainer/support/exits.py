@@ -1,0 +1,29 @@
+"""How a command ends."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import drop_unwritable_output, say_once
+
+
+def run(command: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> None:
+    """Runs a command, and turns a `UserError` into one message and exit status 2."""
+    try:
+        command(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        say_once(f"error: {error}")
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        print(
+            "error: this megatron-core imports triton even on a CPU; run pip install triton", file=sys.stderr
+        )
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        sys.exit(141)
+    finally:
+        drop_unwritable_output()

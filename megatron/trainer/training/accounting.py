@@ -1,0 +1,86 @@
+"""Adds up, across ranks, what was sent and what is held."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fp8.comm import Traffic
+from fp8.mesh import COUNTED
+from megatron.trainer.engine.memory import peak_bytes
+from megatron.trainer.engine.stepping import Engine
+
+_OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
+_KEYS = [(link, operation) for link in COUNTED for operation in _OPERATIONS]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Calls and bytes are summed over the ranks. Seconds and what is held are means."""
+
+    traffic: dict[tuple[str, str], Traffic]
+    held: dict[str, float]
+    saturated: int
+    stop_requested: bool
+
+    def fields(self) -> dict[str, Any]:
+        """The entries of a training row of the metrics."""
+        links: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        for (link, operation), traffic in self.traffic.items():
+            links[link][operation] = dataclasses.asdict(traffic)
+        return {
+            **self.held,
+            "wire_bytes": {link: sum(op["bytes"] for op in links[link].values()) for link in COUNTED},
+            "wire_bytes_between_hosts": {
+                link: sum(op["bytes_between_hosts"] for op in links[link].values()) for link in COUNTED
+            },
+            "links": {link: operations for link, operations in links.items() if operations},
+            "fp8_saturated": self.saturated,
+        }
+
+
+class Accountant:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.totals: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
+
+    def tally(self, stop_requested: bool = False) -> Tally:
+        """Everything since the last call, in one all-reduce, which also spreads one rank's wish to stop."""
+        engine, rank = self._engine, self._engine.rank
+        state, world, entries = engine.state, rank.links.world, rank.links.ledger.take()
+        if uncounted := entries.keys() - set(_KEYS):
+            raise LookupError(f"the metrics have no place for the traffic of {uncounted}")
+        held = {
+            "state_bytes_per_param": state.nbytes / state.num_parameters,
+            "weight_cache_bytes_per_param": engine.weight_cache_bytes / state.num_parameters,
+            "peak_memory_bytes": peak_bytes(rank.device),
+        }
+        numbers = [float(stop_requested), self._take_saturated(), *held.values()]
+        numbers += [number for key in _KEYS for number in dataclasses.astuple(entries.get(key, Traffic()))]
+        sums = world.all_reduce_exact(torch.tensor(numbers, dtype=torch.float64, device=rank.device)).cpu()
+        (stop, saturated, *held_sums), table = sums[: 2 + len(held)].tolist(), sums[2 + len(held) :]
+        traffic = {}
+        for key, (calls, sent, between, seconds) in zip(
+            _KEYS, table.view(len(_KEYS), -1).tolist(), strict=True
+        ):
+            if calls or sent:
+                traffic[key] = Traffic(int(calls), int(sent), int(between), seconds / world.size)
+                self.totals[key].add(traffic[key])
+        means = {name: total / world.size for name, total in zip(held, held_sums, strict=True)}
+        return Tally(traffic, means, int(saturated), stop > 0)
+
+    def count_parameters(self) -> int:
+        """Of the whole model, with the vocabulary's padding and with a tied weight once."""
+        engine = self._engine
+        own = sum(block.master.numel() for block in engine.state.blocks() if block.primary)
+        return int(engine.rank.links.world.all_reduce_exact(torch.tensor([own], device=engine.rank.device)))
+
+    def _take_saturated(self) -> float:
+        counters = [amax.saturated for amax in self._engine.state.histories.values()]
+        if not counters:
+            return 0.0
+        total = torch.stack(counters).sum().item()
+        torch._foreach_zero_(counters)
+        return total

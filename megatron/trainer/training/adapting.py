@@ -1,0 +1,36 @@
+"""What a run's flags become on the ranks that have really started."""
+
+from megatron.trainer.cluster.device_paths import gemm_mode
+from megatron.trainer.cluster.gpus import can_compile
+from megatron.trainer.cluster.ranks import Rank
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.costs import choose_gemms
+
+
+def adapted(config: RunConfig, rank: Rank) -> RunConfig:
+    config = choose_gemms(
+        config.with_fields(*rank.notices), gemm_mode(config.precision, rank.target) == "native"
+    )
+    training, saving, on_gpu = config.training, config.checkpoint, rank.device.type == "cuda"
+    if training.cuda_graph_impl != "none" and gemm_mode(config.precision, rank.target) != "native":
+        config = config.with_fields("--cuda-graph-impl has no effect without FP8 GEMMs on tensor cores")
+    if config.logging.profile and not (config.logging.use_pytorch_profiler or on_gpu):
+        config = config.with_fields(
+            "--profile marks steps for Nsight Systems on a GPU; add --use-pytorch-profiler"
+        )
+    if on_gpu and training.bias_dropout_fusion and not can_compile():
+        notice = "Megatron's bias, dropout and residual sum run unfused: torch.compile needs a C compiler and Python.h"
+        config = config.with_fields(notice, bias_dropout_fusion=False)
+    # Otherwise each restart would follow --finetune or --ckpt-step again, and drop the work done since.
+    own = {
+        "load": saving.save,
+        "ckpt_step": None,
+        "finetune": False,
+        "no_load_optim": saving.no_save_optim,
+        "no_load_rng": False,
+    }
+    if rank.has_saved and not own.items() <= vars(saving).items():
+        config = config.with_fields(
+            f"this job has saved before, so it goes on from --save {saving.save}", **own
+        )
+    return config

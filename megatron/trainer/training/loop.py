@@ -1,0 +1,229 @@
+"""The training loop, for GPT and BERT alike."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8 import mesh
+from megatron.trainer.checkpoint.manager import Checkpoints
+from megatron.trainer.cluster.ranks import Rank, from_every_rank
+from megatron.trainer.cluster.signals import StopRequests
+from megatron.trainer.config.progress import starting_point
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.config.schedule import Curve
+from megatron.trainer.data.datasets import build_datasets
+from megatron.trainer.data.loader import Batch, MicroBatches
+from megatron.trainer.data.tokenizers import Tokenizer
+from megatron.trainer.engine.memory import return_freed_memory
+from megatron.trainer.engine.stepping import Engine
+from megatron.trainer.model.parameters import flops_per_token
+from megatron.trainer.report.console import Console
+from megatron.trainer.report.metrics import Metrics, Row
+from megatron.trainer.report.profiling import Profiler
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.training.accounting import Accountant
+from megatron.trainer.training.adapting import adapted
+from megatron.trainer.training.nonfinite import NonFiniteFinder
+from megatron.trainer.training.quantization_stats import QuantizationStats
+
+
+@dataclass(eq=False)
+class _CutShort(Exception):
+    reason: str
+    is_fault: bool
+
+
+class Trainer:
+    """Sets a run up, from its data to its last checkpoint; `run` then trains it."""
+
+    def __init__(self, config: RunConfig, rank: Rank, tokenizer: Tokenizer, stops: StopRequests) -> None:
+        config = adapted(config, rank)
+        self.config, self.rank, self.stops, self.console = config, rank, stops, Console(config, rank)
+        build = functools.partial(
+            build_datasets, config.data, config.model, tokenizer, seed=config.training.seed
+        )
+        self.datasets = build(samples=(planned := config.samples_needed()))
+        for notice in (*config.notices, *self.datasets.notices):
+            self.console.notify(notice)
+        self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
+        self.engine = Engine(config, rank, self.checkpoints.vocab_size)
+        self.accountant = Accountant(self.engine)
+        self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size)
+        saved = self.checkpoints.restore(self.engine.state)
+        self.engine.refresh()
+        self.progress = starting_point(config, saved, self.datasets.fingerprint, self.console.notify)
+        # Steps made with a larger batch have used more samples than these flags would have by now.
+        if 0 < planned[0] < (needed := self.progress.consumed_samples + self._remaining()[1]):
+            self.datasets = build(samples=(needed, planned[1], planned[2]))
+        self.accountant.tally()
+        # A job that may be restarted can also die before its first checkpoint, and then starts again from 0.
+        load, save = config.checkpoint.load, config.checkpoint.save
+        restartable = load is not None and save is not None and Path(load).resolve() == Path(save).resolve()
+        resumes = (saved is not None or restartable) and not config.training.skip_train
+        self.metrics = (
+            Metrics(config, self.progress.iteration if resumes else None) if rank.is_first else None
+        )
+        self._skipped_in_a_row, self._profiler = 0, Profiler(config.logging, rank)
+
+    def run(self) -> None:
+        training, progress = self.config.training, self.progress
+        try:
+            if training.skip_train or training.remaining(0, 0)[0] == 0:
+                self._evaluate(final=True)
+            elif self._remaining()[0] == 0:
+                self.console.notify(f"the run is already complete, at step {progress.iteration}")
+            else:
+                self._train()
+            self.engine.finish()
+            self.checkpoints.wait()
+        finally:
+            if self.metrics is not None:
+                self.metrics.close()
+        self.console.summary(self.accountant.totals)
+
+    def _train(self) -> None:
+        training, saving, progress = self.config.training, self.config.checkpoint, self.progress
+        with self.batches(self.datasets.train) as batches, contextlib.closing(self._profiler):
+            while True:
+                self._profiler.reach(progress.iteration)
+                stop = self._step(batches)
+                last = self._remaining()[0] == 0
+                evaluates = last or (_is_due(progress.iteration, training.eval_interval) and not stop)
+                if _is_due(progress.iteration, training.exit_interval):
+                    stop = stop or "--exit-interval"
+                # The save comes first: an evaluation may fail, or outlast the time that a signal leaves.
+                if last or stop or _is_due(progress.iteration, saving.save_interval):
+                    self.checkpoints.save(self.engine.state, progress)
+                if evaluates and (interruption := self._evaluate(final=last)):
+                    stop = interruption
+                    self.checkpoints.save(self.engine.state, progress)
+                if stop and not last:
+                    self.console.notify(f"stopping after step {progress.iteration} because of {stop}")
+                if stop or last:
+                    return
+
+    def _step(self, batches: MicroBatches) -> str | None:
+        """Trains on the next batch. Returns the reason to stop, if any rank has one."""
+        config, progress, began = self.config, self.progress, time.perf_counter()
+        size, iteration = config.training.batch_size(progress.consumed_samples), progress.iteration + 1
+        lr, embedding_lr = Curve(**progress.curve).rates(progress.iteration, progress.consumed_samples)
+        if iteration in config.training.iterations_to_skip:
+            self.console.notify(f"passing over step {iteration}, as --iterations-to-skip asks")
+            progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
+            return None
+        row = self._watched_step(batches.take(progress.consumed_samples, size), lr, embedding_lr)
+        progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
+        progress.optimizer_steps += not row["skipped"]
+        return_freed_memory(self.rank.device)
+        reason = self.stops.reason()
+        tally = self.accountant.tally(stop_requested=reason is not None)
+        seconds = time.perf_counter() - began
+        row = {"iteration": iteration, **row, "lr": lr, "consumed_samples": progress.consumed_samples}
+        row |= {"step_seconds": seconds, "tokens_per_second": size * config.model.seq_length / seconds}
+        if embedding_lr is not None:
+            row["decoupled_lr"] = embedding_lr
+        if config.logging.log_throughput:
+            flops = flops_per_token(config.model, self.engine.vocab_size) * row["tokens_per_second"]
+            row["tflops_per_rank"] = flops / config.world_size / 1e12
+        row |= tally.fields()
+        self._write(row)
+        self.console.step(row, size, *self._remaining())
+        return (reason or "a request on another rank") if tally.stop_requested else None
+
+    def _watched_step(self, batches: Any, lr: float, embedding_lr: float | None) -> Row:
+        """One step, under whichever of the two costly watchers it is due."""
+        limit, stats, finder = self.config.training.max_skipped_steps, None, None
+        with contextlib.ExitStack() as watchers:
+            if _is_due(self.progress.iteration + 1, self.config.logging.fp8_stats_interval):
+                stats = QuantizationStats(self.engine)
+                watchers.enter_context(stats.watching())
+            if self._skipped_in_a_row == limit - 1:
+                finder = NonFiniteFinder(self.engine)
+                watchers.enter_context(finder.watching())
+            row: Row = self.engine.train_step(batches, self.progress, lr, embedding_lr)
+        row["skipped"] = not math.isfinite(row["grad_norm"])
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if row["skipped"] else 0
+        if finder is not None and row["skipped"]:
+            self.checkpoints.wait()
+            raise UserError(
+                f"{limit} steps in a row had a non-finite gradient; in step {self.progress.iteration + 1} the first "
+                f"non-finite tensor is {finder.first()}. Resume from an earlier --ckpt-step with a lower --lr or "
+                "with --iterations-to-skip; --fp8-stats-interval shows whether FP8 is the cause"
+            )
+        return row if stats is None else {**row, "fp8_stats": stats.collect()}
+
+    def _evaluate(self, final: bool) -> str | None:
+        """Always on a split's first samples, so that a run's losses compare. Returns what cut it short."""
+        row: Row = {"iteration": self.progress.iteration}
+        splits = {"valid": self.datasets.valid, "test": self.datasets.test if final else None}
+        try:
+            for name, dataset in splits.items():
+                if dataset is not None:
+                    with self.batches(dataset) as batches:
+                        losses = self.engine.evaluate(self._evaluation_batches(batches))
+                    self.console.evaluation(self.progress.iteration, name, losses["lm_loss"])
+                    row |= {f"{name}_{key.removeprefix('lm_')}": value for key, value in losses.items()}
+        except _CutShort as cut:
+            if cut.is_fault:
+                self.checkpoints.save(self.engine.state, self.progress)
+                self.checkpoints.wait()
+                raise UserError(
+                    f"the evaluation at step {self.progress.iteration} failed: {cut.reason}"
+                ) from None
+            self.console.notify(f"{cut.reason} ended the evaluation; --skip-train evaluates a checkpoint")
+            return cut.reason
+        except Exception:
+            self.checkpoints.wait()  # this rank's exit would end all, and a save in the background with them
+            raise
+        finally:
+            if len(row) > 1:
+                self._write(row)
+        if len(row) > 1:
+            self.accountant.tally()
+        return None
+
+    def _evaluation_batches(self, batches: MicroBatches) -> Iterator[list[Batch]]:
+        """Raises `_CutShort` on all ranks at once, if any has been told to stop or cannot read its data."""
+        size, world = self.config.training.global_batch_size, self.rank.links.world
+        for step in range(self.config.training.eval_iters or 0):
+            own = _CutShort(reason, is_fault=False) if (reason := self.stops.interruption()) else None
+            try:
+                taken = batches.take(step * size, size)
+            except UserError as error:
+                own = _CutShort(str(error), is_fault=True)
+            if world.all_reduce_exact(torch.tensor([float(own is not None)], device=self.rank.device)):
+                everyone = from_every_rank(own and (own.reason, own.is_fault))
+                raise _CutShort(*next(filter(None, everyone)))
+            yield taken
+
+    @contextlib.contextmanager
+    def batches(self, dataset: Any) -> Iterator[MicroBatches]:
+        dp = self.rank.links.along(mesh.SAMPLES)
+        batches = MicroBatches(
+            dataset,
+            micro_batch_size=self.config.training.micro_batch_size,
+            dp_rank=dp.rank,
+            dp_size=dp.size,
+            num_workers=self.config.data.num_workers,
+            device=self.rank.device,
+        )
+        with contextlib.closing(batches):
+            yield batches
+
+    def _remaining(self) -> tuple[int, int]:
+        return self.config.training.remaining(self.progress.iteration, self.progress.consumed_samples)
+
+    def _write(self, row: Row) -> None:
+        if self.metrics is not None:
+            self.metrics.write(row)
+
+
+def _is_due(iteration: int, interval: int | None) -> bool:
+    return bool(interval) and iteration % (interval or 1) == 0

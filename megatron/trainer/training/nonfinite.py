@@ -1,0 +1,73 @@
+"""Finds the first tensor of a step that holds a NaN or an infinity."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8.mcore.layers.fused import FusedLayer
+from fp8.optim.slots import sum_of_squares
+from megatron.trainer.cluster.ranks import from_every_rank
+from megatron.trainer.engine.stepping import Engine
+from megatron.trainer.state.model_state import named_modules
+
+# The order in which a fault spreads.
+_WEIGHT, _OUTPUT, _OUTPUT_GRADIENT, _WEIGHT_GRADIENT = range(4)
+
+
+class NonFiniteFinder:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._found: list[tuple[tuple[int, ...], str]] = []
+        self._checks = 0  # the ranks of a stage make the same checks, so this orders their findings too
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Checks every module's output and its gradient in the step run inside, waiting for each."""
+        self._found, links = [], self._engine.rank.links
+        with contextlib.ExitStack() as hooks:
+            for index, chunk in enumerate(self._engine.chunks):
+                stage = index * links.pp.size + links.pp.rank
+                # In every other step a fused layer's MLP is one operation, so it is named as one.
+                layers = (module for module in chunk.modules() if isinstance(module, FusedLayer))
+                within = {part for layer in layers for part in layer.mlp.children()}
+                for name, module in named_modules([chunk]):
+                    if module in within:
+                        continue
+                    check = functools.partial(self._check_output, name or "the loss", stage)
+                    hooks.enter_context(module.register_forward_hook(check))
+            yield
+
+    def first(self) -> str:
+        """Its name, on every rank."""
+        for state in self._engine.optimizer.states:
+            name = state.placement.name
+            if not sum_of_squares([state.master, state.weight]).isfinite():
+                self._note(_WEIGHT, 0, f"the weight {name}")
+            if not sum_of_squares([state.owned_grad]).isfinite():
+                self._note(_WEIGHT_GRADIENT, 0, f"the gradient of {name}")
+        everyone = from_every_rank(min(self._found, default=None))
+        found = [(*entry, rank) for rank, entry in enumerate(everyone) if entry is not None]
+        if not found:
+            return "the gradient's norm, which overflowed"
+        _, what, rank = min(found)
+        return f"{what}, on rank {rank}"
+
+    def _check_output(self, name: str, stage: int, module: nn.Module, inputs: Any, output: Any) -> None:
+        tensor = output[0] if isinstance(output, tuple) else output
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            self._check(_OUTPUT, stage, f"the output of {name}", tensor)
+            if tensor.requires_grad and tensor.grad_fn is not None:
+                what = f"the gradient at the output of {name}"
+                tensor.register_hook(functools.partial(self._check, _OUTPUT_GRADIENT, -stage, what))
+
+    def _check(self, kind: int, stage: int, what: str, tensor: Tensor | None) -> None:
+        self._checks += 1
+        if tensor is not None and not torch.isfinite(tensor).all():
+            self._note(kind, stage, what)
+
+    def _note(self, kind: int, stage: int, what: str) -> None:
+        self._found.append(((kind, stage, self._checks), what))

@@ -1,0 +1,52 @@
+"""One start of a run on one rank: joins the others, locks `--save`, checks that all have the same data, trains."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from fp8.comm.hosts import host_name
+from megatron.trainer.cluster import ranks
+from megatron.trainer.cluster.consistency import require_same
+from megatron.trainer.cluster.signals import StopRequests
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
+from megatron.trainer.engine import memory
+from megatron.trainer.storage.lock import lock_save_folder
+from megatron.trainer.support.notices import say
+from megatron.trainer.training.loop import Trainer
+
+
+def train(config: RunConfig, tokenizer: Tokenizer | None, stops: StopRequests) -> None:
+    # The lock outlasts `join`: a rank that fails holds it for as long as its threads might write.
+    with (
+        contextlib.ExitStack() as lock,
+        ranks.join(config, stops.interruption) as rank,
+        _memory_advice(config),
+    ):
+        tokenizer = tokenizer or build_tokenizer(config.tokenizer)
+        if rank.is_first and config.checkpoint.save is not None and not config.training.skip_train:
+            lock.enter_context(lock_save_folder(config.checkpoint.save, say))
+        _require_same({"the size of the vocabulary": tokenizer.vocab_size})
+        trainer = Trainer(config, rank, tokenizer, stops)
+        _require_same({"the fingerprint of the training data": trainer.datasets.fingerprint})
+        if reason := next(filter(None, ranks.from_every_rank(stops.interruption())), None):
+            trainer.console.notify(
+                f"stopping before any step because of {reason}; there is nothing new to save"
+            )
+        else:
+            trainer.run()
+
+
+def _require_same(facts: dict[str, Any]) -> None:
+    everyone, hosts = zip(*ranks.from_every_rank((facts, host_name())), strict=True)
+    require_same(everyone, hosts)
+
+
+@contextlib.contextmanager
+def _memory_advice(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if memory.is_out_of_memory(error):
+            raise memory.out_of_memory(config) from error
+        raise

@@ -1,0 +1,114 @@
+"""The calls that cuBLASLt would get, against a model of it that knows only column-major matrices."""
+
+import ctypes
+
+import pytest
+import torch
+
+from fp8.cast import quantize
+from fp8.checks.selfcheck import sample
+from fp8.formats import E4M3, E5M2
+from fp8.gemm import gemm
+from fp8.kernels import cublaslt
+from fp8.target import Target
+
+HOPPER = Target(True, (9, 0), (2, 13), (12, 9))
+DTYPES = {0: torch.float32, 14: torch.bfloat16, 28: E4M3.dtype, 29: E5M2.dtype}
+
+
+def at(address, dtype, *shape):
+    memory = (ctypes.c_char * (torch.Size(shape).numel() * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+class Model:
+    def __init__(self, algorithms):
+        self.objects, self.algorithms, self.products = [], algorithms, 0
+
+    def __getattr__(self, name):
+        def create(made, *fields):
+            self.objects.append({"fields": [getattr(field, "value", field) for field in fields]})
+            made._obj.value = len(self.objects)
+
+        def set_attribute(owner, attribute, value, size):
+            assert size.value == ctypes.sizeof(value._obj)
+            self.objects[owner.value - 1][attribute] = value._obj.value
+
+        return (
+            create
+            if name.endswith("Create")
+            else set_attribute
+            if name.endswith("Attribute")
+            else lambda x: 0
+        )
+
+    def cublasLtMatmulAlgoGetHeuristic(self, *args):
+        args[-1]._obj.value = self.algorithms
+
+    def cublasLtMatmul(
+        self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest
+    ):
+        settings = self.objects[operation.value - 1]
+        assert (settings["fields"], settings[3], settings.get(4, 0)) == (
+            [68, 0],
+            1,
+            0,
+        )  # FP32; transposed, and not
+
+        def columns(pointer, layout):
+            kind, rows, cols, leading = self.objects[layout.value - 1]["fields"]
+            assert pointer.value % 16 == leading * DTYPES[kind].itemsize % 16 == 0
+            return at(pointer.value, DTYPES[kind], cols, leading)[:, :rows].T
+
+        def scaled(x, address, mode):  # x is [k, outer]
+            shape = {0: (1, 1), 3: (1, x.shape[1]), 4: (len(x) // 128, x.shape[1])}[mode]
+            return x.double() * at(address, torch.float32, *shape).repeat_interleave(len(x) // shape[0], 0)
+
+        first, second = columns(a, a_layout), columns(b, b_layout)
+        assert first.dtype == E4M3.dtype
+        product = scaled(first, settings[17], settings.get(31, 0)).T @ scaled(
+            second, settings[18], settings.get(32, 0)
+        )
+        columns(d, d_layout).copy_(alpha._obj.value * product + beta._obj.value * columns(c, c_layout))
+        self.products += 1
+
+
+def install(monkeypatch, algorithms):
+    model = Model(algorithms)
+    monkeypatch.setattr(cublaslt, "_library", lambda: model)
+    monkeypatch.setattr(cublaslt, "_plan", cublaslt._Plan)
+    monkeypatch.setattr(cublaslt, "_handle", lambda device: None)
+    monkeypatch.setitem(gemm.__globals__, "_routes", {})
+    for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
+        monkeypatch.setattr(torch._C, name, lambda *args: None, raising=False)
+    return model
+
+
+def operands(block):
+    dy = quantize(sample((48, 256), torch.float32, 1, special=False), E5M2, block)
+    x = quantize(sample((80, 256), torch.float32, 2, special=False), E4M3, block)
+    return dy, x, dy.dequantize().double() @ x.dequantize().double().T
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("block", [None, (1, -1), (1, 128)], ids=str)
+def test_the_product_is_added_to_the_total(monkeypatch, block, dtype):
+    model, (dy, x, exact) = install(monkeypatch, algorithms=1), operands(block)
+    total = exact.flip(0).to(dtype)
+    expected = (exact + total).to(dtype)
+    gemm(dy, x, dtype, out=total, accumulate=True, target=HOPPER)
+    assert model.products == 1
+    torch.testing.assert_close(total, expected)
+
+
+def test_a_shape_without_an_algorithm_is_added_afterwards(monkeypatch):
+    model, (dy, x, exact) = install(monkeypatch, algorithms=0), operands(None)
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda a, b, sa, sb, **options: (a.float() * sa) @ (b.float() * sb)
+    )
+    total = torch.zeros(48, 80)
+    with pytest.warns(UserWarning, match="added after its GEMM: cuBLASLt has no algorithm") as caught:
+        for _ in range(2):
+            gemm(dy, x, torch.float32, out=total, accumulate=True, target=HOPPER)
+    assert (len(caught), model.products) == (1, 0)
+    assert (total - 2 * exact).norm() <= 1e-6 * exact.norm()

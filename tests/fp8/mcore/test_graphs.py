@@ -1,0 +1,60 @@
+"""`--cuda-graph-impl local`, on a recorder that does for a CPU what CUDA's does for a GPU."""
+
+import functools
+
+import pytest
+
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.support.errors import UserError
+from tests.support.numerics import same_bits
+from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, whole_tensors, with_trainer
+
+
+def train(recorded, trainer):
+    from fp8.mcore.graphs import StepGraphs
+    from tests.support.replay import ReplayingRecorder
+
+    engine, recorder, rows = trainer.engine, ReplayingRecorder(), []
+    if recorded:
+        engine.graphs = StepGraphs(engine.chunks, engine.rank.links.ledger, recorder)
+    trainer.console.step = lambda row, *rest: rows.append(
+        (row["lm_loss"], row["grad_norm"], row["wire_bytes"])
+    )
+    trainer.run()
+    slots = recorder.closed / (2 * len(engine.graphs.layers)) if recorded else 0
+    return rows, whole_tensors(engine, lambda state: state.master), recorder.replays, slots
+
+
+@pytest.mark.parametrize(
+    ("world", "flags", "slots"),
+    [
+        (4, f"{TP2} {SP} {PP2} --fp8-opt-level O3 --position-embedding-type rope --swiglu", 2),
+        (
+            2,
+            "--fp8-opt-level O2 --fp8-recipe delayed --overlap-grad-reduce --fp8-stats-interval 3 --num-layers 2",
+            1,
+        ),
+        (2, f"{INTERLEAVED} --fp8-opt-level O1 --fp8-recipe blockwise --first-last-layers-bf16", 2),
+    ],
+)
+def test_graphs_change_no_bit_and_no_count_of_bytes(world, flags, slots):
+    flags += " --global-batch-size 16 --train-iters 4 --eval-interval 2 --eval-iters 1"
+    (rows, weights, _, _), *_ = with_trainer(functools.partial(train, False), flags, world)
+    replayed = with_trainer(functools.partial(train, True), flags, world)
+    assert replayed[0][0] == rows
+    assert all(same_bits(replayed[0][1][name], weight) for name, weight in weights.items())
+    assert all(replays >= 12 for _, _, replays, _ in replayed)
+    assert replayed[0][3] == slots
+
+
+@pytest.mark.parametrize(
+    ("flags", "need"),
+    [
+        ("--hidden-dropout 0.1", "--hidden-dropout 0"),
+        ("--fp8-format none", "our own FP8 layers"),
+        ("--main-grads-dtype fp8 --recompute-activations", "other than fp8; no recomputation"),
+    ],
+)
+def test_what_a_graph_cannot_replay_is_refused(flags, need):
+    with pytest.raises(UserError, match=f"--cuda-graph-impl local needs .*{need}"):
+        parse_run(f"{TINY} --fp8-opt-level O2 --enable-cuda-graph {flags}".split(), "gpt", 1)

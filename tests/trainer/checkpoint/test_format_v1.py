@@ -1,0 +1,37 @@
+"""A checkpoint of format version 1 must load for ever. Never write `format_v1/` again; add a new one.
+
+The trainer made it on two ranks, with FLAGS below and
+    --num-layers 2 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --make-vocab-size-divisible-by 16
+    --tokenizer-type BertWordPieceCase --vocab-file vocab.txt --tensor-model-parallel-size 2 --exit-interval 20
+where `vocab.txt` had BERT's five special tokens and the letters a to z.
+"""
+
+import hashlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.training import train
+from tests.trainer.checkpoint.helpers import command, tensors_in
+
+FOLDER = Path(__file__).with_name("format_v1")
+FLAGS = (
+    "--micro-batch-size 4 --train-iters 23 --lr 1e-2 --mock-data --num-workers 0 --attention-dropout 0 "
+    "--hidden-dropout 0 --fp8-opt-level O3 --fp8-recipe delayed --fp8-amax-history-len 4"
+)
+
+
+def test_its_tensors_read_as_they_were_written():
+    assert "BF16, level O3" in command(f"inspect {FOLDER}")
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors_in(FOLDER).items()):
+        digest.update(name.encode() + tensor.view(torch.uint8).numpy().tobytes())
+    assert digest.hexdigest() == "0c97a14fbf50c4b9bfefecbf66c9117e6f33b029558170604f71b2cdc370e598"
+
+
+def test_its_run_goes_on():
+    run = train(f"--load {FOLDER} --use-checkpoint-args", base=FLAGS)
+    assert run.column("iteration") == [21, 22, 23]
+    # Those of the same run when it was not stopped, at TP 2; the bar is that of a change of layout at O3.
+    assert run.losses == pytest.approx([1.35610, 1.29045, 1.30940], rel=0.005)

@@ -1,0 +1,153 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
+
+from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.data import sample_corpus, train_tokenizer
+from megatron.trainer.data.sentences import LONGEST, split_sentences
+from megatron.trainer.data.token_file import TokenFile
+from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.support.errors import UserError
+
+
+def config_and_oracle(kind, folder):
+    """A config for the files in `folder`, and the library's own way to encode with them."""
+    if kind == "SentencePieceTokenizer":
+        model = f"{folder}/sp.model"
+        return TokenizerConfig(kind, model), sentencepiece.SentencePieceProcessor(model_file=model).encode
+    if kind.startswith("Bert"):
+        config = TokenizerConfig(kind, vocab_file=f"{folder}/vocab.txt")
+        oracle = BertWordPieceTokenizer(config.vocab_file, lowercase="Lower" in kind)
+    else:
+        config = TokenizerConfig(kind, str(folder), f"{folder}/vocab.json", f"{folder}/merges.txt")
+        oracle = ByteLevelBPETokenizer(config.vocab_file, config.merge_file)
+    return config, lambda text: oracle.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "SentencePieceTokenizer",
+        "GPT2BPETokenizer",
+        "BertWordPieceLowerCase",
+        "BertWordPieceCase",
+        "HuggingFaceTokenizer",
+    ],
+)
+def test_ids_are_the_librarys_and_survive_saving(kind, vocabularies, texts, tmp_path):
+    config, oracle = config_and_oracle(kind, shutil.copytree(vocabularies, tmp_path / "original"))
+    tokenizer = build_tokenizer(config)
+    expected = [oracle(text) for text in texts[:100]]
+    assert tokenizer.encode_batch(texts[:100]) == expected
+    saved = tokenizer.save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "original")
+    loaded = build_tokenizer(saved)
+    assert loaded.encode_batch(texts[:100]) == expected
+    assert (loaded.vocab_size, loaded.special_ids) == (tokenizer.vocab_size, tokenizer.special_ids)
+    assert 0 <= loaded.eod < loaded.vocab_size
+
+
+def test_trained_model_round_trips_code_and_serves_bert(vocabularies, texts):
+    tokenizer = build_tokenizer(TokenizerConfig("SentencePieceTokenizer", f"{vocabularies}/sp.model"))
+    cases = [*texts[:50], "  def f():\r\n\t\treturn  1   \n\n\n", "ﬁ ① \U0001f9ea [MASK]"]
+    encoded = tokenizer.encode_batch(cases)
+    assert [tokenizer.decode(ids) for ids in encoded] == cases
+    specials = {tokenizer.eod, tokenizer.cls, tokenizer.sep, tokenizer.mask, tokenizer.pad}
+    assert (tokenizer.vocab_size, len(specials)) == (800, 5)
+    assert specials.isdisjoint(token for ids in encoded for token in ids)
+
+
+def test_appended_special_tokens_follow_the_models_own(vocabularies):
+    config = TokenizerConfig("SentencePieceTokenizer", f"{vocabularies}/sp.model", append_special_tokens=True)
+    tokenizer = build_tokenizer(config)
+    assert (tokenizer.cls, tokenizer.sep, tokenizer.eod, tokenizer.mask) == (800, 801, 802, 803)
+    assert tokenizer.vocab_size == 804
+
+
+@pytest.mark.parametrize("size", [270, 500_000])
+def test_an_impossible_vocabulary_size_names_one_that_works(size, vocabularies, tmp_path):
+    flags = ["--input", f"{vocabularies}/corpus.jsonl", "--output", f"{tmp_path}/a.model", "--vocab-size"]
+    with pytest.raises(UserError, match=f"--vocab-size {size} ") as error:
+        train_tokenizer.main([*flags, str(size)])
+    assert not list(tmp_path.iterdir())
+    train_tokenizer.main([*flags, re.search(r"at (?:most|least) (\d+)", str(error.value))[1]])
+    assert (tmp_path / "a.model").exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ((), "--tokenizer-type is missing"),
+        (("NullTokenizer",), "needs --vocab-size"),
+        (("GPT2BPETokenizer", None, "vocab.json"), "needs --merge-file"),
+        (("GPT2BPETokenizer", None, "vocab.json", "vocab.txt"), "vocab.txt, line 1"),
+        (("GPT2BPETokenizer", None, "vocab.txt", "merges.txt"), "not a JSON object"),
+        (("Llama2Tokenizer", "absent.model"), "cannot read --tokenizer-model absent.model"),
+        (("Llama2Tokenizer", "tokenizer.json"), "not a whole SentencePiece model"),
+        (("HuggingFaceTokenizer", "sp.model"), "not a tokenizer.json"),
+        (("BertWordPieceCase", None, "vocab.json"), r"no \[UNK\]"),
+    ],
+)
+def test_wrong_tokenizer_files_are_named(fields, message, vocabularies, monkeypatch):
+    monkeypatch.chdir(vocabularies)
+    with pytest.raises(UserError, match=message):
+        build_tokenizer(TokenizerConfig(*fields))
+
+
+def test_the_commands_do_not_import_torch():
+    code = "import sys, megatron.trainer.data.sample_corpus; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_sentences():
+    text = 'Dr. Ng met J. Doe, e.g. at 3.5 km. "Why?" he asked.\nNo!\n\ntitle\n\n你好。再见。'
+    first = "Dr. Ng met J. Doe, e.g. at 3.5 km."
+    assert split_sentences(text) == [first, '"Why?" he asked.', "No!", "title", "你好。", "再见。"]
+    assert split_sentences(text, keep_newlines=True)[1:3] == ['"Why?" he asked.\n', "No!\n\n"]
+    pieces = split_sentences("word " * 1000)
+    assert max(map(len, pieces)) <= LONGEST
+    assert " ".join(pieces).split() == ["word"] * 1000
+
+
+def test_sample_corpus_is_made_once_and_mended(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample_corpus, "MOST_CHARACTERS", 200_000)
+    flags = [str(tmp_path), "--vocab-size", "1000"]
+    sample_corpus.main(flags)
+    made = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    sample_corpus.main(flags)
+    sample_corpus.main([*flags, "--family", "bert"])
+    assert {path: path.stat().st_mtime_ns for path in made} == made
+    assert len(TokenFile(f"{tmp_path}/corpus_text_sentence", 1000)) > 500
+    (tmp_path / "corpus_text_document.bin").write_bytes(b"")
+    sample_corpus.main(flags)
+    assert len(TokenFile(f"{tmp_path}/corpus_text_document", 1000)) == 50
+    with pytest.raises(UserError, match="not --vocab-size 2000"):
+        sample_corpus.main([str(tmp_path), "--vocab-size", "2000"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_published_tokenizers_match_transformers(name, texts):
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoTokenizer
+
+    if "gpt2" in name:
+        files = [hf_hub_download(name, file) for file in ("vocab.json", "merges.txt")]
+        from_files = TokenizerConfig("GPT2BPETokenizer", None, *files)
+    else:
+        from_files = TokenizerConfig("BertWordPieceLowerCase", None, hf_hub_download(name, "vocab.txt"))
+    oracle = AutoTokenizer.from_pretrained(name)
+    cases = [*texts, json.dumps(texts[0]), "a <|endoftext|> b [SEP] c"]
+    for config in (from_files, TokenizerConfig("HuggingFaceTokenizer", name)):
+        tokenizer = build_tokenizer(config)
+        assert tokenizer.encode_batch(cases) == oracle(cases, add_special_tokens=False)["input_ids"]
+        assert (tokenizer.vocab_size, tokenizer.eod) == (
+            len(oracle),
+            oracle.eos_token_id or oracle.sep_token_id,
+        )

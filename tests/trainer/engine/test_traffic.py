@@ -1,0 +1,78 @@
+"""The bytes that a step sends: against BF16's, counted by hand, and against the kernel's own counters."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.training import PP2, SP, TP2
+
+LAYERS, HIDDEN, TOKENS = 2, 256, 8 * 128
+MODEL = f"--num-layers {LAYERS} --hidden-size {HIDDEN} --seq-length 128 --micro-batch-size 4 --train-iters 2"
+SHARDED = f"{MODEL} --vocab-size 127 --position-embedding-type rope --seq-length 8"
+RUNS = {
+    "bf16-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --bf16"),
+    "fp8-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --fp8-opt-level O2"),
+    "blockwise-sp": (2, f"{MODEL} {TP2} {SP} --fp8-opt-level O1 --fp8-recipe blockwise"),
+    "links-alone": (4, f"{MODEL} {TP2} {PP2} --bf16 --fp8-comm tp pp"),
+    "bf16-dp": (2, f"{SHARDED} --bf16 --main-grads-dtype bf16 --use-distributed-optimizer"),
+    "o3-dp": (2, f"{SHARDED} --fp8-opt-level O3"),
+    "o3-dp4": (4, f"{SHARDED} --fp8-opt-level O3 --fp8-recipe blockwise --micro-batch-size 2"),
+}
+ACTIVATION = 2 * TOKENS * HIDDEN  # a step's activations at one point, in BF16
+# Over two ranks each gather or scatter sends one activation, and an all-reduce two. A layer makes four
+# all-reduces; or four gathers and four scatters, and gathers its two inputs again for backward.
+TP_BYTES = {"bf16-sp": 10, "fp8-sp": 10, "blockwise-sp": 10, "links-alone": 8}
+
+
+@pytest.fixture(scope="module")
+def sent():
+    unshare = ["unshare", "--map-root-user", "--net"]
+    isolated = (
+        shutil.which("unshare") and subprocess.run([*unshare, "true"], capture_output=True).returncode == 0
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "tests.trainer.engine.loopback",
+        json.dumps(RUNS),
+        "isolated" if isolated else "shared",
+    ]
+    root = Path(__file__).parents[3]
+    done = subprocess.run(
+        unshare * bool(isolated) + command, cwd=root, capture_output=True, text=True, timeout=500
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_bf16_sends_what_it_needs_and_no_more(sent):
+    assert sent["bf16-sp"]["tp"] == TP_BYTES["bf16-sp"] * LAYERS * ACTIVATION
+    assert sent["bf16-sp"]["pp"] == 2 * ACTIVATION
+
+
+@pytest.mark.parametrize("run", ["fp8-sp", "blockwise-sp", "links-alone"])
+def test_fp8_halves_the_tensor_parallel_bytes(sent, run):
+    assert 0.5 <= sent[run]["tp"] / (TP_BYTES[run] * LAYERS * ACTIVATION) <= 0.53
+
+
+def test_fp8_halves_the_pipeline_bytes(sent):
+    assert 0.5 <= sent["fp8-sp"]["pp"] / (2 * ACTIVATION) <= 0.53
+    assert 0.5 <= sent["links-alone"]["pp"] / (2 * 2 * ACTIVATION) <= 0.53  # each TP rank sends it whole
+
+
+@pytest.mark.parametrize(("run", "ranks"), [("o3-dp", 2), ("o3-dp4", 4)])
+def test_o3_halves_the_data_parallel_bytes_that_the_kernel_counts(sent, run, ranks):
+    parameters = LAYERS * (12 * HIDDEN + 13) * HIDDEN + (128 + 2) * HIDDEN
+    assert sent["bf16-dp"]["kernel"] == pytest.approx(4 * parameters, rel=0.02)
+    assert sent[run]["kernel"] <= 0.55 * 4 * parameters * (ranks - 1)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_four_parts_add_up_to_what_the_kernel_counted(sent, run):
+    *parts, (_, kernel) = sent[run].items()
+    assert [name for name, _ in parts] == ["tp", "pp", "dp", "other"]
+    assert sum(count for _, count in parts) == pytest.approx(kernel, rel=0.05)

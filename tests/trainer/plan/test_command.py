@@ -1,0 +1,113 @@
+"""`megatron-fp8 plan` as its user meets it."""
+
+import json
+import shlex
+
+import pytest
+
+from megatron.trainer.plan.command import main
+from megatron.trainer.support.errors import UserError
+
+MODEL = (
+    "--num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 2048 --global-batch-size 1280"
+)
+LAYOUT = "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 4 --nodes 4"
+SMALL = "--num-layers 4 --hidden-size 256 --num-attention-heads 4 --seq-length 128 --global-batch-size 64"
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(flags):
+        main(shlex.split(f"--json --layouts 0 {flags}"))
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_fp8_stands_beside_bf16_and_estimates_are_labelled(capsys):
+    main(shlex.split(f"{SMALL} --fp8-opt-level O2 --nodes 2"))
+    lines = capsys.readouterr().out.splitlines()
+    assert ["BF16", "FP8", "(given)"] in [line.split() for line in lines]
+    for start in ("activations", "total", "time", "The fastest layouts"):
+        assert "estimate" in next(line for line in lines if line.strip().startswith(start))
+    assert "50257" in lines[-1]
+
+
+def test_fp8_halves_the_13b_models_links_and_state(plan):
+    result = plan(f"{MODEL} {LAYOUT} --fp8-opt-level O3")
+    fp8, bf16 = result["fp8"], result["bf16"]
+    assert result["given"] == fp8
+    for link in ("tp", "pp"):
+        assert 0.5 <= fp8["wire_bytes"][link] / bf16["wire_bytes"][link] <= 0.52
+    assert bf16["state_bytes_per_param"] == pytest.approx(6 + 12 / 4, rel=0.01)
+    assert fp8["state_bytes_per_param"] == pytest.approx(5 + 5 / 4, rel=0.02)  # 320 micro-batches
+    assert fp8["wire_bytes_between_hosts"]["pp"] == fp8["wire_bytes"]["pp"]
+    assert fp8["wire_bytes_between_hosts"]["tp"] == fp8["wire_bytes_between_hosts"]["dp"] == 0
+    assert fp8["bubble_fraction"] == pytest.approx(3 / (320 + 3))
+
+
+def test_nccls_ring_and_fp8_between_two_hosts_of_four(plan):
+    result = plan(f"{SMALL} --bf16 --nodes 2 --gpus-per-node 4 --use-distributed-optimizer")
+    # A ring of 8 crosses twice, and carries 7/8 of the FP32 gradients and then of the weights.
+    ring = 2 * 7 / 8 * (4 + 2) * result["bf16"]["parameters"]
+    assert result["bf16"]["wire_bytes_between_hosts"]["dp"] == pytest.approx(ring, rel=0.01)
+
+
+@pytest.mark.parametrize("cluster", ["--nodes 4", "--nodes 3 --global-batch-size 1536 --gpu-memory-gb 24"])
+def test_suggested_layouts_can_be_pasted_and_fit(plan, cluster):
+    flags = f"{MODEL} {cluster} --fp8-opt-level O3"
+    layouts = plan(f"{flags} --layouts 2")["layouts"]
+    seconds = [layout["plan"]["estimated_step_seconds"] for layout in layouts]
+    assert len(layouts) == 2 and seconds == sorted(seconds)
+    for layout in layouts:
+        pasted = plan(f"{flags} {layout['flags']}")["given"]
+        assert pasted["estimated_to_fit"]
+        assert pasted["estimated_step_seconds"] == pytest.approx(
+            layout["plan"]["estimated_step_seconds"], rel=0.02
+        )
+
+
+def test_a_model_that_cannot_fit_says_so(capsys):
+    main(shlex.split(f"{MODEL} --bf16 --nodes 1 --gpus-per-node 1"))
+    output = capsys.readouterr().out
+    assert ["fits", "(estimate)", "NO", "NO"] in [line.split() for line in output.splitlines()]
+    assert "No layout" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "size", "noted"),
+    [
+        ("--vocab-size 1000", 1000, False),
+        ("--tokenizer-type NullTokenizer --vocab-size 1000", 1001, False),
+        (
+            "--tokenizer-type SentencePieceTokenizer --tokenizer-model absent.model --vocab-size 32000",
+            32000,
+            True,
+        ),
+        ("--data-path absent --train-samples 1000000 --lr 1e-4 --save absent", 50257, True),
+    ],
+)
+def test_no_file_is_needed(plan, flags, size, noted):
+    result = plan(f"{SMALL} {flags}")
+    assert (result["vocab_size"], bool(result["notes"])) == (size, noted)
+
+
+def test_a_gpu_without_fp8_cores_keeps_no_casts(plan):
+    result = plan(f"{SMALL} --fp8-opt-level O2 --gpu A100 --vocab-size 1000")
+    assert result["given"]["stages"][0]["weight_cache_bytes"] == 0
+    assert "no FP8 tensor cores" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"{MODEL} {LAYOUT} --nodes 3 --gpus-per-node 2", "--nodes 4 or a multiple"),
+        (f"{MODEL} --nodes 3", "--global-batch-size 1280 is not divisible"),
+        (f"{MODEL} --nodes 0", "at least 1"),
+        (f"{MODEL} --gpus-per-nod 4", "did you mean --gpus-per-node"),
+        ("", "the model needs --num-layers"),
+    ],
+)
+def test_mistakes_are_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        main(shlex.split(flags))

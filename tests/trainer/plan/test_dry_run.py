@@ -1,0 +1,188 @@
+"""The dry run: what a step asks of a GPU at full size, and that it sees what a GPU would refuse."""
+
+import contextlib
+import io
+import itertools
+import json
+import shlex
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron.trainer.support.errors import UserError
+from tests.support.ranks import run_ranks
+from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, first_batches
+from tests.trainer.cluster.test_scripts import MOCK, NODE, trainer_flags
+
+GPT_13B = (
+    "--num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 2048 --micro-batch-size 2 "
+    f"--attention-dropout 0 --hidden-dropout 0 --global-batch-size 1280 {TP2} {SP} --fp8-opt-level O3 "
+    "--fp8-comm tp-gather pp dp --overlap-grad-reduce --overlap-param-gather"
+)
+LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups"
+SMALL = f"{TINY} --hidden-size 256 --seq-length 128 --num-layers 2 --global-batch-size 32 --gpus-per-node 4"
+HAS_BLOCK_SCALES = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="the recipe is refused with this torch"
+)
+
+
+def run_plan(words, fault=None):
+    from megatron.trainer.plan.command import main
+
+    dist.destroy_process_group()
+    if fault is not None:
+        fault()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        main([*words, "--trace", "--layouts", "0"])
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return output.getvalue()
+
+
+def plan(flags, fault=None):
+    return json.loads(run_ranks(1, run_plan, [*shlex.split(flags), "--json"], fault)[0])
+
+
+def test_a_13b_layer_and_its_loss_stay_within_their_counts():
+    trace = plan(f"{GPT_13B} --num-layers 2")["trace"]
+    layer = trace["layer"]
+    assert 12 <= layer["launches"] <= 45
+    assert 1e9 <= layer["bytes"] <= 1.6e9
+    assert 500 <= layer["python_calls"] <= 1200
+    assert layer["host_syncs"] == trace["stages"][0]["host_syncs"] == 0
+    assert 6 <= trace["loss_bytes_per_logit"] <= 8
+    assert (layer["gemms"], layer["collectives"]) == (
+        12 + 6,
+        10 + 4,
+    )  # six are split, and four scales are agreed
+
+
+def test_rotary_positions_take_one_launch_each_way():
+    layer = plan(f"{GPT_13B} --num-layers 1 {LLAMA} 8")["trace"]["layer"]
+    assert layer["by_operation"]["rotary"]["launches"] == 2
+    assert layer["launches"] <= 45
+
+
+def test_64_data_parallel_ranks_launch_no_more_than_8():
+    few, many = (
+        plan(f"{GPT_13B} --num-layers 5 --nodes {nodes}")["trace"]["stages"][0]["update"] for nodes in (2, 16)
+    )
+    assert 0 < many["launches"] <= few["launches"]
+
+
+def test_the_13b_scripts_own_flags_pass_on_its_first_and_last_stage(tmp_path):
+    result = plan(f"{shlex.join(trainer_flags(tmp_path, MOCK, **NODE))} --nodes 4")
+    stages = result["trace"]["stages"]
+    assert [(stage["stage"], stage["host_syncs"]) for stage in stages] == [(0, 0), (3, 0)]
+    for (
+        stage
+    ) in stages:  # the estimate that the search of layouts uses, without its allowance for the runtime
+        planned = result["given"]["stages"][stage["stage"]]
+        estimate = sum(value for name, value in planned.items() if name.endswith("_bytes")) - 3e9
+        assert estimate == pytest.approx(stage["peak_memory_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{TP2} {SP} {PP2} --nodes 4 --fp8-opt-level O3 --fp8-recipe delayed --overlap-grad-reduce --fp8-output-layer",
+        f"{TP2} {LLAMA} 2 --fp8-opt-level O2 --fp8-recipe rowwise --recompute-granularity full --window-size 7,0",
+        f"{TP2} {SP} --model-family bert --bf16 --use-distributed-optimizer --hidden-dropout 0.1",
+        f"{TP2} {SP} --model-family bert --fp8-opt-level O1 --fp8-comm pp --recompute-activations --nodes 2",
+        pytest.param(
+            f"{INTERLEAVED} --num-layers 4 --fp8-opt-level O2 --fp8-recipe blockwise --first-last-layers-bf16 "
+            "--main-grads-dtype fp8",
+            marks=HAS_BLOCK_SCALES,
+        ),
+        pytest.param(
+            f"{TP2} {SP} --seq-length 2048 --fp8-opt-level O3 --fp8-recipe blockwise", marks=HAS_BLOCK_SCALES
+        ),
+        "--fp8-opt-level O1 --seq-length 17 --reset-attention-mask --attention-dropout 0.1 --hidden-dropout 0.1",
+        f"{TP2} {SP} --fp8-opt-level O3 --gpu A100",
+        "--fp8-opt-level O2 --gpu L40S --no-fused-casts --no-fp8-weight-cache",
+    ],
+)
+def test_every_feature_passes_a_gpus_rules_without_waiting_for_it(flags):
+    trace = plan(f"{SMALL} {flags}")["trace"]
+    assert all(stage["host_syncs"] == 0 and stage["layer"]["gemms"] >= 12 for stage in trace["stages"])
+
+
+def test_an_fp16_weight_is_converted_once_a_step_and_gradients_are_added_by_their_gemms():
+    layer = plan(f"{SMALL} --fp8-opt-level O2 --fp8-format none --disable-bias-linear")["trace"]["layer"]
+    # What is left is of the two norms' gains and shifts.
+    assert layer["by_operation"]["add_"] == {"launches": 4, "bytes": 4 * 256 * (4 + 2 + 4)}
+    assert "_to_copy" not in layer["by_operation"]
+
+
+def with_a_norm_that(misbehave):
+    from fp8.mcore.layers.norm import Norm
+
+    forward = Norm.forward
+    Norm.forward = lambda norm, x: (misbehave(x.detach()), forward(norm, x))[1]
+
+
+def wait_for_a_value():
+    with_a_norm_that(lambda x: (x.sum().item(), x[0, 0].tolist()))
+
+
+def mix_devices():
+    with_a_norm_that(lambda x: x.index_select(0, torch.zeros(1, dtype=torch.long)))
+
+
+def reduce_a_strided_tensor():
+    with_a_norm_that(lambda x: dist.all_reduce(x[:, 0]))
+
+
+def multiply_unpadded():
+    def product(x):
+        a, one = x.new_empty(16, 24, dtype=torch.float8_e4m3fn), x.new_ones((), dtype=torch.float32)
+        torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.bfloat16)
+
+    with_a_norm_that(product)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (mix_devices, "both the CPU and the GPU"),
+        (reduce_a_strided_tensor, "NCCL's all-reduce needs contiguous tensors"),
+        (multiply_unpadded, "cuBLASLt needs k and n that are multiples of 16"),
+    ],
+)
+def test_what_a_gpu_would_refuse_fails_with_its_place(fault, message):
+    with pytest.raises(UserError, match=rf"stage 0 failed in test_dry_run\.py, line \d+: .*{message}"):
+        plan(f"{SMALL} --bf16", fault)
+
+
+def test_waits_for_the_gpu_are_counted():
+    assert plan(f"{SMALL} --bf16", wait_for_a_value)["trace"]["layer"]["host_syncs"] == 2 * 2
+
+
+def test_the_table_names_each_operation():
+    (table,) = run_ranks(1, run_plan, shlex.split(f"{SMALL} --fp8-opt-level O1"))
+    assert any(line.split()[:2] == ["add_residual", "2,"] for line in table.splitlines())
+
+
+def peak_of_a_real_step(words):
+    """By the CPU allocator's own reports."""
+    from tests.support.training import call_with_trainer
+
+    def steps(trainer):
+        batches = first_batches(trainer)
+        for _ in range(2):
+            trainer.engine.train_step(batches, trainer.progress, 1e-4)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call_with_trainer(steps, words, "gpt")
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(
+        itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    )
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--fp8-opt-level O3"])
+def test_the_peak_memory_is_within_a_twentieth_of_a_real_runs(precision):
+    # As deep as the 345M model, so that the FP32 copies with which a CPU multiplies are as small a part.
+    flags = f"{TINY} --num-layers 24 --hidden-size 256 --seq-length 256 --global-batch-size 4 {precision}"
+    (real,) = run_ranks(1, peak_of_a_real_step, shlex.split(flags))
+    assert plan(f"{flags} --gpus-per-node 1")["trace"]["peak_memory_bytes"] == pytest.approx(real, rel=0.05)
