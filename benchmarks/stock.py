@@ -91,7 +91,7 @@ def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
     same_names = (
         "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization bf16 "
         "add_bias_linear add_qkv_bias attention_dropout hidden_dropout tensor_model_parallel_size "
-        "pipeline_model_parallel_size"
+        "pipeline_model_parallel_size qk_layernorm"
     )
     return TransformerConfig(
         **{name: flags[name] for name in same_names.split()},
@@ -119,7 +119,11 @@ def _build(engine: Engine) -> Any:
         "post_process": ours.post_process,
     }
     if shape.family == "gpt":
-        model = GPTModel(config, get_gpt_layer_local_spec(normalization=shape.normalization), **common)
+        model = GPTModel(
+            config,
+            get_gpt_layer_local_spec(normalization=shape.normalization, qk_layernorm=shape.qk_layernorm),
+            **common,
+        )
     else:
         model = BertModel(config, 2, bert_layer_local_spec, **common)
     weights = dict(ours.named_parameters())

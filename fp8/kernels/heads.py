@@ -88,6 +88,15 @@ def join_heads(gradients: Heads, table: Tensor | None) -> Tensor | Heads:
     return joined
 
 
+def turned(x: Tensor, table: Tensor, backward: bool) -> Tensor:
+    """[positions, samples, heads, width] turned by its positions, or back, in plain PyTorch."""
+    cosines, sines = table.view(len(x), 2, *[1] * (x.dim() - 2), -1).unbind(1)
+    sines, pairs = -sines if backward else sines, table.shape[2]
+    first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    parts = first * cosines - second * sines, second * cosines + first * sines
+    return torch.cat([*(part.to(x.dtype) for part in parts), rest], -1)
+
+
 def _layout(
     joined: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, backward: bool
 ) -> list[Field] | None:
@@ -111,12 +120,7 @@ def _reference(
     for part, place in zip((query, key, value), inside.split([inside.shape[3] - 2, 1, 1], 3), strict=True):
         apart = part.unflatten(2, (groups, -1))
         source, target = (apart, place) if backward else (place, apart)
-        if table is not None and part is not value:
-            cosines, sines = table[:, :, None, None, None].unbind(1)
-            sines, pairs = -sines if backward else sines, table.shape[2]
-            x, y, rest = source.float().split([pairs, pairs, width - 2 * pairs], 4)
-            source = torch.cat([x * cosines - y * sines, y * cosines + x * sines, rest], 4)
-        target.copy_(source)
+        target.copy_(source if table is None or part is value else turned(source, table, backward))
 
 
 rotary = Kernel(

@@ -42,6 +42,7 @@ def block_spec(
     fused: bool = True,
     rebuild_inputs: bool = False,
     cache_weights: bool = True,
+    projection_bias: bool = False,
 ) -> ModuleSpec:
     """The `transformer_layer_spec` of this rank's layers and final norm.
 
@@ -51,6 +52,7 @@ def block_spec(
     In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
     casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
     where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
+    `projection_bias` gives attention's output a bias even without `config.add_bias_linear`.
     """
     check_config(config)
     start, end = config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16
@@ -60,7 +62,7 @@ def block_spec(
     first = get_transformer_layer_offset(config, vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
     rebuild = (rebuild_inputs or config.recompute_granularity != "selective", rebuild_inputs)
-    options = (causal, fused, rebuild, cache_weights)
+    options = (causal, fused, rebuild, cache_weights, projection_bias, config.qk_layernorm)
     specs = [_layer_spec(links, recipe if in_fp8(n) and n in inner else None, *options) for n in layers]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
@@ -72,6 +74,8 @@ def _layer_spec(
     fused: bool,
     rebuild: tuple[bool, bool],
     cache_weights: bool,
+    projection_bias: bool,
+    qk_norms: bool,
 ) -> ModuleSpec:
     recipe = None if recipe is None else as_recipe(recipe)
     shared = {
@@ -82,12 +86,16 @@ def _layer_spec(
         "cache_weights": cache_weights,
     }
     column = _builder(ColumnParallelLinear, **shared)
-    projection, fc2 = (_builder(RowParallelLinear, **shared, rebuild_input=again) for again in rebuild)
+    projection = _builder(RowParallelLinear, **shared, rebuild_input=rebuild[0], always_bias=projection_bias)
+    fc2 = _builder(RowParallelLinear, **shared, rebuild_input=rebuild[1])
     attention = ModuleSpec(
         module=SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
         submodules=SelfAttentionSubmodules(
-            linear_qkv=column, core_attention=_builder(Attention, target=links.target), linear_proj=projection
+            linear_qkv=column,
+            core_attention=_builder(Attention, target=links.target),
+            linear_proj=projection,
+            **dict.fromkeys(("q_layernorm", "k_layernorm") * qk_norms, Norm),
         ),
     )
     mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=fc2)

@@ -45,16 +45,21 @@ def block_spec(config: TransformerConfig, *, causal: bool = True, vp_stage: int 
             "gradient_accumulation_fusion would write gradients past the reducer; leave it unset"
         )
     check_config(config, followed=("fp8",))
-    layers = [_layer_spec(causal)] * get_num_layers_to_build(config, vp_stage)
+    layers = [_layer_spec(causal, config.qk_layernorm)] * get_num_layers_to_build(config, vp_stage)
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(layers, layer_norm=Norm))
 
 
-def _layer_spec(causal: bool) -> ModuleSpec:
+def _layer_spec(causal: bool, qk_norms: bool) -> ModuleSpec:
     column, row = NormAndColumnParallelLinear, RowParallelLinear
     attention = ModuleSpec(
         module=SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
-        submodules=SelfAttentionSubmodules(linear_qkv=column, core_attention=Attention, linear_proj=row),
+        submodules=SelfAttentionSubmodules(
+            linear_qkv=column,
+            core_attention=Attention,
+            linear_proj=row,
+            **dict.fromkeys(("q_layernorm", "k_layernorm") * qk_norms, Norm),
+        ),
     )
     mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=row)
     if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it

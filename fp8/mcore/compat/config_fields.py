@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 FOLLOWED = """
     num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization
     layernorm_epsilon layernorm_zero_centered_gamma add_bias_linear add_qkv_bias gated_linear_unit activation_func
+    qk_layernorm window_attn_skip_freq
     window_size hidden_dropout attention_dropout fp16 bf16 params_dtype fp32_residual_connection
     init_method init_method_std output_layer_init_method embedding_init_method embedding_init_method_std
     perform_initialization use_cpu_initialization is_hybrid_model
@@ -51,7 +52,7 @@ HARMLESS = """
 # Other models than our layers compute.
 OTHER_MODELS = """
     num_moe_experts multi_latent_attention experimental_attention_variant heterogeneous_block_specs mtp_num_layers
-    qk_layernorm qk_l2_norm softmax_type attn_logit_softcapping window_attn_skip_freq activation_func_tanh_clamp_scale*
+    qk_l2_norm softmax_type attn_logit_softcapping activation_func_tanh_clamp_scale*
     apply_residual_connection_post_layernorm use_mup enable_mhc_connections wide_residual
 """
 # Ways of training that our layers do not take part in.

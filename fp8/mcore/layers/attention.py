@@ -8,6 +8,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -23,6 +24,7 @@ class Attention(nn.Module):
         attn_mask_type: AttnMaskType,
         softmax_scale: float | None = None,
         target: Target | None = None,
+        layer_number: int = 1,
         **unused: Any,
     ) -> None:
         super().__init__()
@@ -30,7 +32,8 @@ class Attention(nn.Module):
             raise ValueError("context parallelism is not supported")
         self.config, self.scale, self.target = config, softmax_scale, target
         self.causal = attn_mask_type in (AttnMaskType.causal, AttnMaskType.padding_causal)
-        self.window = None if config.window_size is None else tuple(config.window_size)
+        has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        self.window = tuple(config.window_size) if has_window else None
 
     def forward(
         self,

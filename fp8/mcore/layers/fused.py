@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fp8.kernels.heads import rotary_table
 from fp8.kernels.producers import Production
-from fp8.mcore.layers.fused_passes import AfterAttention, BeforeAttention, LayerPass
+from fp8.mcore.layers.fused_passes import AfterAttention, BeforeAttention, LayerPass, Rotation
 
 tanh_gelu = functools.partial(nn.functional.gelu, approximate="tanh")
 
@@ -69,6 +69,7 @@ class FusedLayer(TransformerLayer):
     def _fused(self, x: Tensor, mask: Tensor | None, angles: Tensor | None) -> Tensor:
         attention, mlp, training = self.self_attention, self.mlp, self.training
         projection, fc2, core = attention.linear_proj, mlp.linear_fc2, attention.core_attention
+        table = _table(angles) if angles is not None and self._rotates else None
         layer = LayerPass(
             first_norm=self.input_layernorm.new_pass(),
             qkv=attention.linear_qkv.new_pass(),
@@ -78,13 +79,16 @@ class FusedLayer(TransformerLayer):
             fc2=fc2.new_pass(),
             heads=attention.num_attention_heads_per_partition,
             groups=attention.num_query_groups_per_partition,
-            table=_table(angles) if angles is not None and self._rotates else None,
+            table=None if self.config.qk_layernorm else table,
             activation=self.production,
             dropout=self.hidden_dropout if training else 0.0,
             rebuild_context=projection.rebuild_input,
             rebuild_activation=fc2.rebuild_input,
         )
         residual, *heads = BeforeAttention.apply(layer, x, *layer.parameters_before())
+        if self.config.qk_layernorm:  # which comes before the rotation
+            heads[:2] = attention.q_layernorm(heads[0]), attention.k_layernorm(heads[1])
+            heads[:2] = heads[:2] if table is None else (Rotation.apply(part, table) for part in heads[:2])
         if attention.checkpoint_core_attention and training:
             context = tensor_parallel.checkpoint(core, False, *heads, mask)
         else:

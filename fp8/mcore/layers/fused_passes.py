@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fp8.cast import normalized
-from fp8.kernels.heads import Heads, join_heads, split_heads
+from fp8.kernels.heads import Heads, join_heads, split_heads, turned
 from fp8.kernels.producers import Produced, Production
 from fp8.kernels.residual import NORM_ROWS, add_residual, norm_backward
 from fp8.mcore.layers.linear_passes import Pass
@@ -123,6 +123,20 @@ class BeforeAttention(torch.autograd.Function):
         d_joined = join_heads(Heads(*heads), layer.table)
         d_normed, dw, db = layer.qkv.column_backward(d_joined, kept, layer.qkv.bias is not None)
         return None, *layer.first_norm.backward(d_normed, x, mean, rstd, residual_grad), dw, db
+
+
+class Rotation(torch.autograd.Function):
+    """Turns [s, b, heads, width] by a `rotary_table`, where `BeforeAttention` cannot. It keeps nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor) -> Tensor:
+        ctx.table = table
+        return turned(x, table, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        return turned(dy, ctx.table, backward=True), None
 
 
 class AfterAttention(torch.autograd.Function):

@@ -45,6 +45,7 @@ class ParallelLinear(nn.Module):
         target: Target | None = None,
         cache_weights: bool = True,
         bias: bool = True,
+        always_bias: bool = False,  # Megatron's modules pass `bias` themselves
         skip_bias_add: bool = False,
         stride: int = 1,
         skip_weight_param_allocation: bool = False,
@@ -76,7 +77,7 @@ class ParallelLinear(nn.Module):
             set_tensor_model_parallel_attributes(self.weight, True, self.split_dim, stride)
             if config.perform_initialization:
                 self._initialize(init_method, stride)
-        if bias:
+        if bias or always_bias:
             self.bias = nn.Parameter(torch.zeros(shape[0], dtype=config.params_dtype, device=device))
             if self.split_dim == 0:
                 set_tensor_model_parallel_attributes(self.bias, True, 0, stride)

@@ -44,7 +44,7 @@ class Norm(nn.Module):
         if self.bias is None:
             return functional.rms_norm(x, shape, gain, self.eps)
         if x.is_cpu and x.itemsize == 2:
-            return _CPULayerNorm.apply(x, gain, self.bias, self.eps)
+            return _CPULayerNorm.apply(x.contiguous(), gain, self.bias, self.eps)
         return functional.layer_norm(x, shape, gain, self.bias, self.eps)
 
 

@@ -13,7 +13,7 @@ from megatron.trainer.support.errors import UserError
 # Fields that do not bear on what the weights compute, and those that change it without changing any weight.
 _FREE = {"family", "seq_length", "attention_dropout", "hidden_dropout", "init_method_std"}
 _FREE |= {"make_vocab_size_divisible_by", "group_query_attention"}  # --num-query-groups says it all
-_BEHAVIOUR = {"norm_epsilon", "openai_gelu", "window_size"}
+_BEHAVIOUR = {"norm_epsilon", "openai_gelu", "window_size", "window_attn_skip_freq"}
 _BEHAVIOUR |= {"rotary_base", "rotary_percent", "use_rope_scaling", "rope_scaling_factor"}
 
 
@@ -60,13 +60,15 @@ def weight_fields(model: ModelConfig) -> set[str]:
 def _in_effect(model: ModelConfig) -> dict[str, Any]:
     rope = model.position_embedding_type == "rope"
     idle = {
-        "add_qkv_bias": model.add_bias_linear,
+        **dict.fromkeys(("add_qkv_bias", "add_proj_bias"), model.add_bias_linear),
+        "window_attn_skip_freq": model.window is None,
         "max_position_embeddings": model.position_embedding_type != "learned_absolute",
         "bert_binary_head": model.family != "bert",
         **dict.fromkeys(("rotary_base", "rotary_percent", "use_rope_scaling"), not rope),
         "rope_scaling_factor": not (rope and model.use_rope_scaling),
     }
     values = dataclasses.asdict(model) | {"window_size": model.window and ",".join(map(str, model.window))}
+    values["window_attn_skip_freq"] = str([*map(int, model.windowed_layers)]).replace(" ", "")
     return {name: value for name, value in values.items() if name not in _FREE and not idle.get(name)}
 
 

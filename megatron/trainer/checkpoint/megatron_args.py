@@ -35,6 +35,7 @@ def common_state(description: Description) -> dict[str, Any]:
         **description.arguments,
         **dataclasses.asdict(model),
         "window_size": model.window,
+        "window_attn_skip_freq": model.window_attn_skip_freq and [*map(int, model.windowed_layers)],
         "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
         "add_position_embedding": True,
         "padded_vocab_size": description.vocab_rows,
@@ -64,6 +65,8 @@ def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> Mo
         values.pop("num_query_groups", None)  # Megatron-LM leaves its default of 1 there
     if isinstance(window := values.get("window_size"), tuple | list):
         values["window_size"] = ",".join(map(str, window))
+    if "window_attn_skip_freq" in values:
+        values["window_attn_skip_freq"] = str(values["window_attn_skip_freq"])
     if values.get("layernorm_zero_centered_gamma"):
         values["apply_layernorm_1p"] = True
     if "layernorm_epsilon" in values:

@@ -68,6 +68,15 @@ def spelling(field: dataclasses.Field[Any]) -> str:
     return field.metadata["flag"].off[0] if field.default is True else flag_name(field.name)
 
 
+def as_flags(config: Any) -> list[str]:
+    """The words that give a config's fields, without those that are at their defaults."""
+    words = []
+    for field in dataclasses.fields(config):
+        if "flag" in field.metadata and (value := getattr(config, field.name)) != field.default:
+            words.append(spelling(field) if isinstance(value, bool) else f"{flag_name(field.name)}={value}")
+    return words
+
+
 class Parser(argparse.ArgumentParser):
     """An argument parser that raises `UserError` and by default never guesses from a prefix."""
 

@@ -37,6 +37,7 @@ def idle_flags(config: "RunConfig") -> list[str]:
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
         (rope, "--position-embedding-type rope", "rotary_base rotary_percent use_rope_scaling"),
+        (model.window, "--window-size", "window_attn_skip_freq"),
         (model.use_rope_scaling, "--use-rope-scaling", "rope_scaling_factor"),
         (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),
         (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_method"),

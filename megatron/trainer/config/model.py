@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megatron.trainer.config.flags import Freezable, flag, flag_name
+from megatron.trainer.config.layer_pattern import layer_pattern
 from megatron.trainer.support.errors import UserError
 
 
@@ -52,6 +53,12 @@ class ModelConfig(Freezable):
     apply_layernorm_1p: bool = flag(
         False, "store each norm's gain minus 1", aliases=["--layernorm-zero-centered-gamma"]
     )
+    qk_layernorm: bool = flag(False, "normalize each head's queries and keys")
+    add_proj_bias: bool = flag(False, "keep the bias of attention's output under --disable-bias-linear")
+    window_attn_skip_freq: str | None = flag(
+        None,
+        "N leaves every Nth layer without the window; a list such as [0]*4+[1]*8 has 1 for each layer with it",
+    )
 
     def __post_init__(self) -> None:
         self.seq_length = self.seq_length or self.max_position_embeddings
@@ -71,7 +78,7 @@ class ModelConfig(Freezable):
         self._check_positions()
         if self.swiglu and self.openai_gelu:
             raise UserError("--swiglu and --openai-gelu both choose the activation; give one of them")
-        _ = self.window
+        _ = self.window, self.windowed_layers
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -85,6 +92,13 @@ class ModelConfig(Freezable):
         if min(left, right) < -1:
             raise UserError(f"--window-size {self.window_size} is not LEFT,RIGHT; 255,0 sees 256 tokens")
         return left, right
+
+    @property
+    def windowed_layers(self) -> list[bool]:
+        pattern = layer_pattern("--window-attn-skip-freq", self.window_attn_skip_freq, self.num_layers)
+        if isinstance(pattern, int):
+            pattern = [(layer + 1) % pattern for layer in range(self.num_layers)]
+        return [bool(self.window and has_it) for has_it in pattern]
 
     def padded_vocab_size(self, vocab_size: int, tensor_parallel_size: int) -> int:
         multiple = self.make_vocab_size_divisible_by * tensor_parallel_size

@@ -140,6 +140,7 @@ class RunConfig(Freezable):
                 parallel.overlap_param_gather
                 and not (parallel.use_distributed_optimizer or self.precision.fp8_param_gather)
             ),
+            "--add-proj-bias needs --transformer-impl local": self.precision.uses_te and model.add_proj_bias,
             "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling": model.family == "bert"
             and (model.rotary_base != 10000 or model.use_rope_scaling),
         }
@@ -170,6 +171,7 @@ class RunConfig(Freezable):
                 model.attention_dropout or model.hidden_dropout
             ),
             "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
+            "no --qk-layernorm": not model.qk_layernorm,
             "no recomputation": self.training.recompute_granularity is None,
             "a GPT without --reset-attention-mask": model.family == "gpt"
             and not self.data.reset_attention_mask,

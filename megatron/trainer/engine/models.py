@@ -50,6 +50,10 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         attention_dropout=model.attention_dropout,
         hidden_dropout=model.hidden_dropout,
         window_size=model.window,
+        window_attn_skip_freq=None
+        if model.window_attn_skip_freq is None
+        else [*map(int, model.windowed_layers)],
+        qk_layernorm=model.qk_layernorm,
         bf16=config.precision.bf16,
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -108,6 +112,7 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
                     fused=precision.fused_casts,
                     rebuild_inputs=precision.recompute_linear_inputs,
                     cache_weights=precision.fp8_weight_cache,
+                    projection_bias=model.add_proj_bias,
                     **place,
                 )
             chunk = make(

@@ -65,9 +65,9 @@ def _column(module: str, outputs: str, bias: str) -> list[Parameter]:
     return [weight, Parameter(f"{module}.bias", Role.BIAS, (outputs,), bias, tp_axis=0)]
 
 
-def _row(module: str, inputs: str) -> list[Parameter]:
+def _row(module: str, inputs: str, bias: str) -> list[Parameter]:
     weight = Parameter(f"{module}.weight", Role.LINEAR, ("hidden", inputs), tp_axis=1, writes_residual=True)
-    return [weight, Parameter(f"{module}.bias", Role.BIAS, ("hidden",), "biases", partial=Partial.BY_TOKENS)]
+    return [weight, Parameter(f"{module}.bias", Role.BIAS, ("hidden",), bias, partial=Partial.BY_TOKENS)]
 
 
 def _dense(module: str, outputs: str, needs: str, by: Partial = Partial.NEVER) -> list[Parameter]:
@@ -89,11 +89,13 @@ _FIRST = [
 ]
 _LAYER = [
     *_norm("input_layernorm"),
-    *_row("self_attention.linear_proj", "queries"),
+    *_row("self_attention.linear_proj", "queries", "proj_bias"),
     *_column("self_attention.linear_qkv", "qkv", "qkv_bias"),
+    *_norm("self_attention.q_layernorm", "head", "qk_norms", Partial.BY_HEADS),
+    *_norm("self_attention.k_layernorm", "head", "qk_norms", Partial.BY_HEADS),
     *_norm("pre_mlp_layernorm"),
     *_column("mlp.linear_fc1", "expanded", "biases"),
-    *_row("mlp.linear_fc2", "ffn"),
+    *_row("mlp.linear_fc2", "ffn", "biases"),
 ]
 _FINAL_NORM = _norm("final_layernorm")
 _LAST = [
@@ -158,6 +160,7 @@ def _sizes(model: ModelConfig, vocab_rows: int) -> dict[str, int]:
         "hidden": model.hidden_size,
         "positions": model.max_position_embeddings,
         "two": 2,
+        "head": model.kv_channels,
         "queries": model.num_attention_heads * model.kv_channels,
         "qkv": (model.num_attention_heads + 2 * model.num_query_groups) * model.kv_channels,
         "ffn": model.ffn_hidden_size,
@@ -173,5 +176,7 @@ def _features(model: ModelConfig) -> dict[str, bool]:
         "shifts": model.normalization == "LayerNorm",
         "biases": model.add_bias_linear,
         "qkv_bias": model.add_bias_linear or model.add_qkv_bias,
+        "proj_bias": model.add_bias_linear or model.add_proj_bias,
+        "qk_norms": model.qk_layernorm,
         "head": model.untie_embeddings_and_output_weights,
     }

@@ -23,6 +23,8 @@ def layer_bytes(stage: Stage, in_fp8: bool) -> int:
     attention = qkv * wide + queries * (wide if keeps_output else operand)
     if model.position_embedding_type == "rope" and not fused:  # the rotated queries and keys are copies
         attention += (qkv + queries) // 2 * wide
+    if model.qk_layernorm:  # their inputs, beside the results that attention keeps
+        attention += (qkv + queries) // 2 * wide
     mlp = (expanded + 2 * ffn * (model.swiglu and not fused)) * wide
     mlp += ffn * ((0 if fused else wide) if rebuilt else operand)
     return stream + _tokens(stage) * (attention + mlp)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.data import TokenizerConfig
-from megatron.trainer.config.flags import build, flag
+from megatron.trainer.config.flags import as_flags, build, flag
 from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
@@ -23,6 +23,7 @@ class PlanOptions:
     """Plan."""
 
     model_family: str = flag("gpt", "which entry point the flags are for", choices=["gpt", "bert"])
+    hf_model: str | None = flag(None, "take the model's flags from a Hugging Face folder or name; yours win")
     layouts: int = flag(3, "how many of the best layouts to suggest", at_least=0)
     trace: bool = flag(
         False, "also step the given run without a GPU, and count its launches, bytes and memory"
@@ -32,13 +33,22 @@ class PlanOptions:
 
 def main(argv: list[str]) -> None:
     values, trainer_argv = split_flags(argv, "megatron-fp8 plan", Cluster, PlanOptions)
+    notes: list[str] = []
+    if name := values.get("hf_model"):
+        with heavy_imports():
+            from megatron.trainer.checkpoint.huggingface.importing import read_config
+        _, model, rows = read_config(name, notes.append)
+        if "seq_length" not in values:
+            notes.append(f"no --seq-length was given; assuming the model's longest, {model.seq_length}")
+        values["model_family"] = model.family
+        trainer_argv = [*as_flags(model), *trainer_argv]
     options, cluster = build(PlanOptions, values), build(Cluster, values)
     _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
     remarks = len(config.notices)  # the trainer's, on its flags; that of choose_gemms bears on the plan
     config = choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
-    vocab_size, notes = _vocabulary(config.tokenizer)
-    notes += config.notices[remarks:]
+    vocab_size, guesses = (values.get("vocab_size", rows), []) if name else _vocabulary(config.tokenizer)
+    notes += guesses + config.notices[remarks:]
     with heavy_imports():
         from megatron.trainer.plan import report
         from megatron.trainer.plan.alternatives import best_layouts, in_precision

@@ -65,13 +65,13 @@ def test_what_cannot_work_is_refused_by_name(flags, world, message):
 
 def test_all_unsupported_flags_come_in_one_message():
     with pytest.raises(UserError) as refusal:
-        parse("--context-parallel-size 2 --optimizer sgd --moe-router-topk 4 --qk-layernorm --no-such-flag")
+        parse("--context-parallel-size 2 --optimizer sgd --moe-router-topk 4 --qk-l2-norm --no-such-flag")
     names = [line.split()[0].rstrip(":") for line in str(refusal.value).splitlines()[1:]]
     assert names == [
         "--context-parallel-size",
         "--optimizer",
         "--moe-router-topk",
-        "--qk-layernorm",
+        "--qk-l2-norm",
         "--no-such-flag",
     ]
 

@@ -48,10 +48,9 @@ def test_as_a_flag_every_field_of_its_configs_is_ours_or_noted_or_refused():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("qk_layernorm", True),
+        ("qk_l2_norm", True),
         ("num_moe_experts", 4),
         ("softmax_type", "off-by-one"),
-        ("window_attn_skip_freq", 2),
         ("apply_residual_connection_post_layernorm", True),
         ("mtp_num_layers", 1),
     ],
@@ -105,9 +104,7 @@ def test_a_flag_without_effect_says_so(flags, notice):
 
 def test_one_message_has_faults_of_every_kind_and_none_that_only_follows_from_another():
     with pytest.raises(UserError) as refusal:
-        parse(
-            f"--fp8 --qk-layernorm --lr fast --seed -1 --overlap-param-gather {TP2} --ffn-hidden-size 63", 2
-        )
+        parse(f"--fp8 --qk-l2-norm --lr fast --seed -1 --overlap-param-gather {TP2} --ffn-hidden-size 63", 2)
     expected = [
         "opt-level",
         "another model",

@@ -37,6 +37,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 LLAMA3 = {"rope_scaling": LLAMA3_ROPE, "rope_theta": 5e5, "max_position_embeddings": 16384, "head_dim": 32}
+SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", GPT2),
     "llama": ("LlamaForCausalLM", {**WIDE, "num_key_value_heads": 2}),
@@ -44,6 +45,7 @@ MODELS = {
         "LlamaForCausalLM",
         {**WIDE, **LLAMA3, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     ),
+    "qwen3": ("Qwen3ForCausalLM", {**WIDE, "num_key_value_heads": 2, "head_dim": 8, **SOME_WINDOWS}),
     "bert": ("MegatronBertForPreTraining", WIDE),
 }
 
@@ -175,7 +177,7 @@ def llama_folder(tmp_path_factory):
         ({"model_type": "bert"}, "normalizes after each residual sum"),
         ({"model_type": "mixtral"}, "has model_type mixtral"),
         ({"hidden_act": "relu"}, "has hidden_act relu"),
-        ({"attention_bias": True}, "only one of attention_bias and mlp_bias"),
+        ({"mlp_bias": True}, "mlp_bias without attention_bias"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scales rotary positions"),
         ({"quantization_config": {"bits": 4}}, "is quantized"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2.input_layernorm.weight"),

@@ -79,7 +79,7 @@ def stock_then_ours(trainer):
     [
         ("gpt", 1, ""),
         ("gpt", 2, "--use-distributed-optimizer --weight-decay 0.1"),
-        ("gpt", 1, f"{LLAMA} {DOCUMENTS}"),
+        ("gpt", 1, f"{LLAMA} {DOCUMENTS} --qk-layernorm"),
         ("bert", 2, ""),
     ],
 )

@@ -1,1 +1,1 @@
-"""Hugging Face GPT-2, Llama and MegatronBERT models, in and out."""
+"""Hugging Face models, in and out."""

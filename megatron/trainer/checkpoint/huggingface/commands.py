@@ -3,6 +3,7 @@
 import shlex
 
 from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
+from megatron.trainer.checkpoint.huggingface.families import FAMILIES
 from megatron.trainer.config.flags import Parser
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.support.errors import UserError
@@ -11,7 +12,7 @@ from megatron.trainer.support.errors import UserError
 def import_main(argv: list[str]) -> None:
     parser = Parser(
         prog="megatron-fp8 import",
-        description="Makes a checkpoint from a Hugging Face GPT-2, Llama or MegatronBERT model.",
+        description=f"Makes a checkpoint from a Hugging Face model of the types {', '.join(FAMILIES)}.",
     )
     parser.add_argument(
         "--hf-model", required=True, metavar="NAME_OR_DIR", help="a folder, or a name on the hub"

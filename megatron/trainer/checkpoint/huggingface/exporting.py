@@ -32,18 +32,20 @@ def export_model(
     """Returns the architecture's name."""
     description = checkpoint.described()
     model, vocab_size = description.model, description.vocab_size
-    config = configs.config_from_model(model, vocab_size)
+    origin = description.huggingface
+    family = configs.family_for(model, imported_as := origin.get("config", {}).get("model_type"), notify)
+    config = configs.config_from_model(family, model, vocab_size)
     checkpoint.verify()
-    held = list(pairings(config["model_type"], model, vocab_size))
+    held = list(pairings(family, model, vocab_size))
     # One type that holds every stored one exactly.
     exact = functools.reduce(
         torch.promote_types, (checkpoint.tensors[pairing.ours].dtype for pairing in held)
     )
     dtype = getattr(torch, dtype_name) if dtype_name else exact
     special_ids, extras = tokenizer_for_export(checkpoint, notify)
-    origin, dtype_text = description.huggingface, str(dtype).removeprefix("torch.")
+    dtype_text = str(dtype).removeprefix("torch.")
     new_ids = special_ids if origin.get("tokenizer_replaced") else {}
-    if origin.get("config", {}).get("model_type") != config["model_type"]:
+    if imported_as != family.model_type:
         config |= special_ids | {"torch_dtype": dtype_text}
     else:
         config = configs.with_changes(origin["config"], model, config) | new_ids
@@ -51,9 +53,7 @@ def export_model(
             config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["torch_dtype"], dtype_text)
     if "generation_config" in origin:
         extras[files.GENERATION] = _json(origin["generation_config"] | new_ids)
-    shards = list(
-        _shards([*held, *zero_pairings(config["model_type"], model, vocab_size)], dtype, shard_bytes)
-    )
+    shards = list(_shards([*held, *zero_pairings(family, model, vocab_size)], dtype, shard_bytes))
     with target.staging() as staging:
         places: dict[str, str] = {}
         total = 0

@@ -11,8 +11,8 @@ import tokenizers
 import torch
 
 from megatron.trainer.checkpoint.huggingface import configs, files
+from megatron.trainer.checkpoint.huggingface.families.family import Family
 from megatron.trainer.checkpoint.huggingface.weights import (
-    BASE_PREFIXES,
     TOKEN_TYPES,
     embedding_name,
     pairings,
@@ -50,24 +50,28 @@ class _Converted:
         return result
 
 
+def read_config(name: str, notify: Callable[[str], None]) -> tuple[dict[str, Any], ModelConfig, int]:
+    """A model's `config.json`, its flags and the size of its vocabulary."""
+    config = files.read_json(path := files.fetch(name, ["config.json"]) / "config.json")
+    with reading(path):
+        model = configs.model_from_config(config, name, binary_head=True)
+        configs.check_fields(config, name, notify)
+        return config, model, int(config["vocab_size"])
+
+
 def import_model(name: str, target: Folder, notify: Callable[[str], None]) -> Path:
     # The config comes first, so that a model which cannot be imported is not downloaded.
-    config_path = files.fetch(name, ["config.json"]) / "config.json"
-    config = files.read_json(config_path)
-    kind = configs.model_type_in(config, name)
-    with reading(config_path):
-        configs.model_from_config(config, name, binary_head=True)
-        configs.check_fields(config, name, notify)
+    config, model, vocab_size = read_config(name, notify)
+    family = configs.family_in(config, name)
     patterns = ["model*.safetensors", files.WEIGHTS_INDEX, files.GENERATION, "tokenizer.json", *COMPANIONS]
     directory = files.fetch(name, patterns)
     weights = files.Weights(directory)
-    with reading(config_path):
-        model = configs.model_from_config(config, name, "cls.seq_relationship.weight" in weights.shapes)
-        vocab_size = int(config["vocab_size"])
-    if not model.untie_embeddings_and_output_weights and (head := _own_head(kind, weights)):
+    if model.family == "bert":
+        model = replace(model, bert_binary_head="cls.seq_relationship.weight" in weights.shapes)
+    if not model.untie_embeddings_and_output_weights and (head := _own_head(family, weights)):
         notify(f"{name} says that its head is tied, but holds another {head}; both are kept, untied")
         model = replace(model, untie_embeddings_and_output_weights=True)
-    tensors = _tensors(kind, model, vocab_size, weights, name, notify)
+    tensors = _tensors(family, model, vocab_size, weights, name, notify)
     tokenizer, extras = _tokenizer(directory, vocab_size, notify)
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
     origin = {"config": config, "dtype": str(dtype).removeprefix("torch.")}
@@ -77,11 +81,11 @@ def import_model(name: str, target: Folder, notify: Callable[[str], None]) -> Pa
     return write_checkpoint(target, description, tensors, extras)
 
 
-def _own_head(kind: str, weights: files.Weights) -> str | None:
+def _own_head(family: Family, weights: files.Weights) -> str | None:
     """The name of a head that differs from the embedding."""
-    wanted = embedding_name(kind)
+    wanted = embedding_name(family)
     heads = [name for name in _TIED_HEADS if name in weights.shapes]
-    tables = [name for name in (wanted, wanted.removeprefix(BASE_PREFIXES[kind])) if name in weights.shapes]
+    tables = [name for name in (wanted, wanted.removeprefix(family.base_prefix)) if name in weights.shapes]
     if not (heads and tables):
         return None
     head, table = weights.read(heads[0]), weights.read(tables[0])
@@ -89,7 +93,7 @@ def _own_head(kind: str, weights: files.Weights) -> str | None:
 
 
 def _tensors(
-    kind: str,
+    family: Family,
     model: ModelConfig,
     vocab_size: int,
     weights: files.Weights,
@@ -101,10 +105,10 @@ def _tensors(
         unused -= set(_TIED_HEADS)
 
     def find(wanted: str, shape: Shape) -> str:
-        spellings = [wanted, wanted.removeprefix(BASE_PREFIXES[kind])]
+        spellings = [wanted, wanted.removeprefix(family.base_prefix)]
         # An untied head computes with its own bias, and never trains the spare one.
         spellings[:0] = ["cls.predictions.decoder.bias"] * (wanted == "cls.predictions.bias")
-        if wanted == embedding_name(kind) and not model.untie_embeddings_and_output_weights:
+        if wanted == embedding_name(family) and not model.untie_embeddings_and_output_weights:
             spellings += _TIED_HEADS  # of two tied tensors, either may be the one that was saved
         name = next((spelling for spelling in spellings if spelling in weights.shapes), None)
         if name is None:
@@ -121,12 +125,12 @@ def _tensors(
         return pairing.join([weights.read(name) for name in names])
 
     found, tensors = {}, {}
-    for pairing in pairings(kind, model, vocab_size):
+    for pairing in pairings(family, model, vocab_size):
         names = list(map(find, pairing.theirs, pairing.their_shapes))
         dtype = functools.reduce(torch.promote_types, map(weights.dtype, names))
         found[pairing.ours] = pairing, names
         tensors[pairing.ours] = _Converted(pairing.shape, dtype, functools.partial(build, pairing.ours))
-    for pairing in zero_pairings(kind, model, vocab_size):
+    for pairing in zero_pairings(family, model, vocab_size):
         if (
             pairing.ours == TOKEN_TYPES
             and (types := weights.read(find(pairing.theirs[0], pairing.shape))).any()

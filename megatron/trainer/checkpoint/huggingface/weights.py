@@ -3,62 +3,16 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron.trainer.checkpoint.huggingface.families.family import Family
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.model.parameters import Parameter, Role, Shape, parameters, weight_shapes
 
 TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
-# A model saved without its head lacks this prefix.
-BASE_PREFIXES = {"gpt2": "transformer.", "llama": "model.", "megatron-bert": "bert."}
-
-# Our module: theirs, stacked in this order. {} is the layer's number.
-_MODULES: dict[str, dict[str, str | list[str]]] = {
-    "gpt2": {
-        "embedding.word_embeddings": "transformer.wte",
-        "embedding.position_embeddings": "transformer.wpe",
-        "input_layernorm": "transformer.h.{}.ln_1",
-        "self_attention.linear_qkv": "transformer.h.{}.attn.c_attn",
-        "self_attention.linear_proj": "transformer.h.{}.attn.c_proj",
-        "pre_mlp_layernorm": "transformer.h.{}.ln_2",
-        "mlp.linear_fc1": "transformer.h.{}.mlp.c_fc",
-        "mlp.linear_fc2": "transformer.h.{}.mlp.c_proj",
-        "decoder.final_layernorm": "transformer.ln_f",
-        "output_layer": "lm_head",
-    },
-    "llama": {
-        "embedding.word_embeddings": "model.embed_tokens",
-        "input_layernorm": "model.layers.{}.input_layernorm",
-        "self_attention.linear_qkv": [f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
-        "self_attention.linear_proj": "model.layers.{}.self_attn.o_proj",
-        "pre_mlp_layernorm": "model.layers.{}.post_attention_layernorm",
-        "mlp.linear_fc1": ["model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"],
-        "mlp.linear_fc2": "model.layers.{}.mlp.down_proj",
-        "decoder.final_layernorm": "model.norm",
-        "output_layer": "lm_head",
-    },
-    "megatron-bert": {
-        "embedding.word_embeddings": "bert.embeddings.word_embeddings",
-        "embedding.position_embeddings": "bert.embeddings.position_embeddings",
-        "embedding.tokentype_embeddings": "bert.embeddings.token_type_embeddings",
-        "input_layernorm": "bert.encoder.layer.{}.attention.ln",
-        "self_attention.linear_qkv": [
-            f"bert.encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")
-        ],
-        "self_attention.linear_proj": "bert.encoder.layer.{}.attention.output.dense",
-        "pre_mlp_layernorm": "bert.encoder.layer.{}.ln",
-        "mlp.linear_fc1": "bert.encoder.layer.{}.intermediate.dense",
-        "mlp.linear_fc2": "bert.encoder.layer.{}.output.dense",
-        "encoder.final_layernorm": "bert.encoder.ln",
-        "output_layer": "cls.predictions.decoder",
-        "lm_head.dense": "cls.predictions.transform.dense",
-        "lm_head.layer_norm": "cls.predictions.transform.LayerNorm",
-        "pooler.dense": "bert.pooler.dense",
-        "binary_head": "cls.seq_relationship",
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -105,32 +59,32 @@ class Pairing:
         return torch.cat([part.view(self.model.num_query_groups, -1) for part in parts], dim=1).flatten()
 
 
-def embedding_name(kind: str) -> str:
-    return f"{_MODULES[kind]['embedding.word_embeddings']}.weight"
+def embedding_name(family: Family) -> str:
+    return f"{family.modules['embedding.word_embeddings']}.weight"
 
 
-def pairings(kind: str, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
-    return (_pairing(kind, model, entry) for entry in parameters(model, vocab_size))
+def pairings(family: Family, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
+    return (_pairing(family, model, entry) for entry in parameters(model, vocab_size))
 
 
-def zero_pairings(kind: str, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
+def zero_pairings(family: Family, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
     """What their architecture cannot leave out although `model` does, and which zeros make harmless."""
     ours = dict(weight_shapes(model, vocab_size))
-    for pairing in pairings(kind, dataclasses.replace(model, add_bias_linear=True), vocab_size):
-        # Llama's attention_bias covers the output projection too.
-        needed = kind != "llama" or (model.add_qkv_bias and ".linear_proj." in pairing.ours)
-        if pairing.ours not in ours and needed:
-            yield pairing
+    biases: dict[str, Any] = family.biases(model)
+    theirs = pairings(family, dataclasses.replace(model, **biases), vocab_size)
+    yield from (pairing for pairing in theirs if pairing.ours not in ours)
     if model.family == "bert" and TOKEN_TYPES not in ours:
-        with_types = pairings(kind, dataclasses.replace(model, bert_binary_head=True), vocab_size)
+        with_types = pairings(family, dataclasses.replace(model, bert_binary_head=True), vocab_size)
         yield next(pairing for pairing in with_types if pairing.ours == TOKEN_TYPES)
 
 
-def _pairing(kind: str, model: ModelConfig, entry: Parameter) -> Pairing:
+def _pairing(family: Family, model: ModelConfig, entry: Parameter) -> Pairing:
     name, layer = entry.name, entry.layer
     module, _, leaf = name.rpartition(".")
-    modules = _MODULES[kind][module if layer is None else module.split(".", 3)[3]]
+    modules = family.modules[module if layer is None else module.split(".", 3)[3]]
     theirs = [f"{part.format(layer)}.{leaf}" for part in ([modules] if isinstance(modules, str) else modules)]
     if name == "output_layer.bias":
         theirs = ["cls.predictions.bias"]
-    return Pairing(model, name, entry.shape, theirs, entry.role, kind == "gpt2" and entry.role == Role.LINEAR)
+    return Pairing(
+        model, name, entry.shape, theirs, entry.role, family.transposed and entry.role == Role.LINEAR
+    )
