@@ -6,4 +6,5 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/scripts/common.sh"
 use_python
 cd "$root"
+(($#)) || set -- --numprocesses 2 --dist loadfile # a file's tests share the runs that they cache
 exec "$PYTHON" -m pytest -q "$@"

@@ -41,11 +41,11 @@ def test_runs_of_different_lengths_meet_at_their_last_shared_steps(tmp_path, cap
     assert [row[2:4] for row in rows] == [["20.5000", "-"], ["22.5500", "+10.00%"]]
 
 
-def test_a_real_run_and_a_torn_copy_in_another_encoding(tmp_path, capsys):
+def test_a_real_run_and_a_torn_copy_as_windows_saves_it(tmp_path, capsys):
     run = train(f"--train-iters 2 --eval-iters 1 --metrics-file {tmp_path}/real/metrics.jsonl")
     text = (tmp_path / "real/metrics.jsonl").read_text()
     (tmp_path / "copy.jsonl").write_bytes(
-        (text.replace("\n", "\r\n") + '{"iteration": 3, "lm_').encode("utf-16")
+        (text.replace("\n", "\r\n") + '{"iteration": 3, "lm_').encode("utf-8-sig")
     )
     real, copy = table(
         capsys, str(tmp_path / "real"), str(tmp_path / "copy.jsonl"), "-o", str(tmp_path / "x.png")

@@ -175,6 +175,6 @@ def test_small_layers_stay_out_of_fp8_on_tensor_cores(flags, tensor_cores, forma
     config = parse_run(
         f"{TINY} --fp8-opt-level O2 --fp8-format auto --global-batch-size 16 {flags}".split(), "gpt", 2
     )
-    choose_gemms(config, tensor_cores)
+    config = choose_gemms(config, tensor_cores)
     assert config.precision.fp8_format == format
     assert any("--fp8-format hybrid overrides" in notice for notice in config.notices) == (format == "none")
