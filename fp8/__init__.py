@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fp8.cast import quantize
-    from fp8.conversion import cached_weights, convert, end_step
+    from fp8.conversion import cached_weights, convert, discard_step, end_step
     from fp8.formats import E4M3, E5M2, Format
     from fp8.linear import Linear
     from fp8.recipes import Recipe
@@ -20,6 +20,7 @@ __all__ = [
     "ScaledTensor",
     "cached_weights",
     "convert",
+    "discard_step",
     "end_step",
     "quantize",
 ]

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from fp8.delayed import forget_step
 from fp8.linear import Linear
 from fp8.matmuls import FP8Matmuls
 from fp8.recipes import Recipe, as_recipe
@@ -51,6 +52,13 @@ def end_step(model: nn.Module) -> None:
     """
     for matmuls in _matmuls_of(model):
         matmuls.end_step()
+
+
+def discard_step(model: nn.Module) -> None:
+    """To be called instead of the optimizer's step. The `delayed` scales then never learn of that step's values."""
+    for amax in filter(None, (matmuls.amax for matmuls in _matmuls_of(model))):
+        forget_step([amax])
+        amax.passes = 0
 
 
 @contextlib.contextmanager

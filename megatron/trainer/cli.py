@@ -14,6 +14,8 @@ COMMANDS = {
     "pretrain-bert": ("entry", "pretrain_bert", "train a BERT model, alone or under torchrun"),
     "train-tokenizer": ("data.train_tokenizer", "main", "train a SentencePiece tokenizer on text"),
     "preprocess": ("data.preprocess", "main", "tokenize a corpus into .bin and .idx files"),
+    "merge": ("data.merge", "main", "join .bin and .idx shards into one dataset"),
+    "samples": ("training.samples", "main", "print the text that a step of a run trained on"),
     "plan": ("plan.command", "main", "work out a run's memory, traffic and step time, and the best layouts"),
     "doctor": ("doctor.command", "main", "describe this machine; under torchrun, check and time the links"),
     "compare": ("compare.command", "main", "set runs side by side, as a table and as a page or picture"),

@@ -184,3 +184,16 @@ def test_casts_are_cached_for_a_model_built_in_inference_mode(recipe):
         model = fp8.convert(plain(), recipe)
         with fp8.cached_weights(model):
             assert_present(model)
+
+
+def test_a_discarded_step_leaves_no_trace(recipe):
+    def three_more_steps(spike):
+        model = fp8.convert(plain(), recipe)
+        train(model, optimizer := fp8.optim.AdamW(model.parameters()), 2)
+        if spike:
+            model(1000 * X).square().sum().backward()
+            optimizer.zero_grad()
+            fp8.discard_step(model)
+        return train(model, optimizer, 3)
+
+    assert three_more_steps(spike=True) == three_more_steps(spike=False)

@@ -29,9 +29,10 @@ _SPELLINGS = {
 _ALTERNATIVES = (
     {"--train-iters", "--train-samples"},
     {"--lr-decay-iters", "--lr-decay-samples"},
+    {"--lr-wsd-decay-iters", "--lr-wsd-decay-samples"},
     {"--lr-warmup-fraction", "--lr-warmup-iters", "--lr-warmup-samples"},
     {"--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank"},
-    {"--data-path", "--mock-data"},
+    {"--data-path", "--data-args-path", "--mock-data"},
     {"--rampup-batch-size", "--step-batch-size-schedule"},
 )
 
@@ -129,7 +130,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--account-for-embedding-in-pipeline-split": ((), "use --decoder-first-pipeline-num-layers"),
     "--account-for-loss-in-pipeline-split": ((), "use --decoder-last-pipeline-num-layers"),
     "--distribute-saved-activations": ((), "use --sequence-parallel"),
-    "--log-params-norm": ((), "the metrics have grad_norm only; drop the flag"),
     "--log-num-zeros-in-grad": ((), "--fp8-stats-interval reports underflow"),
 }
 

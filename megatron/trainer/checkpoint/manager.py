@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from megatron.trainer.checkpoint import live_state
+from megatron.trainer.checkpoint.changes import changed_settings
 from megatron.trainer.checkpoint.compatibility import check_model
 from megatron.trainer.checkpoint.distributed_format import Block
 from megatron.trainer.checkpoint.reader import Checkpoint
@@ -36,6 +38,8 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._own_histories: list[str] = []
         self._team: Team | None = None
+        self.saved_progress: Progress | None = None  # None for a run that starts at iteration 0
+        self.saved_arguments: dict[str, Any] = {}
         self.vocab_size = tokenizer.vocab_size  # the model's
         if not (self._flags.save or self._flags.load or self._flags.pretrained_checkpoint):
             return
@@ -53,6 +57,12 @@ class Checkpoints:
                 origin = origin and origin | {"tokenizer_replaced": bool(self._tokenizer_files)}
             if origin:  # whose rows beyond the tokenizer's take part in its softmax
                 self.vocab_size = max(self.vocab_size, saved.vocab_size)
+            if saved.progress is not None and not self._source.weights_only:
+                with reading(checkpoint.directory / MANIFEST):
+                    self.saved_progress, self.saved_arguments = (
+                        typed(Progress, saved.progress),
+                        saved.arguments,
+                    )
         arguments = config.flat()
         self._description = Description(
             model=config.model,
@@ -69,11 +79,7 @@ class Checkpoints:
         """Fills a new state. None means iteration 0: from scratch, or with weights alone."""
         if (team := self._team) is None:
             return None
-        source, checkpoint, progress = self._source, self._checkpoint, None
-        if checkpoint and not source.weights_only and checkpoint.description:
-            with reading(checkpoint.directory / MANIFEST):
-                stored = checkpoint.description.progress
-                progress = None if stored is None else typed(Progress, stored)
+        source, checkpoint, progress = self._source, self._checkpoint, self.saved_progress
         if checkpoint:
             model, vocab_size = self._config.model, self._description.vocab_size
             may_change = source.weights_only or (
@@ -192,6 +198,10 @@ class Checkpoints:
         before, after = precision_name(saved.precision), precision_name(now.precision)
         if before != after:
             notify(f"the checkpoint was saved in {before}; its state is converted for {after}")
+        if self._config.training.skip_train:
+            return
+        if changes := changed_settings(self._config, saved.arguments):
+            notify(f"settings that differ from the checkpoint's: {'; '.join(changes)}")
         if not checkpoint.has_moments or self._flags.no_load_optim:
             reason = "--no-load-optim" if checkpoint.has_moments else "WARNING: the checkpoint has no moments"
             notify(f"{reason}: Adam starts afresh")

@@ -81,7 +81,8 @@ def _add_run(group: Group, path: Path) -> None:
         group.diverged_at = min(*final, group.diverged_at or max(final))
     elif failed:
         group.notes.append(
-            f"{path} was not finite in {len(failed)} of its steps" + (", and recovered." * (not final) or ".")
+            f"{path} was skipped or not finite in {len(failed)} of its steps"
+            + (", and recovered." * (not final) or ".")
         )
     group.runs.append(run)
 

@@ -1,11 +1,18 @@
 """Which tokenizer and which data a run uses."""
 
-import math
-import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
-from megatron.trainer.config.flags import Freezable, expand_home, flag, flag_name
+from megatron.trainer.config.blends import (
+    SPLITS,
+    Blend,
+    as_number,
+    parse_blend,
+    read_blend,
+    read_split_blends,
+)
+from megatron.trainer.config.flags import Freezable, flag, flag_name
 from megatron.trainer.support.errors import UserError
 
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
@@ -18,7 +25,14 @@ TOKENIZER_INPUTS = {
     "BertWordPieceCase": ("vocab_file",),
     "HuggingFaceTokenizer": ("tokenizer_model",),
 }
-SPLITS = ("train", "valid", "test")
+SOURCE_FIELDS = (
+    "mock_data",
+    "data_path",
+    "data_args_path",
+    "per_split_data_args_path",
+    *(f"{split}_data_path" for split in SPLITS),
+)
+MASK_FIELDS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "mask_prob", "short_seq_prob")
 DEFAULT_SPLIT = "969,30,1"
 
 
@@ -57,15 +71,6 @@ class TokenizerConfig(Freezable):
             )
 
 
-@dataclass(frozen=True)
-class Blend:
-    """The datasets that one flag names. Without weights, each is drawn in proportion to its size."""
-
-    flag: str
-    prefixes: tuple[str, ...]
-    weights: tuple[float, ...] | None
-
-
 @dataclass
 class DataConfig(Freezable):
     """Data."""
@@ -89,10 +94,18 @@ class DataConfig(Freezable):
     eod_mask_loss: bool = flag(False, "take no loss where the input is the end of a document (GPT)")
     mask_prob: float = flag(0.15, "share of the tokens to mask (BERT)")
     short_seq_prob: float = flag(0.1, "share of the samples that are made short (BERT)")
+    data_args_path: str | None = flag(None, "a file that holds the words of --data-path")
+    per_split_data_args_path: str | None = flag(
+        None, "a JSON file with the datasets of train, valid and test"
+    )
 
     def __post_init__(self) -> None:
         per_split = [flag_name(f"{name}_data_path") for name in SPLITS if getattr(self, f"{name}_data_path")]
-        sources = ["--mock-data"] * self.mock_data + ["--data-path"] * bool(self.data_path) + per_split[:1]
+        per_split = per_split[:1] + ["--per-split-data-args-path"] * bool(self.per_split_data_args_path)
+        sources = [
+            flag_name(name) for name in ("mock_data", "data_path", "data_args_path") if getattr(self, name)
+        ]
+        sources += per_split
         if len(sources) > 1:
             raise UserError(f"{' and '.join(sources)} each choose the data; give one of them")
         if per_split and self.split is not None:
@@ -108,57 +121,24 @@ class DataConfig(Freezable):
         """The parts of --split, as three numbers that sum to 1."""
         text = DEFAULT_SPLIT if self.split is None else self.split
         # Megatron takes anything between the numbers for a separator, quote marks too.
-        parts = [_number(part) for part in re.findall(r"(?:(?<![\d.])-)?[\d.]+(?:[eE][-+]?\d+)?", text)]
+        parts = [as_number(part) for part in re.findall(r"(?:(?<![\d.])-)?[\d.]+(?:[eE][-+]?\d+)?", text)]
         numbers = [part for part in parts if part is not None and part >= 0]
         if len(numbers) != len(parts) or len(parts) > 3 or not sum(numbers):
             raise UserError(f"--split {text} is not TRAIN,VALID,TEST shares; {DEFAULT_SPLIT} would work")
         return tuple(number / sum(numbers) for number in [*numbers, 0.0, 0.0][:3])
 
     @property
+    def is_divided(self) -> bool:
+        """Whether --split divides one blend."""
+        return bool(self.data_path or self.data_args_path)
+
+    @cached_property
     def blends(self) -> tuple[Blend | None, ...]:
         """What training, validation and test read."""
-        if self.data_path:
-            return (_parse_blend("--data-path", self.data_path),) * 3
+        if self.per_split_data_args_path:
+            return read_split_blends(self.per_split_data_args_path)
+        if self.is_divided:
+            path = self.data_args_path
+            return (read_blend(path) if path else parse_blend("--data-path", self.data_path),) * 3
         fields = [f"{name}_data_path" for name in SPLITS]
-        return tuple(_parse_blend(flag_name(field), getattr(self, field)) for field in fields)
-
-
-def _parse_blend(name: str, words: tuple[str, ...]) -> Blend | None:
-    words = tuple(part for word in words for part in _unquoted(word))
-    if not words:
-        return None
-    numbers = [_number(word) for word in words]
-    if len(words) == 1 or all(number is None for number in numbers) or all(map(_is_dataset, words)):
-        return Blend(name, words, None)
-    weights = [number for number in numbers[::2] if number is not None]
-    if 2 * len(weights) != len(words):
-        raise UserError(
-            f"{name} {' '.join(words)} has weights for only some datasets; "
-            "give WEIGHT PREFIX pairs (0.7 books 0.3 web) or prefixes alone"
-        )
-    if min(weights) < 0 or not sum(weights):
-        raise UserError(
-            f"{name} has the weight {min(weights):g}; none may be negative, and one must be above 0"
-        )
-    used = [(prefix, weight) for prefix, weight in zip(words[1::2], weights, strict=True) if weight]
-    return Blend(name, tuple(prefix for prefix, _ in used), tuple(weight for _, weight in used))
-
-
-def _unquoted(word: str) -> list[str]:
-    """A script may have quoted a whole "WEIGHT PREFIX ..." variable, but a path may also hold spaces."""
-    parts = [expand_home(part) for part in word.split()]
-    if not parts or _is_dataset(word):
-        return [word]
-    return parts if _number(parts[0]) is not None or all(map(_is_dataset, parts)) else [word]
-
-
-def _is_dataset(word: str) -> bool:
-    return os.path.exists(f"{word}.idx") or (word.endswith((".bin", ".idx")) and os.path.exists(word))
-
-
-def _number(text: str) -> float | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+        return tuple(parse_blend(flag_name(field), getattr(self, field)) for field in fields)

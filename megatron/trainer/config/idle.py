@@ -42,7 +42,12 @@ def idle_flags(config: "RunConfig") -> list[str]:
         (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),
         (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_method"),
         (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_num_layers"),
-        (training.eval_iters, "--eval-iters above 0", "eval_interval"),
+        (training.eval_iters or training.full_validation, "--eval-iters above 0", "eval_interval"),
+        (
+            schedule.lr_decay_style == "WSD",
+            "--lr-decay-style WSD",
+            "lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples",
+        ),
         (
             config.micro_batches(training.global_batch_size) > 2,
             "three micro-batches a step",

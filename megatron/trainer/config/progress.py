@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.config.schedule import Curve
+from megatron.trainer.config.schedule import Curve, ScheduleConfig
 from megatron.trainer.support.errors import UserError
 
 
@@ -22,6 +22,9 @@ class Progress:
     schedule_flags: dict[str, Any] = field(default_factory=dict)
     curve: dict[str, Any] = field(default_factory=dict)
     data_fingerprint: str = ""
+    data_phases: list[dict[str, Any]] = field(default_factory=list)  # what was read when; see `data.history`
+    grad_norms: list[float] = field(default_factory=list)  # of the last steps that were taken
+    spikes_in_a_row: int = 0
 
 
 def starting_point(
@@ -39,15 +42,12 @@ def starting_point(
         iteration=saved.iteration,
         consumed_samples=saved.consumed_samples,
         optimizer_steps=saved.optimizer_steps,
+        grad_norms=saved.grad_norms,
+        spikes_in_a_row=saved.spikes_in_a_row,
         seed=training.seed if config.checkpoint.no_load_rng else saved.seed,
     )
     if training.skip_train:
         return progress
-    if saved.data_fingerprint not in ("", fingerprint):
-        notify(
-            "warning: the data, its split, --seq-length or --seed differ from the checkpoint's, so the samples "
-            f"come in another order; going on from sample {saved.consumed_samples} may repeat or miss text"
-        )
     if saved.curve and config.schedule.use_checkpoint_opt_param_scheduler:
         progress.schedule_flags, progress.curve = saved.schedule_flags, saved.curve
     elif saved.curve and not config.schedule.override_opt_param_scheduler:
@@ -68,11 +68,21 @@ def starting_point(
 
 
 def _check_same_schedule(saved: Progress, now: Progress) -> None:
+    defaults = dataclasses.asdict(ScheduleConfig())  # for the flags that an earlier release lacked
     changed = [
-        f"{flag_name(name)} {value} (saved: {saved.schedule_flags.get(name)})"
+        f"{flag_name(name)} {value} (saved: {before})"
         for name, value in now.schedule_flags.items()
-        if saved.schedule_flags.get(name) != value
+        if (before := saved.schedule_flags.get(name, defaults[name])) != value
     ]
+    old, new = Curve(**saved.curve), Curve(**now.curve)
+    if changed and new.style == "WSD" and old.style in ("constant", "WSD"):
+        # An anneal needs no permission if it leaves all steps so far, and the next one, as they were.
+        position = saved.iteration, saved.consumed_samples
+        if old.rates(*position) == new.rates(*position) == (old.lr, old.decoupled_lr):
+            return
+        changed.append(
+            "and the rate would jump: an anneal must start from the saved rate, at this step or later"
+        )
     if changed:
         raise UserError(
             f"the learning-rate schedule differs from the checkpoint's: {', '.join(changed)}; add "

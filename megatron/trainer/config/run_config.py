@@ -97,11 +97,12 @@ class RunConfig(Freezable):
         is_preset = self.precision.main_grads_dtype == "bf16" and not self.given.get("main_grads_dtype")
         return is_preset and micro_batches > _MOST_ACCUMULATIONS["bf16"]
 
-    def samples_needed(self) -> tuple[int, int, int]:
-        """Of the training, validation and test data."""
+    def samples_needed(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int, int]:
+        """Of the training, validation and test data, by the end of a run that has come so far."""
         training = self.training
-        evaluated = (training.eval_iters or 0) * training.global_batch_size
-        return 0 if training.skip_train else training.remaining(0, 0)[1], evaluated, evaluated
+        evaluated = (training.eval_iters or int(training.full_validation)) * training.global_batch_size
+        trains = not training.skip_train and training.remaining(0, 0)[0]
+        return consumed + training.remaining(iteration, consumed)[1] if trains else 0, evaluated, evaluated
 
     def _resolve(self) -> None:
         training, parallel = self.training, self.parallel
@@ -144,6 +145,12 @@ class RunConfig(Freezable):
             "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling": model.family == "bert"
             and (model.rotary_base != 10000 or model.use_rope_scaling),
         }
+        if self.schedule.lr_decay_style == "WSD" and trains:
+            curve = self.schedule.curve_of(training)
+            text = (
+                "WSD's anneal would begin before its warm-up ends; shorten one of them, or lengthen the run"
+            )
+            faults[text] = curve.warmup_samples + curve.anneal_samples > curve.decay_samples
         Problems([text for text, applies in faults.items() if applies]).raise_all()
 
     def _check_recomputation(self) -> None:

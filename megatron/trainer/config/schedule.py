@@ -1,11 +1,20 @@
 """The learning rate."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megatron.trainer.config.flags import Freezable, flag
 from megatron.trainer.config.training import TrainingConfig
 from megatron.trainer.support.errors import UserError
+
+# The share of the rate's range that is left, by the share of the anneal that is done.
+_ANNEALS: dict[str, Callable[[float], float]] = {
+    "exponential": lambda done: 2 * 0.5**done - 1,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (math.cos(math.pi * done) + 1) / 2,
+    "minus_sqrt": lambda done: 1 - math.sqrt(done),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Curve:
     samples_per_step: int = 0
     decoupled_lr: float | None = None
     decoupled_min_lr: float | None = None
+    anneal_samples: int = 0  # WSD's last ones
+    anneal_style: str = "exponential"
 
     def rates(self, steps: int, samples: int) -> tuple[float, float | None]:
         """After so many: the rate, and that of the embeddings and the head if they have their own."""
@@ -40,6 +51,12 @@ class Curve:
             return self.lr
         if samples > self.decay_samples:
             return self.min_lr
+        if self.style == "WSD":
+            if (annealed := samples - (self.decay_samples - self.anneal_samples)) <= 0:
+                return self.lr
+            return self.min_lr + _ANNEALS[self.anneal_style](annealed / self.anneal_samples) * (
+                self.lr - self.min_lr
+            )
         if self.style == "inverse-square-root":
             return max(self.min_lr, self.lr * math.sqrt(max(self.warmup_samples, 1) / max(samples, 1)))
         done = (samples - self.warmup_samples) / (self.decay_samples - self.warmup_samples)
@@ -54,7 +71,7 @@ class ScheduleConfig(Freezable):
     lr: float | None = flag(None, "the peak rate", at_least=0)
     min_lr: float = flag(0.0, "the rate after the decay", at_least=0)
     lr_decay_style: str = flag(
-        "linear", "shape of the decay", choices=["constant", "linear", "cosine", "inverse-square-root"]
+        "linear", "shape of the decay", choices=["constant", "linear", "cosine", "inverse-square-root", "WSD"]
     )
     lr_decay_iters: int | None = flag(None, "step at which the decay ends; the last if left out", at_least=1)
     lr_decay_samples: int | None = flag(None, "the same in samples", at_least=1)
@@ -76,8 +93,15 @@ class ScheduleConfig(Freezable):
     decoupled_min_lr: float | None = flag(
         None, "their rate after the decay; --min-lr if left out", at_least=0
     )
+    lr_wsd_decay_style: str = flag("exponential", "shape of WSD's anneal", choices=list(_ANNEALS))
+    lr_wsd_decay_iters: int | None = flag(
+        None, "WSD anneals over so many steps at the decay's end", at_least=1
+    )
+    lr_wsd_decay_samples: int | None = flag(None, "the same in samples", at_least=1)
 
     def __post_init__(self) -> None:
+        if self.lr_decay_style == "WSD" and not (self.lr_wsd_decay_iters or self.lr_wsd_decay_samples):
+            raise UserError("--lr-decay-style WSD needs the anneal's length; give --lr-wsd-decay-iters")
         least = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
         if self.decoupled_lr is not None and least > self.decoupled_lr:
             raise UserError(
@@ -99,15 +123,29 @@ class ScheduleConfig(Freezable):
             or self.lr_warmup_fraction * decay
         )
         shape = (self.lr or 0.0, self.min_lr, self.lr_warmup_init, self.lr_decay_style, warmup, decay)
-        return Curve(*shape, decoupled_lr=self.decoupled_lr, decoupled_min_lr=self.decoupled_min_lr)
+        anneal = self.lr_wsd_decay_samples or (self.lr_wsd_decay_iters or 0) * global_batch_size
+        return Curve(*shape, 0, self.decoupled_lr, self.decoupled_min_lr, anneal, self.lr_wsd_decay_style)
 
     def curve_of(self, training: TrainingConfig) -> Curve:
         """What is given in steps ends at that step, whatever the batch sizes on the way."""
         size = training.global_batch_size
-        if not (training.train_samples or self.lr_decay_samples or self.lr_warmup_samples):
+        if not (
+            training.train_samples
+            or self.lr_decay_samples
+            or self.lr_warmup_samples
+            or self.lr_wsd_decay_samples
+        ):
             return replace(self.curve(size, (training.train_iters or 0) * size), samples_per_step=size)
+        decay = (
+            self.lr_decay_samples
+            or training.samples_in(self.lr_decay_iters or 0)
+            or training.remaining(0, 0)[1]
+        )
+        before_anneal = training.samples_in(training.steps_in(decay) - (self.lr_wsd_decay_iters or 0))
         in_samples = replace(
             self,
+            lr_wsd_decay_samples=self.lr_wsd_decay_samples
+            or (self.lr_wsd_decay_iters and decay - before_anneal),
             lr_decay_samples=self.lr_decay_samples or training.samples_in(self.lr_decay_iters or 0),
             lr_warmup_samples=self.lr_warmup_samples or training.samples_in(self.lr_warmup_iters),
         )

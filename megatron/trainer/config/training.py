@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatron.trainer.config.flags import Freezable, flag
 from megatron.trainer.support.errors import UserError
@@ -49,8 +50,8 @@ class TrainingConfig(Freezable):
         None, "global batches in a validation; 100 with --eval-interval, else none", at_least=0
     )
     skip_train: bool = flag(False, "only evaluate")
-    iterations_to_skip: tuple[int, ...] = flag(
-        (), "pass over the data of these steps, counted from 1", at_least=1
+    iterations_to_skip: tuple[str, ...] = flag(
+        (), "pass over the data of these steps, counted from 1; 100-120 is a range with both ends"
     )
     max_skipped_steps: int = flag(10, "stop after this many non-finite steps in a row", at_least=2)
     exit_interval: int | None = flag(None, "save and exit at a step that this divides", at_least=1)
@@ -76,6 +77,14 @@ class TrainingConfig(Freezable):
     calculate_per_token_loss: bool = flag(
         False, "weigh every unmasked token of a step equally, instead of every micro-batch"
     )
+    skip_grad_norm_factor: float | None = flag(
+        None, "skip a step whose gradient norm is over X times the median of the last 50 steps'", at_least=1
+    )
+    full_validation: bool = flag(False, "evaluate on every token of the validation and test data, once")
+    multiple_validation_sets: bool = flag(
+        False,
+        "give each validation dataset a loss of its own; all of it counts, unless --eval-iters is given",
+    )
     tokens_per_sample = 1  # the run sets it
 
     def __post_init__(self) -> None:
@@ -83,7 +92,9 @@ class TrainingConfig(Freezable):
             if not self.skip_train:
                 raise UserError("the run has no length; give --train-iters or --train-samples")
             self.train_iters = 0
-        if self.eval_iters is None:
+        _ = self.skipped_ranges
+        self.full_validation |= self.multiple_validation_sets and not self.eval_iters
+        if self.eval_iters is None or (self.skip_train and not self.eval_iters):
             self.eval_iters = 100 if self.eval_interval or self.skip_train else 0
         if self.rampup_batch_size and (len(self.rampup_batch_size) != 3 or 0 in self.rampup_batch_size[:2]):
             raise UserError("--rampup-batch-size takes START INCREMENT SAMPLES, the first two above 0")
@@ -117,9 +128,30 @@ class TrainingConfig(Freezable):
         samples_left = math.inf if self.train_samples is None else self.train_samples - consumed_samples
         return self._as_far_as(steps_left, samples_left, consumed_samples)
 
-    def samples_in(self, steps: int) -> int:
-        """What a run's first steps consume."""
-        return self._as_far_as(steps, math.inf, 0)[1]
+    def samples_in(self, steps: int, consumed_samples: int = 0) -> int:
+        """What the next steps consume."""
+        return self._as_far_as(steps, math.inf, consumed_samples)[1]
+
+    def steps_in(self, samples: int) -> int:
+        return self._as_far_as(math.inf, samples, 0)[0]
+
+    @property
+    def evaluates_once(self) -> bool:
+        """Whether an evaluation takes each dataset by itself, and no sample twice."""
+        return self.full_validation or self.multiple_validation_sets
+
+    @cached_property
+    def skipped_ranges(self) -> list[range]:
+        text = re.sub(r"\s*-\s*", "-", " ".join(map(str, self.iterations_to_skip)))
+        ranges = []
+        for word in re.findall(r"[^\s,]+", text):
+            match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word)
+            if not (match and 1 <= int(match[1]) <= int(match[2] or match[1])):
+                raise UserError(
+                    f"--iterations-to-skip {word} is neither a step from 1 on, nor a range such as 100-120"
+                )
+            ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        return ranges
 
     def _as_far_as(self, most_steps: float, most_samples: float, consumed: int) -> tuple[int, int]:
         steps = samples = 0
@@ -186,6 +218,9 @@ class LoggingConfig(Freezable):
     profile_ranks: tuple[int, ...] = flag((), "the ranks to profile; all if left out", at_least=0)
     use_pytorch_profiler: bool = flag(
         False, "write Chrome traces instead, to torch_profile beside --tensorboard-dir"
+    )
+    log_params_norm: bool = flag(
+        False, "add the norm of all the weights to the progress lines and the metrics"
     )
 
     def __post_init__(self) -> None:

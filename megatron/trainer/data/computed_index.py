@@ -11,14 +11,15 @@ import numpy as np
 class SampleStarts:
     """Entry i is where sample i starts: (the document's place in the shuffled order, the offset in it)."""
 
-    def __init__(self, document_ends: np.ndarray, seq_length: int) -> None:
+    def __init__(self, document_ends: np.ndarray, seq_length: int, keep_rest: bool = False) -> None:
         self._ends = document_ends
         self._seq_length = seq_length
         # A sample also needs the first token of the next one, as its last label.
-        self.shape = ((int(document_ends[-1]) - 1) // seq_length + 1, 2)
+        self._labels = int(document_ends[-1]) - 1
+        self.shape = ((self._labels + (seq_length - 1) * keep_rest) // seq_length + 1, 2)
 
     def __getitem__(self, index: int) -> tuple[int, int]:
-        position = index * self._seq_length
+        position = min(index * self._seq_length, self._labels)
         document = int(np.searchsorted(self._ends, position, side="right"))
         return document, position - (int(self._ends[document - 1]) if document else 0)
 

@@ -1,72 +1,38 @@
 """Builds a run's training, validation and test data from the data flags."""
 
 import contextlib
-import itertools
-import resource
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-from megatron.core.datasets import helpers
-
-from megatron.trainer.config.data import DEFAULT_SPLIT, SPLITS, Blend, DataConfig
-from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.blends import SPLITS, Blend
+from megatron.trainer.config.data import DataConfig
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.data.epochs import BertEpochs, Epochs, GptEpochs, Sample, Vocabulary, fingerprint
-from megatron.trainer.data.index_cache import IndexCache
-from megatron.trainer.data.mock import MockTokens
-from megatron.trainer.data.token_file import TokenFile, Tokens
+from megatron.trainer.data.account import account
+from megatron.trainer.data.blending import Samples, blend_fingerprint, shares_of
+from megatron.trainer.data.epochs import Epochs, Once
+from megatron.trainer.data.history import (
+    REORDERED,
+    Phase,
+    Source,
+    continued,
+    phase_flags,
+    repeated,
+    trained_documents,
+)
+from megatron.trainer.data.opener import Opener
+from megatron.trainer.data.replay import Resumed, phases_of
 from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.support.errors import UserError
-
-# The pattern of turns that a blend's datasets take repeats after this many samples. That meets the weights to
-# about one part in a million, with a table whose size does not grow with the run.
-BLEND_PERIOD = 2**20
-
-
-class Samples:
-    """One split: datasets that take turns by weight, each going through its own epochs."""
-
-    def __init__(self, parts: Sequence[Epochs], weights: Sequence[float], size: int) -> None:
-        self.parts = parts
-        self._size = size
-        shares = np.array(weights, np.float64) / np.sum(weights)
-        # Rounded, so that 7:3 and 0.7:0.3 are one blend.
-        shares = shares.round(12)
-        self.identity = tuple(zip((part.identity for part in parts), shares.tolist(), strict=True))
-        period = min(size, BLEND_PERIOD) if len(parts) > 1 else 1
-        self._part = np.zeros(period, np.int16)
-        self._turn = np.zeros(period, np.int64)
-        helpers.build_blending_indices(self._part, self._turn, shares, len(parts), period, False)
-        self._turns_per_period = np.bincount(self._part, minlength=len(parts))
-        periods, rest = divmod(size, period)
-        drawn = periods * self._turns_per_period + np.bincount(self._part[:rest], minlength=len(parts))
-        self.drawn: list[int] = drawn.tolist()
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, index: int) -> Sample:
-        if not 0 <= index < self._size:
-            raise IndexError(f"sample {index} of {self._size}")
-        periods, position = divmod(index, len(self._part))
-        part = self._part[position]
-        return self.parts[part][int(periods * self._turns_per_period[part] + self._turn[position])]
-
-    def describe(self) -> str:
-        """One line on how much is read, and how often it is repeated."""
-        most = max(drawn / part.epoch_size for part, drawn in zip(self.parts, self.drawn, strict=True))
-        if len(self.parts) == 1:
-            return f"{self._size:,} samples of {self.parts[0].tokens.name}, {most:,.2f} epochs"
-        return f"{self._size:,} samples of {len(self.parts)} datasets, up to {most:,.2f} epochs of one"
 
 
 @dataclass(frozen=True)
 class Datasets:
     """A run's data. Sample i of a split does not depend on how many samples were asked for.
 
-    `fingerprint` is equal between two runs when their training samples come in the same order; it is empty
-    without training data. `notices` are for the user, from one rank.
+    `fingerprint` is equal between two runs when they blend the same samples in the same way; it is empty without
+    training data. `account` and `notices` are for the user, from one rank.
     """
 
     train: Samples | None
@@ -74,155 +40,124 @@ class Datasets:
     test: Samples | None
     fingerprint: str
     notices: tuple[str, ...]
+    account: Sequence[str] = ()
+    phases: Sequence[Phase] = ()
+    passes: Mapping[str, Sequence[Once]] = field(
+        default_factory=dict
+    )  # by split, in place of `valid` and `test`
 
 
 def build_datasets(
-    data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, seed: int, samples: tuple[int, int, int]
+    data: DataConfig,
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    *,
+    seed: int,
+    samples: tuple[int, int, int],
+    arguments: Mapping[str, Any] | None = None,
+    resumed: Resumed | None = None,
+    single_passes: bool = False,
 ) -> Datasets:
-    """Checks the files and loads or builds their indices. Uses no collective and no global random state."""
-    return _Builder(data, model, tokenizer, seed).build(samples)
+    """Checks the files and loads or builds their first indices. Uses no collective and no global random state.
+
+    `arguments` are the run's flags, for its history.
+    """
+    return _Builder(data, model, tokenizer, seed).build(samples, arguments or {}, resumed, single_passes)
 
 
 def build_data_cache(
     data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, seed: int, samples: tuple[int, int, int]
 ) -> str:
-    """Stores the indices that `build_datasets` will look for, and returns a report for the user."""
+    """Stores the indices of all the epochs of a run, and returns a report for the user."""
     builder = _Builder(data, model, tokenizer, seed)
-    datasets = builder.build(samples)
+    datasets = builder.build(samples, {}, None, single_passes=False)
+    splits = {name: split for name in SPLITS if (split := getattr(datasets, name))}
+    for split in splits.values():
+        for part, end in zip(split.parts, split.positions_at(len(split)), strict=True):
+            part.prepare(end)
     if builder.cache_failures:
         raise UserError(builder.cache_failures[0])
-    lines = [f"{name}: {split.describe()}" for name in SPLITS if (split := getattr(datasets, name))]
-    return "\n".join([*datasets.notices, *lines])
+    return "\n".join(
+        [*datasets.notices, *datasets.account, *(f"{name}: {s.describe()}" for name, s in splits.items())]
+    )
 
 
-class _Builder:
-    def __init__(self, data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, seed: int) -> None:
-        _check(data, model, tokenizer)
-        self.data = data
-        self.model = model
-        self.tokenizer = tokenizer
-        self.seed = seed
-        self.vocabulary = Vocabulary(tokenizer)
-        self.files: dict[str, Tokens] = {}
-        self.notices: list[str] = []
-        splits_at_eod = data.reset_attention_mask or data.reset_position_ids or data.eod_mask_loss
-        if splits_at_eod and (warning := tokenizer.eod_warning()):
-            self.notices.append(f"warning: {warning}")
-        self.cache_failures: list[str] = []
-
-    def build(self, samples: tuple[int, int, int]) -> Datasets:
-        if samples[0] and not self.data.mock_data and self.data.blends[0] is None:
+class _Builder(Opener):
+    def build(
+        self,
+        samples: tuple[int, int, int],
+        arguments: Mapping[str, Any],
+        resumed: Resumed | None,
+        single_passes: bool,
+    ) -> Datasets:
+        if samples[0] and self.blends[0] is None:
             raise UserError("there is no training data; give --data-path, --train-data-path or --mock-data")
-        blends = (
-            (Blend("--mock-data", (MockTokens.name,), None),) * 3 if self.data.mock_data else self.data.blends
-        )
-        for blend in filter(None, blends):
-            self._open(blend)
-        train, valid, test = (
-            self._split(index, blend, size) if blend and size else None
-            for index, (blend, size) in enumerate(zip(blends, samples, strict=True))
-        )
+        for index, blend in enumerate(self.blends):
+            for prefix in blend.prefixes if blend and (index or samples[0]) else ():
+                self.open(prefix, blend.flag if blend else "")
+        train, name, phases, lines = None, "", list[Phase](), list[str]()
+        if (blend := self.blends[0]) and samples[0]:
+            parts, weights = self.parts(0, blend)
+            name = blend_fingerprint(parts, weights)
+            phases = self._history(list(map(Source.of, parts, shares_of(weights))), name, arguments, resumed)
+            positions = [source.position for source in phases[-1].sources[: len(parts)]]
+            train = Samples(parts, weights, samples[0], phases[-1].start, positions)
+            for part, position in zip(
+                parts, train.positions_at(resumed.progress.consumed_samples if resumed else 0), strict=True
+            ):
+                part.reach(position)
+            lines, warnings = account(train)
+            self.notices += warnings
+        elif resumed:
+            with contextlib.suppress(UserError):  # an evaluation needs it only for a warning
+                phases = phases_of(resumed, self.model, self.tokenizer)
+        held_out: list[Samples | None] = [None, None]
+        passes = {}
+        for index in (1, 2):
+            if (blend := self.blends[index]) and samples[index]:
+                if single_passes:  # whatever the weights
+                    blend = Blend(blend.flag, tuple(sorted({*blend.prefixes, *blend.unused})), None)
+                parts, weights = self.parts(index, blend)
+                self._warn_of_trained_text(SPLITS[index], parts, phases)
+                if single_passes:
+                    passes[SPLITS[index]] = [part.once() for part in parts]
+                elif parts:
+                    held_out[index - 1] = Samples(parts, weights, samples[index])
+                    for part in parts:
+                        part.reach(0)
         notices = tuple(dict.fromkeys(self.notices + self.cache_failures))
-        return Datasets(train, valid, test, fingerprint(train.identity) if train else "", notices)
+        return Datasets(train, held_out[0], held_out[1], name, notices, lines, phases, passes)
 
-    def _open(self, blend: Blend) -> None:
-        bert = self.model.family == "bert"
-        if len(blend.prefixes) > 16:
-            _allow_many_open_files()
-        for prefix in blend.prefixes:
-            if prefix in self.files:
-                continue
-            if self.data.mock_data:
-                self.files[prefix] = MockTokens(self.tokenizer, sentences=bert)
-                continue
-            self.files[prefix] = file = TokenFile(prefix, self.tokenizer.vocab_size, blend.flag)
-            if warning := file.zeros_warning():
-                self.notices.append(warning)
-            if file.unused_bytes:
-                self.notices.append(
-                    f"{file.name}.bin has {file.unused_bytes:,} bytes more than its .idx lists; "
-                    "check that the two were made together"
-                )
-            if not bert and len(file) >= len(file.document_indices) > 2:
-                self.notices.append(
-                    f"{file.name} is split into sentences, which GPT shuffles as if they were documents; "
-                    "preprocess without --split-sentences to keep them together"
-                )
-
-    def _split(self, index: int, blend: Blend, size: int) -> Samples | None:
-        if self.data.mock_data:
-            shares: Sequence[float] = (1 / 3, 1 / 3, 1 / 3)
-        else:
-            shares = self.data.shares if self.data.data_path else [float(i == index) for i in range(3)]
-        if index and not shares[index]:
-            return None
-        edges = [0.0, *itertools.accumulate(shares)]
-        parts, weights = [], []
-        for number, prefix in enumerate(blend.prefixes):
-            part = self._epochs(self.files[prefix], edges[index], edges[index + 1])
-            if part.epoch_size:
-                parts.append(part)
-                weights.append(blend.weights[number] if blend.weights else part.epoch_size)
-                continue
-            problem = f"{blend.flag} {prefix} gives no {SPLITS[index]} samples: {self._why_empty(part)}"
-            if index == 0:
-                raise UserError(problem)
-            self.notices.append(problem)
-        if not parts:
-            return None
-        split = Samples(parts, weights, size)
-        for part, drawn in zip(parts, split.drawn, strict=True):
-            part.prepare(drawn)
-        return split
-
-    def _epochs(self, tokens: Tokens, start: float, stop: float) -> Epochs:
-        kind = BertEpochs if self.model.family == "bert" else GptEpochs
-        span = range(round(start * kind.count(tokens)), round(stop * kind.count(tokens)))
-        if self.data.mock_data:
-            cache = IndexCache([], self.cache_failures)
-        else:
-            cache = IndexCache.for_data(tokens.name, self.data.data_cache_path, self.cache_failures)
-        return kind(
-            tokens,
-            span,
-            data=self.data,
-            model=self.model,
-            vocabulary=self.vocabulary,
-            seed=self.seed,
-            cache=cache,
-        )
-
-    def _why_empty(self, part: Epochs) -> str:
-        if not part.span:
-            return (
-                f"--split {self.data.split or DEFAULT_SPLIT} leaves none of its {part.count(part.tokens):,} "
-                "documents for that; raise that share, or preprocess into more documents"
+    def _history(
+        self, sources: list[Source], name: str, arguments: Mapping[str, Any], resumed: Resumed | None
+    ) -> list[Phase]:
+        for twice in repeated(sources):
+            self.notices.append(
+                f"warning: the blend holds the text of {twice} twice, and both give the same samples"
             )
-        if self.model.family == "bert":
-            return (
-                "BERT needs documents of two sentences or more, none longer than 512 tokens; "
-                "preprocess with --split-sentences, or train with --bert-no-binary-head"
+        first = Phase(0, 0, 0, phase_flags(arguments), sources)
+        if resumed is None:
+            return [first]
+        saved = resumed.progress
+        if not saved.data_phases and saved.data_fingerprint in ("", name):
+            phases = [dataclasses.replace(first, flags=phase_flags(resumed.arguments or arguments))]
+        elif not (phases := phases_of(resumed, self.model, self.tokenizer)):
+            self.notices.append(
+                f"warning: the checkpoint's datasets are gone, and it has no positions for them, {REORDERED}"
             )
-        return "its documents hold fewer than two tokens; preprocess more text"
+            return [first]
+        now = Phase(saved.iteration, saved.consumed_samples, saved.consumed_samples, first.flags, sources)
+        return continued(phases, now, self.notices)
 
-
-def _check(data: DataConfig, model: ModelConfig, tokenizer: Tokenizer) -> None:
-    per_document = [
-        flag_name(name)
-        for name in ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")
-        if getattr(data, name)
-    ]
-    if per_document and model.family == "bert":
-        raise UserError(f"a BERT sample comes from one document, so drop {' and '.join(per_document)}")
-    if per_document:
-        _ = tokenizer.eod
-    shortest = 8 if model.family == "bert" else 2
-    if model.seq_length < shortest:
-        raise UserError(f"--seq-length {model.seq_length} is too short for a sample; give {shortest} or more")
-
-
-def _allow_many_open_files() -> None:
-    # Each dataset holds a dozen descriptors, and the usual soft limit is 1024.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    def _warn_of_trained_text(self, split: str, parts: Sequence[Epochs], phases: Sequence[Phase]) -> None:
+        trained = trained_documents(phases)
+        for part in parts:
+            shared = (
+                min(s.stop, part.span.stop) - max(s.start, part.span.start)
+                for s in trained.get(part.tokens.digest, ())
+            )
+            if (count := max(shared, default=0)) > 0:
+                self.notices.append(
+                    f"warning: {count:,} of the {len(part.span):,} {split} documents of {part.tokens.name} are "
+                    "training text, so that loss is too low; keep the --split that the run began with"
+                )

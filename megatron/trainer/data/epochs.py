@@ -6,6 +6,7 @@ epoch has a seed of its own, and a longer run starts with the same samples as a 
 
 import hashlib
 import logging
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ Fetch = Callable[[Sequence[str], Callable[[], Arrays]], Arrays]
 WORTH_STORING = 1_000_000
 # A GPT epoch with more samples than this gets no table of them.
 LARGEST_TABLE = 2**25
+NO_PAIR = -100  # the label that cross_entropy passes over
 
 # Megatron Core warns that it saves no indices; IndexCache saves them.
 logging.getLogger(GPTDataset.__module__).addFilter(lambda record: "Unable to save" not in record.getMessage())
@@ -88,7 +90,8 @@ class Epochs(ABC):
         self._lock = threading.Lock()
         # All that the order depends on. The number changes whenever the way of ordering does.
         self.identity = (1, model.family, tokens.digest, span, seed, model.seq_length, *self._settings())
-        self.epoch_size = len(self._epoch(0)) if self._has_tokens() else 0
+        self.num_tokens = int(tokens.sequence_lengths[self._sequences()].sum(dtype=np.int64))
+        self.epoch_size = self._epoch_size()
 
     def __getitem__(self, index: int) -> Sample:
         number, position = divmod(index, self.epoch_size)
@@ -96,11 +99,25 @@ class Epochs(ABC):
         # BERT draws its short samples anew, so its epochs differ a little in size.
         return self._finish(epoch[position % len(epoch)])
 
+    def reach(self, index: int) -> None:
+        """Builds the indices of that sample's epoch now."""
+        self._epoch(index // self.epoch_size)
+
     def prepare(self, samples: int) -> None:
         """Stores the large indices that the first `samples` samples need, so training never waits for one."""
         if self._cache.folders and self._is_large():
             for number in range(1, -(-samples // self.epoch_size)):
                 self._build(number)
+
+    def documents_of(self, index: int) -> list[int]:
+        """Which documents of the file, counted from 0, that sample is taken from."""
+        number, position = divmod(index, self.epoch_size)
+        sequences = (epoch := self._epoch(number)).sequences_of(position % len(epoch))
+        return (np.searchsorted(self.tokens.document_indices, sequences, side="right") - 1).tolist()
+
+    def once(self) -> "Once":
+        """One pass, for an evaluation."""
+        return Once(self.tokens.name, self._single_pass(), self._finish)
 
     @staticmethod
     @abstractmethod
@@ -111,7 +128,13 @@ class Epochs(ABC):
     def _settings(self) -> tuple[object, ...]: ...
 
     @abstractmethod
-    def _has_tokens(self) -> bool: ...
+    def _sequences(self) -> slice: ...
+
+    @abstractmethod
+    def _epoch_size(self) -> int: ...
+
+    @abstractmethod
+    def _single_pass(self) -> Any: ...
 
     @abstractmethod
     def _dataset(self, seed: int, fetch: Fetch) -> Any: ...
@@ -147,6 +170,23 @@ class Epochs(ABC):
         return self.tokens, self.tokens.name, documents, 1, Split.train
 
 
+class Once:
+    """Each sample of a dataset once. Any later index gives a filler, which takes no loss."""
+
+    def __init__(self, name: str, epoch: Any, finish: Callable[[dict[str, Any]], Sample]) -> None:
+        self.name, self.count, self._epoch, self._finish = name, len(epoch), epoch, finish
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self._finish(self._epoch[index % self.count])
+        if index >= self.count:
+            sample["loss_mask"].zero_()
+            sample |= {"is_random": torch.tensor(NO_PAIR)} if "is_random" in sample else {}
+        return sample
+
+
 class GptEpochs(Epochs):
     """Shuffled documents, joined and cut into samples of --seq-length."""
 
@@ -157,12 +197,27 @@ class GptEpochs(Epochs):
     def _settings(self) -> tuple[object, ...]:
         return ()
 
-    def _has_tokens(self) -> bool:
-        return int(self.tokens.sequence_lengths[self.span.start : self.span.stop].sum(dtype=np.int64)) > 1
+    def _sequences(self) -> slice:
+        return slice(self.span.start, self.span.stop)
+
+    def _epoch_size(self) -> int:
+        """Documents that do not fill one sample are repeated until they do."""
+        length = self._model.seq_length
+        return (
+            0
+            if self.num_tokens < 2
+            else (-(-(length + 1) // self.num_tokens) * self.num_tokens - 1) // length
+        )
+
+    def _single_pass(self) -> Any:
+        return _GptPass(*self._arguments(), self._config(0))
 
     def _dataset(self, seed: int, fetch: Fetch) -> Any:
+        return _GptEpoch(fetch, *self._arguments(), self._config(seed))
+
+    def _config(self, seed: int) -> GPTDatasetConfig:
         # With no blend and no cache path, Megatron Core builds the indices in memory, on any rank.
-        config = GPTDatasetConfig(
+        return GPTDatasetConfig(
             random_seed=seed,
             sequence_length=self._model.seq_length,
             tokenizer=self._vocabulary.for_gpt,
@@ -171,7 +226,6 @@ class GptEpochs(Epochs):
             eod_mask_loss=self._data.eod_mask_loss,
             create_attention_mask=self._data.reset_attention_mask,
         )
-        return _GptEpoch(fetch, *self._arguments(), config)
 
     def _finish(self, sample: dict[str, Any]) -> Sample:
         return sample
@@ -187,8 +241,28 @@ class BertEpochs(Epochs):
     def _settings(self) -> tuple[object, ...]:
         return float(self._data.short_seq_prob), self._model.bert_binary_head
 
-    def _has_tokens(self) -> bool:
-        return bool(self.span)
+    def dropped_documents(self) -> int:
+        """Those with too few sentences, or with one that is too long."""
+        firsts = self._epoch(0).sample_index[:, 0]
+        return len(self.span) - len(
+            np.unique(np.searchsorted(self.tokens.document_indices, firsts, side="right"))
+        )
+
+    def padding(self) -> float:
+        """Its share of the first epoch's first samples, which are in a random order."""
+        rows, lengths = self._epoch(0).sample_index[:4096].tolist(), self.tokens.sequence_lengths
+        marks = 2 + self._model.bert_binary_head  # [CLS] and [SEP]
+        filled = sum(min(int(lengths[first:end].sum()), most) + marks for first, end, most in rows)
+        return 1 - filled / (len(rows) * self._model.seq_length)
+
+    def _sequences(self) -> slice:
+        return slice(*self.tokens.document_indices[[self.span.start, self.span.stop]])
+
+    def _epoch_size(self) -> int:
+        return len(self._epoch(0)) if self.span else 0
+
+    def _single_pass(self) -> Any:
+        return self._epoch(0)
 
     def _dataset(self, seed: int, fetch: Fetch) -> Any:
         config = BERTMaskedWordPieceDatasetConfig(
@@ -239,11 +313,27 @@ class _GptEpoch(GPTDataset):
         starts = SampleStarts(ends, length)
         return documents, starts, Permutation(starts.shape[0] - 1, seed)
 
+    def sequences_of(self, index: int) -> np.ndarray:
+        return self._query_document_sample_shuffle_indices(index)[1]
+
+
+class _GptPass(GPTDataset):
+    """The documents in the file's order. The last sample is padded, so each token but the first is a label once."""
+
+    def _build_document_sample_shuffle_indices(self) -> Any:
+        self.masks_and_position_ids_are_cacheable = False
+        ends = np.cumsum(self.dataset.sequence_lengths[self.indices], dtype=np.int64)
+        starts = SampleStarts(ends, self.config.sequence_length, keep_rest=True)
+        return self.indices, starts, range(starts.shape[0] - 1)
+
 
 class _BertEpoch(BERTMaskedWordPieceDataset):
     def __init__(self, fetch: Fetch, *arguments: Any) -> None:
         self._fetch = fetch
         super().__init__(*arguments)
+
+    def sequences_of(self, index: int) -> np.ndarray:
+        return self.sample_index[index, :1]
 
     def _build_sample_index(self, sequence_length: int, min_sentences_per_sample: int) -> np.ndarray:
         # The inherited method builds only on rank 0, and the others read its file.

@@ -10,6 +10,7 @@ import os
 import struct
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -115,6 +116,12 @@ class TokenFile(Tokens):
             if (found := around.find(_ZEROED_SECTOR)) >= 0:
                 say_once(self._zeros_at(place + found))
         return ids.astype(np.int64)
+
+    def all_ids(self) -> Iterator[np.ndarray]:
+        """In pieces, as they are stored."""
+        end = self._size
+        for start in range(0, end, _SCANNED_WHOLE):
+            yield np.frombuffer(self._read(start, min(_SCANNED_WHOLE, end - start)), self.dtype)
 
     def _unchecked(self, index: int, offset: int, length: int) -> np.ndarray:
         return np.frombuffer(

@@ -59,5 +59,6 @@ def weighing_tokens_equally(batches: list[Batch], stage: Link) -> list[Batch]:
 def _objective(losses: Tensor, batch: Batch, order: Tensor) -> tuple[Tensor, Tensor]:
     mask = batch["loss_mask"]
     token_loss, tokens, order_loss = (losses * mask).sum(), mask.sum(), order.sum()
-    sums = torch.stack([token_loss, tokens, order_loss, tokens.new_full((), len(order))]).detach().double()
+    pairs = (batch["is_random"] >= 0).sum(dtype=tokens.dtype) if len(order) else tokens.new_zeros(())
+    sums = torch.stack([token_loss, tokens, order_loss, pairs]).detach().double()
     return token_loss / batch.get("mean_tokens", tokens.clamp(min=1)) + order_loss / max(len(order), 1), sums

@@ -23,7 +23,7 @@ from megatron.trainer.engine.initialization import initialize
 from megatron.trainer.engine.memory import check_state_fits
 from megatron.trainer.engine.models import build_chunks
 from megatron.trainer.state.model_state import ModelState
-from megatron.trainer.state.optimizer import Optimizer
+from megatron.trainer.state.optimizer import Optimizer, takes
 from megatron.trainer.state.reducer import GradientReducer
 from megatron.trainer.state.weight_gather import WeightGather
 from megatron.trainer.support.errors import UserError
@@ -101,29 +101,39 @@ class Engine:
         return sums
 
     def train_step(
-        self, batches: list[Batch], progress: Progress, lr: float, embedding_lr: float | None = None
+        self,
+        batches: list[Batch],
+        progress: Progress,
+        lr: float,
+        embedding_lr: float | None = None,
+        most_norm: float = math.inf,
     ) -> dict[str, float]:
-        """Returns the losses and `grad_norm`. If that is not finite, nothing was updated."""
+        """Returns the losses and `grad_norm`. If that is over `most_norm` or not finite, nothing was updated."""
         sums = self.backward(batches, progress.seed, progress.iteration)
-        norm = self.update(progress, lr, embedding_lr)
+        norm = self.update(progress, lr, embedding_lr, most_norm)
         return {**self._means(sums), "grad_norm": norm}
 
-    def update(self, progress: Progress, lr: float, embedding_lr: float | None = None) -> float:
+    def update(
+        self, progress: Progress, lr: float, embedding_lr: float | None = None, most_norm: float = math.inf
+    ) -> float:
         self.gather.finish()
         norm = self.optimizer.step(
-            progress.optimizer_steps + 1, (progress.seed, progress.iteration), lr, embedding_lr
+            progress.optimizer_steps + 1, (progress.seed, progress.iteration), lr, embedding_lr, most_norm
         )
-        if math.isfinite(norm):
+        if takes(norm, most_norm):
             self.gather.start()
             if not self.config.parallel.overlap_param_gather:
                 self.gather.finish()
         return norm
 
-    @torch.no_grad()
     def evaluate(self, global_batches: Iterable[list[Batch]]) -> dict[str, float]:
-        return self._means(
-            torch.stack([self._run(batches, training=False) for batches in global_batches]).sum(0)
-        )
+        return losses.means(self.loss_sums(global_batches))
+
+    @torch.no_grad()
+    def loss_sums(self, global_batches: Iterable[list[Batch]]) -> list[float]:
+        """As `losses.means` takes them."""
+        sums = torch.stack([self._run(batches, training=False) for batches in global_batches]).sum(0)
+        return (self.rank.links.world.all_reduce_exact(sums) / self.rank.links.vocab.size).tolist()
 
     def _run(self, batches: list[Batch], training: bool) -> Tensor:
         for chunk in self.chunks:

@@ -3,7 +3,7 @@
 import math
 import platform
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -34,7 +34,7 @@ class Console:
     def notify(self, text: str) -> None:
         self.say(text if text.lower().startswith("warning") else f"note: {text}")
 
-    def banner(self, parameters: int, vocab_size: int) -> None:
+    def banner(self, parameters: int, vocab_size: int, data: Sequence[str] = ()) -> None:
         config, device = self._config, self._rank.device
         model, training = config.model, config.training
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
@@ -50,7 +50,8 @@ class Console:
             "links": self._links(),
             "state": self._state(),
         }
-        self.say("\n".join(f"{label:<8} {text}" for label, text in lines.items()))
+        rows = [*lines.items(), *(("data", line) for line in data)]
+        self.say("\n".join(f"{label:<8} {text}" for label, text in rows))
 
     def step(self, row: Row, samples: int, steps_left: int, samples_left: int) -> None:
         self._recent.append((samples, row["step_seconds"]))
@@ -67,9 +68,10 @@ class Console:
                 f"step {row['iteration']}/{row['iteration'] + steps_left}",
                 f"loss {row['lm_loss']:.4f}",
                 *([f"order loss {row['sop_loss']:.4f}"] if "sop_loss" in row else []),
-                "skipped: the gradient is not finite"
-                if row["skipped"]
-                else f"grad norm {row['grad_norm']:.3f}",
+                f"grad norm {row['grad_norm']:.3f}" + ", skipped as a spike" * row["skipped"]
+                if math.isfinite(row["grad_norm"])
+                else "skipped: the gradient is not finite",
+                *([f"params norm {row['params_norm']:.3f}"] if "params_norm" in row else []),
                 f"lr {row['lr']:.2e}",
                 f"{rate * self._config.model.seq_length:,.0f} tokens/s",
                 *([f"{row['tflops_per_rank']:.3g} TFLOP/s per rank"] if "tflops_per_rank" in row else []),
@@ -86,9 +88,11 @@ class Console:
                     f"{stat['saturated']:.2%} saturated, {stat['underflow']:.2%} underflow: {name}"
                 )
 
-    def evaluation(self, iteration: int, split: str, loss: float) -> None:
-        perplexity = math.exp(min(loss, 80))
-        self.say(f"step {iteration} | {split} loss {loss:.4f} | perplexity {perplexity:.4g}")
+    def evaluation(self, row: Row, split: str) -> None:
+        by_dataset = {f" | {name}": loss for name, loss in row.get(f"{split}_loss_by_dataset", {}).items()}
+        for name, loss in {"": row[f"{split}_loss"], **by_dataset}.items() if f"{split}_loss" in row else ():
+            perplexity = math.exp(min(loss, 80))
+            self.say(f"step {row['iteration']} | {split} loss {loss:.4f} | perplexity {perplexity:.4g}{name}")
 
     def summary(self, totals: Mapping[tuple[str, str], Traffic]) -> None:
         first, last = self._first, self.last_row

@@ -12,18 +12,30 @@ from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS
 from megatron.trainer.state.model_state import ModelState
 
 
+def takes(norm: float, most_norm: float) -> bool:
+    """Whether a step with this gradient norm is taken."""
+    return math.isfinite(norm) and norm <= most_norm
+
+
 class Optimizer:
     def __init__(self, held: ModelState, config: TrainingConfig) -> None:
         self.states, self._held, self._config = held.states, held, config
 
     @torch.no_grad()
-    def step(self, number: int, key: tuple[int, ...], lr: float, embedding_lr: float | None = None) -> float:
+    def step(
+        self,
+        number: int,
+        key: tuple[int, ...],
+        lr: float,
+        embedding_lr: float | None = None,
+        most_norm: float = math.inf,
+    ) -> float:
         """Step `number`, from 1, with the stochastic rounding that follows from `key`. Returns the gradient's norm.
 
-        If that is not finite, on any rank, no rank changes anything. `embedding_lr` is also the head's.
+        If `takes` refuses that, no rank changes anything. `embedding_lr` is also the head's.
         """
         config, norm, histories = self._config, self._grad_norm(), list(self._held.histories.values())
-        if not math.isfinite(norm):
+        if not takes(norm, most_norm):
             delayed.forget_step(histories)
             return norm
         if amaxes := [state.amax for state in self.states if state.amax is not None]:
@@ -38,6 +50,14 @@ class Optimizer:
             adamw_step(some, lr=rate, beta1=beta1, beta2=beta2, eps=eps, step=number, grad_scale=scale)
         delayed.advance(histories, self._held.links.stage.raise_to_largest)
         return norm
+
+    def params_norm(self) -> float:
+        """Of the whole model's master weights."""
+        masters = [block.master for block in self._held.blocks() if block.primary]
+        total = torch.zeros(1, dtype=torch.float64, device=self._held.device) + (
+            sum_of_squares(masters) if masters else 0
+        )
+        return math.sqrt(self._held.links.world.all_reduce_exact(total).item())
 
     def _grad_norm(self) -> float:
         # Every copy counts its share, instead of one copy counting whole, so that a NaN on any rank is seen.

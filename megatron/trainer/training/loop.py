@@ -1,25 +1,23 @@
 """The training loop, for GPT and BERT alike."""
 
 import contextlib
-import functools
+import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fp8 import mesh
 from megatron.trainer.checkpoint.manager import Checkpoints
-from megatron.trainer.cluster.ranks import Rank, from_every_rank
+from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.cluster.signals import StopRequests
 from megatron.trainer.config.progress import starting_point
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.data.datasets import build_datasets
-from megatron.trainer.data.loader import Batch, MicroBatches
+from megatron.trainer.data.loader import MicroBatches
+from megatron.trainer.data.replay import Resumed
 from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.engine.memory import return_freed_memory
 from megatron.trainer.engine.stepping import Engine
@@ -27,17 +25,14 @@ from megatron.trainer.model.parameters import flops_per_token
 from megatron.trainer.report.console import Console
 from megatron.trainer.report.metrics import Metrics, Row
 from megatron.trainer.report.profiling import Profiler
+from megatron.trainer.state.optimizer import takes
 from megatron.trainer.support.errors import UserError
+from megatron.trainer.training import spikes
 from megatron.trainer.training.accounting import Accountant
 from megatron.trainer.training.adapting import adapted
+from megatron.trainer.training.evaluation import CutShort, Evaluator
 from megatron.trainer.training.nonfinite import NonFiniteFinder
 from megatron.trainer.training.quantization_stats import QuantizationStats
-
-
-@dataclass(eq=False)
-class _CutShort(Exception):
-    reason: str
-    is_fault: bool
 
 
 class Trainer:
@@ -46,22 +41,27 @@ class Trainer:
     def __init__(self, config: RunConfig, rank: Rank, tokenizer: Tokenizer, stops: StopRequests) -> None:
         config = adapted(config, rank)
         self.config, self.rank, self.stops, self.console = config, rank, stops, Console(config, rank)
-        build = functools.partial(
-            build_datasets, config.data, config.model, tokenizer, seed=config.training.seed
+        self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
+        saved = self.checkpoints.saved_progress
+        self.datasets = build_datasets(
+            config.data,
+            config.model,
+            tokenizer,
+            seed=config.training.seed,
+            samples=config.samples_needed(*((saved.iteration, saved.consumed_samples) if saved else ())),
+            arguments=config.flat(),
+            resumed=Resumed(saved, self.checkpoints.saved_arguments) if saved else None,
+            single_passes=config.training.evaluates_once,
         )
-        self.datasets = build(samples=(planned := config.samples_needed()))
         for notice in (*config.notices, *self.datasets.notices):
             self.console.notify(notice)
-        self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
         self.engine = Engine(config, rank, self.checkpoints.vocab_size)
         self.accountant = Accountant(self.engine)
-        self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size)
+        self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size, self.datasets.account)
         saved = self.checkpoints.restore(self.engine.state)
         self.engine.refresh()
         self.progress = starting_point(config, saved, self.datasets.fingerprint, self.console.notify)
-        # Steps made with a larger batch have used more samples than these flags would have by now.
-        if 0 < planned[0] < (needed := self.progress.consumed_samples + self._remaining()[1]):
-            self.datasets = build(samples=(needed, planned[1], planned[2]))
+        self.progress.data_phases = [dataclasses.asdict(phase) for phase in self.datasets.phases]
         self.accountant.tally()
         # A job that may be restarted can also die before its first checkpoint, and then starts again from 0.
         load, save = config.checkpoint.load, config.checkpoint.save
@@ -114,13 +114,15 @@ class Trainer:
         config, progress, began = self.config, self.progress, time.perf_counter()
         size, iteration = config.training.batch_size(progress.consumed_samples), progress.iteration + 1
         lr, embedding_lr = Curve(**progress.curve).rates(progress.iteration, progress.consumed_samples)
-        if iteration in config.training.iterations_to_skip:
+        if any(iteration in steps for steps in config.training.skipped_ranges):
             self.console.notify(f"passing over step {iteration}, as --iterations-to-skip asks")
             progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
             return None
         row = self._watched_step(batches.take(progress.consumed_samples, size), lr, embedding_lr)
         progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
         progress.optimizer_steps += not row["skipped"]
+        if config.logging.log_params_norm:
+            row["params_norm"] = self.engine.optimizer.params_norm()
         return_freed_memory(self.rank.device)
         reason = self.stops.reason()
         tally = self.accountant.tally(stop_requested=reason is not None)
@@ -139,7 +141,8 @@ class Trainer:
 
     def _watched_step(self, batches: Any, lr: float, embedding_lr: float | None) -> Row:
         """One step, under whichever of the two costly watchers it is due."""
-        limit, stats, finder = self.config.training.max_skipped_steps, None, None
+        training, stats, finder = self.config.training, None, None
+        limit, most_norm = training.max_skipped_steps, spikes.most_norm(self.progress, training)
         with contextlib.ExitStack() as watchers:
             if _is_due(self.progress.iteration + 1, self.config.logging.fp8_stats_interval):
                 stats = QuantizationStats(self.engine)
@@ -147,10 +150,13 @@ class Trainer:
             if self._skipped_in_a_row == limit - 1:
                 finder = NonFiniteFinder(self.engine)
                 watchers.enter_context(finder.watching())
-            row: Row = self.engine.train_step(batches, self.progress, lr, embedding_lr)
-        row["skipped"] = not math.isfinite(row["grad_norm"])
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if row["skipped"] else 0
-        if finder is not None and row["skipped"]:
+            row: Row = self.engine.train_step(batches, self.progress, lr, embedding_lr, most_norm)
+        norm = row["grad_norm"]
+        row["skipped"], is_finite = not takes(norm, most_norm), math.isfinite(norm)
+        if notice := spikes.record(self.progress, training, norm, is_spike=row["skipped"] and is_finite):
+            self.console.notify(notice)
+        self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
+        if finder is not None and not is_finite:
             self.checkpoints.wait()
             raise UserError(
                 f"{limit} steps in a row had a non-finite gradient; in step {self.progress.iteration + 1} the first "
@@ -160,17 +166,19 @@ class Trainer:
         return row if stats is None else {**row, "fp8_stats": stats.collect()}
 
     def _evaluate(self, final: bool) -> str | None:
-        """Always on a split's first samples, so that a run's losses compare. Returns what cut it short."""
+        """Returns what cut it short."""
         row: Row = {"iteration": self.progress.iteration}
-        splits = {"valid": self.datasets.valid, "test": self.datasets.test if final else None}
+        evaluator = Evaluator(self.engine, self.datasets, self.stops, self.batches)
         try:
-            for name, dataset in splits.items():
-                if dataset is not None:
-                    with self.batches(dataset) as batches:
-                        losses = self.engine.evaluate(self._evaluation_batches(batches))
-                    self.console.evaluation(self.progress.iteration, name, losses["lm_loss"])
-                    row |= {f"{name}_{key.removeprefix('lm_')}": value for key, value in losses.items()}
-        except _CutShort as cut:
+            for split in ("valid", "test")[: 1 + final]:
+                row |= evaluator.fields(split)
+                self.console.evaluation(row, split)
+            if len(row) == 1 and self.config.training.skip_train:
+                self.console.notify(
+                    "warning: there is no data to evaluate; give --split a validation share, or --valid-data-path"
+                )
+                self._write(row)
+        except CutShort as cut:
             if cut.is_fault:
                 self.checkpoints.save(self.engine.state, self.progress)
                 self.checkpoints.wait()
@@ -188,20 +196,6 @@ class Trainer:
         if len(row) > 1:
             self.accountant.tally()
         return None
-
-    def _evaluation_batches(self, batches: MicroBatches) -> Iterator[list[Batch]]:
-        """Raises `_CutShort` on all ranks at once, if any has been told to stop or cannot read its data."""
-        size, world = self.config.training.global_batch_size, self.rank.links.world
-        for step in range(self.config.training.eval_iters or 0):
-            own = _CutShort(reason, is_fault=False) if (reason := self.stops.interruption()) else None
-            try:
-                taken = batches.take(step * size, size)
-            except UserError as error:
-                own = _CutShort(str(error), is_fault=True)
-            if world.all_reduce_exact(torch.tensor([float(own is not None)], device=self.rank.device)):
-                everyone = from_every_rank(own and (own.reason, own.is_fault))
-                raise _CutShort(*next(filter(None, everyone)))
-            yield taken
 
     @contextlib.contextmanager
     def batches(self, dataset: Any) -> Iterator[MicroBatches]:

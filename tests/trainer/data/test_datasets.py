@@ -12,7 +12,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from megatron.trainer.config.data import DataConfig, TokenizerConfig
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.data import datasets, epochs
+from megatron.trainer.data import blending, datasets, epochs
 from megatron.trainer.data.loader import MicroBatches
 from megatron.trainer.data.token_file import TokenFile
 from megatron.trainer.data.tokenizers import build_tokenizer
@@ -71,7 +71,7 @@ def test_first_epoch_is_megatron_cores(prefix, tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_a_longer_run_starts_with_the_same_samples(family, prefix, tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "BLEND_PERIOD", 100)
+    monkeypatch.setattr(blending, "BLEND_PERIOD", 100)
     blend = ("0.7", prefix, "0.3", write(tmp_path / "b", counting(5000)))
     options = {"mock_data": True, "family": family} if family == "bert" else {}
     short, long = (build(*(() if options else blend), samples=(n, 0, 0), **options) for n in (150, 10**9))
@@ -81,7 +81,7 @@ def test_a_longer_run_starts_with_the_same_samples(family, prefix, tmp_path, mon
 
 
 def test_a_blend_meets_its_weights_and_repeats_nothing_early(prefix, tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "BLEND_PERIOD", 20)
+    monkeypatch.setattr(blending, "BLEND_PERIOD", 20)
     samples = order(build("3", prefix, "1", write(tmp_path / "b", counting(5000)), samples=(80, 0, 0)).train)
     assert sum(min(sample) < 5000 for sample in samples) == 60
     assert len(set(map(tuple, samples))) == 80
@@ -200,7 +200,7 @@ def test_missing_or_too_little_data(prefix, tmp_path):
         build(f"{tmp_path}/one")
     tiny = build(f"{tmp_path}/one_text_document")
     assert (len(tiny.train[59]["tokens"]), tiny.valid) == (16, None)
-    assert "gives no valid samples" in tiny.notices[0]
+    assert "gives no valid samples" in " ".join(tiny.notices)
     with pytest.raises(UserError, match="no training data"):
         build()
     with pytest.raises(UserError, match="--split-sentences"):

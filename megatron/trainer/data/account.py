@@ -1,0 +1,32 @@
+"""What a run will make of each of its datasets, for the user to read before the first step."""
+
+from megatron.trainer.data.blending import Samples
+from megatron.trainer.data.epochs import BertEpochs
+from megatron.trainer.data.mock import MockTokens
+
+# Up to about here, repeated text teaches a model nearly as much as new text.
+MANY_EPOCHS = 4
+
+
+def account(train: Samples) -> tuple[list[str], list[str]]:
+    """A line for each dataset, with the epochs that it will have had at the run's end; and warnings."""
+    lines, worn = [], {}
+    for part, share, end in zip(train.parts, train.shares, train.positions_at(len(train)), strict=True):
+        name, epochs = part.tokens.name, end / part.epoch_size
+        lines.append(
+            f"{name}: {part.num_tokens:,} tokens, {100 * share:.3g}% of the samples, {epochs:,.2f} epochs"
+        )
+        if isinstance(part, BertEpochs):
+            dropped, padding = part.dropped_documents(), part.padding()
+            lines[-1] += (
+                f"; {dropped:,} of {len(part.span):,} documents ({dropped / len(part.span):.0%}) give no sample, "
+                f"and {padding:.0%} of a sample is padding"
+            )
+        if epochs > MANY_EPOCHS and not isinstance(part.tokens, MockTokens):
+            worn[name] = epochs
+    if not worn:
+        return lines, []
+    worst = max(worn, key=worn.__getitem__)
+    others = f", and {len(worn) - 1} more datasets over {MANY_EPOCHS} times" * (len(worn) > 1)
+    advice = "a model learns such text by heart, so lower its weight or add data"
+    return lines, [f"warning: this run reads {worst} for {worn[worst]:,.1f} epochs{others}; {advice}"]

@@ -1,0 +1,130 @@
+"""Opens the token files that the data flags name, and cuts them into splits."""
+
+import contextlib
+import itertools
+import resource
+from collections.abc import Sequence
+
+from megatron.trainer.config.blends import SPLITS, Blend
+from megatron.trainer.config.data import DEFAULT_SPLIT, DataConfig
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.epochs import BertEpochs, Epochs, GptEpochs, Vocabulary
+from megatron.trainer.data.index_cache import IndexCache
+from megatron.trainer.data.mock import MockTokens
+from megatron.trainer.data.token_file import TokenFile, Tokens
+from megatron.trainer.data.tokenizers import Tokenizer
+from megatron.trainer.support.errors import UserError
+
+
+class Opener:
+    def __init__(self, data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, seed: int) -> None:
+        _check(data, model, tokenizer)
+        self.data = data
+        self.model = model
+        self.tokenizer = tokenizer
+        self.seed = seed
+        self.vocabulary = Vocabulary(tokenizer)
+        self._kind: type[Epochs] = BertEpochs if model.family == "bert" else GptEpochs
+        self.files: dict[str, Tokens] = {}
+        self.notices: list[str] = []
+        splits_at_eod = data.reset_attention_mask or data.reset_position_ids or data.eod_mask_loss
+        if splits_at_eod and (warning := tokenizer.eod_warning()):
+            self.notices.append(f"warning: {warning}")
+        self.cache_failures: list[str] = []
+        mock = Blend("--mock-data", (MockTokens.name,), None)
+        self.blends = (mock,) * 3 if data.mock_data else data.blends
+
+    def open(self, prefix: str, flag: str) -> Tokens:
+        if prefix in self.files:
+            return self.files[prefix]
+        bert = self.model.family == "bert"
+        if self.data.mock_data:
+            return self.files.setdefault(prefix, MockTokens(self.tokenizer, sentences=bert))
+        if len(self.files) == 16:
+            _allow_many_open_files()
+        self.files[prefix] = file = TokenFile(prefix, self.tokenizer.vocab_size, flag)
+        if warning := file.zeros_warning():
+            self.notices.append(warning)
+        if file.unused_bytes:
+            self.notices.append(
+                f"{file.name}.bin has {file.unused_bytes:,} bytes more than its .idx lists; "
+                "check that the two were made together"
+            )
+        if not bert and len(file) >= len(file.document_indices) > 2:
+            self.notices.append(
+                f"{file.name} is split into sentences, which GPT shuffles as if they were documents; "
+                "preprocess without --split-sentences to keep them together"
+            )
+        return file
+
+    def parts(self, index: int, blend: Blend) -> tuple[list[Epochs], list[float]]:
+        """Of the split with this index, and their weights."""
+        if self.data.mock_data:
+            shares: Sequence[float] = (1 / 3, 1 / 3, 1 / 3)
+        else:
+            shares = self.data.shares if self.data.is_divided else [float(i == index) for i in range(3)]
+        edges = [0.0, *itertools.accumulate(shares)][index : index + 2]
+        parts, weights = [], []
+        for number, prefix in enumerate(blend.prefixes if shares[index] or not index else ()):
+            count = self._kind.count(tokens := self.open(prefix, blend.flag))
+            part = self.epochs(tokens, range(*(round(edge * count) for edge in edges)))
+            if part.epoch_size:
+                parts.append(part)
+                weights.append(blend.weights[number] if blend.weights else part.epoch_size)
+                continue
+            problem = f"{blend.flag} {prefix} gives no {SPLITS[index]} samples: {self._why_empty(part)}"
+            if index == 0:
+                raise UserError(problem)
+            self.notices.append(problem)
+        return parts, weights
+
+    def epochs(self, tokens: Tokens, span: range) -> Epochs:
+        if self.data.mock_data:
+            cache = IndexCache([], self.cache_failures)
+        else:
+            cache = IndexCache.for_data(tokens.name, self.data.data_cache_path, self.cache_failures)
+        return self._kind(
+            tokens,
+            span,
+            data=self.data,
+            model=self.model,
+            vocabulary=self.vocabulary,
+            seed=self.seed,
+            cache=cache,
+        )
+
+    def _why_empty(self, part: Epochs) -> str:
+        if not part.span:
+            return (
+                f"--split {self.data.split or DEFAULT_SPLIT} leaves none of its {part.count(part.tokens):,} "
+                "documents for that; raise that share, or preprocess into more documents"
+            )
+        if self.model.family == "bert":
+            return (
+                "BERT needs documents of two sentences or more, none longer than 512 tokens; "
+                "preprocess with --split-sentences, or train with --bert-no-binary-head"
+            )
+        return "its documents hold fewer than two tokens; preprocess more text"
+
+
+def _check(data: DataConfig, model: ModelConfig, tokenizer: Tokenizer) -> None:
+    per_document = [
+        flag_name(name)
+        for name in ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")
+        if getattr(data, name)
+    ]
+    if per_document and model.family == "bert":
+        raise UserError(f"a BERT sample comes from one document, so drop {' and '.join(per_document)}")
+    if per_document:
+        _ = tokenizer.eod
+    shortest = 8 if model.family == "bert" else 2
+    if model.seq_length < shortest:
+        raise UserError(f"--seq-length {model.seq_length} is too short for a sample; give {shortest} or more")
+
+
+def _allow_many_open_files() -> None:
+    # Each dataset holds a dozen descriptors, and the usual soft limit is 1024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
