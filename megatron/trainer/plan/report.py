@@ -55,6 +55,7 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         *map(_time_row, _TIME_PARTS),
         ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),
         ("  samples per second", lambda plan: f"{plan.estimated_samples_per_second:,.1f}"),
+        *_whole_run_rows(next(iter(columns.values()))),
     ]
     lines = [f"{'':<36}" + "".join(f"{title:>16}" for title in columns)]
     for label, cell in rows:
@@ -101,6 +102,34 @@ def suggestions(layouts: Sequence[Layout]) -> str:
             f"    {layout.flags}"
         )
     return "\n".join(lines)
+
+
+def _whole_run_rows(sample: Plan) -> list[Row]:
+    """Those for which the flags give a figure. Precision changes the figures, but not which there are."""
+    figures: list[tuple[str, Callable[[Plan], float | None], Callable[[float], str]]] = [
+        ("steps", lambda plan: plan.steps, "{:,}".format),
+        (
+            "days (estimate)",
+            lambda plan: plan.estimated_days,
+            lambda days: f"{days:,.{1 if days >= 1 else 3}f}",
+        ),
+        ("one checkpoint", _of_checkpoints("bytes_each"), format_bytes),
+        ("checkpoints saved", _of_checkpoints("saved"), "{:,}".format),
+        ("checkpoints kept", _of_checkpoints("kept"), "{:,}".format),
+        ("disk at the end", _of_checkpoints("kept_bytes"), format_bytes),
+        ("disk during a save, at most", _of_checkpoints("peak_bytes"), format_bytes),
+        ("async save, a host (estimate)", lambda plan: plan.estimated_async_save_bytes, format_bytes),
+    ]
+    rows = [_figure_row(*figure) for figure in figures if figure[1](sample) is not None]
+    return [("the whole run", None), *rows] if rows else []
+
+
+def _of_checkpoints(name: str) -> Callable[[Plan], float | None]:
+    return lambda plan: getattr(plan.checkpoints, name) if plan.checkpoints else None
+
+
+def _figure_row(label: str, figure: Callable[[Plan], float | None], show: Callable[[float], str]) -> Row:
+    return f"  {label}", lambda plan: show(figure(plan) or 0)
 
 
 def _fullest(plan: Plan) -> StagePlan:

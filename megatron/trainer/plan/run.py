@@ -5,11 +5,13 @@ from statistics import fmean
 
 from fp8 import mesh
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.plan import activations, timing
+from megatron.trainer.plan import activations, saving, timing
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Grid, Sent
 from megatron.trainer.plan.stages import Stage
 from megatron.trainer.plan.traffic import bookkeeping, stage_traffic
+
+_DAY_SECONDS = 24 * 60 * 60
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Plan:
     estimated_seconds: dict[str, float]
     estimated_step_seconds: float
     estimated_samples_per_second: float
+    # These are None unless the flags give a length, saves, or --async-save.
+    steps: int | None
+    estimated_days: float | None
+    checkpoints: saving.Checkpoints | None
+    estimated_async_save_bytes: int | None
 
 
 def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool = True) -> Plan:
@@ -75,6 +82,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         links = {name: links[name] + sent for name, sent in part.by_link(micro_batches).items()}
     seconds = timing.step_seconds(stages, traffic, cluster, micro_batches)
     fullest = max(stage.total_bytes for stage in memory)
+    rate, steps = batch_size / sum(seconds.values()), saving.run_steps(config)
     return Plan(
         parameters=sum(stage.distinct_parameters for stage in stages),
         micro_batches=micro_batches,
@@ -89,5 +97,11 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         estimated_to_fit=fullest <= cluster.gpu_memory_gb * 1e9,
         estimated_seconds=seconds,
         estimated_step_seconds=sum(seconds.values()),
-        estimated_samples_per_second=batch_size / sum(seconds.values()),
+        estimated_samples_per_second=rate,
+        steps=steps,
+        estimated_days=steps and config.training.samples_in(steps) / rate / _DAY_SECONDS,
+        checkpoints=saving.plan_checkpoints(config, vocab_size),
+        estimated_async_save_bytes=saving.async_save_bytes(config, vocab_size, cluster.gpus_per_node)
+        if config.checkpoint.async_save
+        else None,
     )

@@ -46,6 +46,23 @@ def test_fp8_halves_the_13b_models_links_and_state(plan):
     assert fp8["bubble_fraction"] == pytest.approx(3 / (320 + 3))
 
 
+def test_the_whole_run_is_shown_as_far_as_the_flags_describe_it(plan, capsys):
+    flags = f"{SMALL} --fp8-opt-level O3"
+    bare = plan(flags)["given"]
+    assert {
+        bare[name] for name in ("steps", "estimated_days", "checkpoints", "estimated_async_save_bytes")
+    } == {None}
+    assert plan(f"{flags} --save-interval 5")["given"]["checkpoints"]["kept"] is None
+    flags += " --train-samples 64000 --save-interval 300 --async-save"
+    given = plan(flags)["given"]
+    assert given["estimated_days"] * 86400 == pytest.approx(1000 * given["estimated_step_seconds"])
+    assert given["checkpoints"]["kept_bytes"] == 4 * given["estimated_async_save_bytes"]  # on one host
+    main(shlex.split(f"{flags} --layouts 0"))
+    table = capsys.readouterr().out.partition("the whole run\n")[2]
+    assert table.split()[:5] == ["steps", "1,000", "1,000", "days", "(estimate)"]
+    assert "async save, a host (estimate)" in table
+
+
 def test_nccls_ring_and_fp8_between_two_hosts_of_four(plan):
     result = plan(f"{SMALL} --bf16 --nodes 2 --gpus-per-node 4 --use-distributed-optimizer")
     # A ring of 8 crosses twice, and carries 7/8 of the FP32 gradients and then of the weights.

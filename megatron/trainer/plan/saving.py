@@ -1,0 +1,87 @@
+"""What a run's checkpoints take, on disk and in host memory. It needs no torch, so a launch can ask at once."""
+
+import bisect
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.parameters import LINEARS, parameters
+from megatron.trainer.storage.schema import Layout
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """For a run from its first step, which no signal stops. All but the first are None if it has no length."""
+
+    bytes_each: int  # the tensors, without the index and the tokenizer
+    saved: int | None = None
+    kept: int | None = None
+    kept_bytes: int | None = None
+    peak_bytes: int | None = None  # an old checkpoint is deleted only once the new one is whole
+
+
+def run_steps(config: RunConfig) -> int | None:
+    return None if config.training.skip_train else config.training.remaining(0, 0)[0] or None
+
+
+def plan_checkpoints(config: RunConfig, vocab_size: int) -> Checkpoints | None:
+    saving = config.checkpoint
+    if config.training.skip_train or not (saving.save or saving.save_interval):
+        return None
+    each = sum(_stage_bytes(config, vocab_size))
+    if (steps := run_steps(config)) is None:
+        return Checkpoints(each)
+    earlier = _periodic_saves(config, steps - 1)  # the last step is always saved
+    kept = _left_after(config, earlier + 1, steps)
+    being_written = 2 if saving.ckpt_format == "torch" else 1  # which is converted from a whole first copy
+    peak = _left_after(config, earlier, steps) + being_written
+    return Checkpoints(each, earlier + 1, kept, kept * each, peak * each)
+
+
+def async_save_bytes(config: RunConfig, vocab_size: int, ranks_per_host: int) -> int:
+    """The copies that the ranks of the fullest host hold while they write, if shards are even."""
+    tp, dp = config.parallel.tensor_model_parallel_size, config.data_parallel_size
+    writers = tp * dp if config.parallel.use_distributed_optimizer else tp
+    hosts: Counter[int] = Counter()
+    for stage, nbytes in enumerate(_stage_bytes(config, vocab_size)):
+        for writer in range(writers):
+            hosts[(stage * tp * dp + writer) // ranks_per_host] += nbytes
+    return max(hosts.values()) // writers
+
+
+def _stage_bytes(config: RunConfig, vocab_size: int) -> list[int]:
+    """Masters, moments and amax histories. Each is saved once, however many ranks hold it."""
+    model, precision = config.model, config.precision
+    layout = Layout.of(config.parallel, model)
+    rows = model.padded_vocab_size(vocab_size, layout.tensor)
+    wide, compact = (4, 2) if config.checkpoint.no_save_optim else (4 + 8, 2 + 3)
+    history = 2 * len(LINEARS) * precision.fp8_amax_history_len * 4
+    has_histories = precision.fp8_gemms and precision.scaling.delayed
+    plain, totals = precision.plain_layers(model.num_layers), [0] * layout.pipeline
+    for stage in range(layout.pipeline):
+        for layers in layout.chunks(model.num_layers, stage):
+            totals[stage] += has_histories * len(set(layers) - plain) * history + sum(
+                math.prod(entry.shape) * (compact if entry.is_matrix and precision.compact_state else wide)
+                for entry in parameters(model, rows, layers)
+            )
+    return totals
+
+
+def _periodic_saves(config: RunConfig, steps: int, multiple_of: int = 1) -> int:
+    """How many of the first `steps` end in a save, among those that `multiple_of` divides."""
+    periods = [
+        period for period in (config.checkpoint.save_interval, config.training.exit_interval) if period
+    ]
+    twice = steps // math.lcm(multiple_of, *periods) if len(periods) == 2 else 0
+    return sum(steps // math.lcm(multiple_of, period) for period in periods) - twice
+
+
+def _left_after(config: RunConfig, saves: int, steps: int) -> int:
+    """Of the first `saves` of a run of `steps`: the newest few, and the milestones among the older ones."""
+    keep, retain = config.checkpoint.keep_last_checkpoints, config.checkpoint.save_retain_interval
+    newest = min(saves, keep or (1 if retain else saves))
+    if not retain:
+        return newest
+    last_older = bisect.bisect_left(range(steps), saves - newest, key=lambda n: _periodic_saves(config, n))
+    return newest + _periodic_saves(config, last_older, retain)
