@@ -40,6 +40,11 @@ has_flag() {
     return 1
 }
 
+# has_data ARGUMENT...: the environment or the arguments say what to train on.
+has_data() {
+    [[ -n ${DATA_PATH:-} ]] || has_flag '--mock-data|--(train-)?data-path|--(per-split-)?data-args-path' "$@"
+}
+
 # Appends to the array `flags` the data and tokenizer that the environment names.
 add_data_flags() {
     local paths=("${DATA_PATH:-}")

@@ -9,12 +9,17 @@ source "$root/scripts/slurm_job.sh"
 
 train_on_many_hosts() {
     export RUN_DIR=${RUN_DIR:-$root/runs/$name}
+    require_switches DRY_RUN SUBMIT
     if has_flag '-h|--help' "$@"; then
         sed -n '2,/^#SBATCH/s/^#\( \|$\)//p' "$root/scripts/${name}_fp8.sh"
         echo "pretrain_gpt.py --help lists the trainer's flags."
-    elif [[ -z ${DATA_PATH:-} ]] && ! has_flag '--mock-data|--(train-)?data-path' "$@"; then
+    elif ((${DRY_RUN:-0})); then
+        preview_job "$@"
+    elif ! has_data "$@"; then
         fail "there is no data. Set DATA_PATH and TOKENIZER_MODEL, or try the cluster with" \
             "--mock-data --tokenizer-type NullTokenizer --vocab-size 50256."
+    elif ((${SUBMIT:-0})); then
+        submit_job "$@"
     elif is_slurm_batch; then
         run_slurm_job "$root/scripts/${name}_fp8.sh" "$@"
     else
@@ -22,18 +27,41 @@ train_on_many_hosts() {
     fi
 }
 
+# The nodes of a job that is yet to be submitted. What this host has says nothing about them.
+describe_request() {
+    NNODES=${NNODES:-${SLURM_JOB_NUM_NODES:-$(sed -n 's/^#SBATCH --nodes=//p' "$root/scripts/${name}_fp8.sh")}}
+    require_counts NNODES
+}
+
+preview_job() {
+    # Local, so that a job that is submitted afterwards inherits none of these assumptions.
+    local PYTHON=${PYTHON:-} GPUS_PER_NODE=${GPUS_PER_NODE:-8}
+    use_installed_python
+    describe_request
+    require_counts GPUS_PER_NODE
+    check_settings
+    add_run_flags "$@"
+    PYTHONDONTWRITEBYTECODE=1 prepare_job --preview ${CONTAINER_IMAGE:+--other-paths}
+}
+
+# sbatch itself runs none of a script until the job has its nodes.
+submit_job() {
+    command -v sbatch >/dev/null || fail "SUBMIT=1 needs sbatch, which was not found. DRY_RUN=1 only checks the job."
+    [[ ${0##*/} != slurm_script ]] || fail "SUBMIT=1 calls sbatch itself. Run the script without sbatch, or unset SUBMIT."
+    preview_job "$@"
+    unset SUBMIT
+    exec sbatch --nodes="$NNODES" "$root/scripts/${name}_fp8.sh" "$@"
+}
+
 train_on_this_node() {
-    if [[ -z ${PYTHON:-} && ! -x $root/.venv/bin/python ]]; then
-        fail "$root/.venv does not exist, and a job installs nothing. Run scripts/setup.sh once, or set PYTHON."
-    fi
-    PYTHON=${PYTHON:-$root/.venv/bin/python}
-    use_python
+    use_installed_python
     describe_cluster
-    add_layout_flags "$@"
-    add_data_flags
-    local save
-    save=$(last_value --save "${CHECKPOINT_PATH:-$RUN_DIR/checkpoints}" "$@")
-    flags+=(--save "$save" --load "$save" --metrics-file "$RUN_DIR/metrics.jsonl" "$@")
+    add_run_flags "$@"
+    local chosen layout quiet=''
+    [[ $NODE_RANK == 0 && -z ${MEGATRON_FP8_STATUS_ONLY:-} ]] || quiet=1
+    chosen=$(prepare_job ${quiet:+--quiet})
+    read -ra layout <<<"${chosen##*$'\n'}" # a container's Python may print a banner first
+    flags=("${layout[@]}" "${flags[@]}")
     if [[ -n ${MEGATRON_FP8_STATUS_ONLY:-} ]]; then
         exec "$PYTHON" -m megatron.trainer.job_status "$((NNODES * GPUS_PER_NODE))" "${flags[@]}"
     fi
@@ -48,21 +76,27 @@ train_on_this_node() {
     exec "${launch[@]}" --max-restarts "$MAX_RESTARTS" "$root/pretrain_gpt.py" "${flags[@]}"
 }
 
+use_installed_python() {
+    if [[ -z ${PYTHON:-} && ! -x $root/.venv/bin/python ]]; then
+        fail "$root/.venv does not exist, and a job installs nothing. Run scripts/setup.sh once, or set PYTHON."
+    fi
+    PYTHON=${PYTHON:-$root/.venv/bin/python}
+    use_python
+}
+
 describe_cluster() {
     if [[ -n ${SLURM_STEP_NUM_NODES:-} && -z ${NODE_RANK:-} ]]; then
         NNODES=${NNODES:-$SLURM_STEP_NUM_NODES} NODE_RANK=$SLURM_NODEID
         [[ -n ${MASTER_ADDR:-} || $NNODES == 1 ]] || MASTER_ADDR=$(first_slurm_node "$SLURM_STEP_NODELIST")
     fi
-    NNODES=${NNODES:-1} MASTER_PORT=${MASTER_PORT:-29500} MAX_RESTARTS=${MAX_RESTARTS:-0}
-    require_counts NNODES MASTER_PORT
+    NNODES=${NNODES:-1}
+    require_counts NNODES
     ((NNODES > 1)) || NODE_RANK=${NODE_RANK:-0}
     if [[ ! ${NODE_RANK:-} =~ ^(0|[1-9][0-9]*)$ ]] || ((NODE_RANK >= NNODES)); then
         fail "NODE_RANK is '${NODE_RANK:-}', but with NNODES=$NNODES each node needs its own, from 0 to $((NNODES - 1))."
     fi
     [[ -n ${MASTER_ADDR:-} || $NNODES == 1 ]] || fail "NNODES=$NNODES needs MASTER_ADDR, the name or address of node 0."
-    ((MASTER_PORT < 65536)) || fail "MASTER_PORT is $MASTER_PORT, but ports end at 65535."
-    [[ $MAX_RESTARTS =~ ^[0-9]+$ ]] || fail "MAX_RESTARTS is '$MAX_RESTARTS', but it must be a whole number."
-    [[ ${DOCTOR:-1} == [01] ]] || fail "DOCTOR is '$DOCTOR', but it must be 0 or 1."
+    check_settings
     if [[ -z ${GPUS_PER_NODE:-} ]]; then
         GPUS_PER_NODE=$(count_gpus)
         if ((GPUS_PER_NODE == 0)); then
@@ -73,28 +107,34 @@ describe_cluster() {
     require_counts GPUS_PER_NODE
 }
 
-# Megatron numbers ranks by TP, then DP, then PP: with one stage a node, only the pipeline leaves a node.
-add_layout_flags() {
-    local layers middle ends
-    TP=$(last_value --tensor-model-parallel-size "${TP:-$((GPUS_PER_NODE % 2 ? 1 : 2))}" "$@")
-    PP=$(last_value --pipeline-model-parallel-size "${PP:-$((NNODES < 8 ? NNODES : 8))}" "$@")
-    require_counts TP PP
-    ((GPUS_PER_NODE % TP == 0)) ||
-        fail "TP=$TP does not divide GPUS_PER_NODE=$GPUS_PER_NODE, so its groups would span nodes. Choose one that does."
-    ((NNODES * GPUS_PER_NODE % (TP * PP) == 0)) ||
-        fail "TP=$TP x PP=$PP does not divide $NNODES nodes of $GPUS_PER_NODE ranks. Choose sizes whose product does."
-    flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP")
-    ((TP == 1)) || flags+=(--sequence-parallel)
+check_settings() {
+    MASTER_PORT=${MASTER_PORT:-29500} MAX_RESTARTS=${MAX_RESTARTS:-0}
+    require_counts MASTER_PORT ${TP:+TP} ${PP:+PP}
+    ((MASTER_PORT < 65536)) || fail "MASTER_PORT is $MASTER_PORT, but ports end at 65535."
+    [[ $MAX_RESTARTS =~ ^[0-9]+$ ]] || fail "MAX_RESTARTS is '$MAX_RESTARTS', but it must be a whole number."
+    require_switches DOCTOR
+}
 
-    layers=$(last_value --num-layers "" "${flags[@]}" "$@")
-    if [[ $layers =~ ^[1-9][0-9]*$ ]] && ((layers > PP && layers % PP)) &&
-        ! has_flag '--decoder-(first|last)-pipeline-num-layers' "$@"; then
-        # The ends also hold the embedding and the head, so they get the smaller shares where that is possible.
-        middle=$((layers / PP + 1))
-        ((layers - middle * (PP - 2) >= 2)) || middle=$((layers / PP))
-        ends=$((layers - middle * (PP - 2)))
-        flags+=(--decoder-first-pipeline-num-layers $((ends - ends / 2)) --decoder-last-pipeline-num-layers $((ends / 2)))
-    fi
+# require_switches NAME...: each of these variables is 0 or 1, if it is set.
+require_switches() {
+    local switch
+    for switch; do
+        [[ ${!switch:-0} == [01] ]] || fail "$switch is '${!switch}', but it must be 0 or 1."
+    done
+}
+
+# add_run_flags ARGUMENT...: completes the array `flags`, apart from the layout.
+add_run_flags() {
+    add_data_flags
+    local save
+    save=$(last_value --save "${CHECKPOINT_PATH:-$RUN_DIR/checkpoints}" "$@")
+    flags+=(--save "$save" --load "$save" --metrics-file "$RUN_DIR/metrics.jsonl" "$@")
+}
+
+# prepare_job OPTION...: checks `flags` and their paths, and prints the layout for these nodes.
+prepare_job() {
+    "$PYTHON" -m megatron.trainer.plan.job --nodes="$NNODES" --gpus-per-node="$GPUS_PER_NODE" \
+        ${TP:+--tp="$TP"} ${PP:+--pp="$PP"} --plan-flags="${PLAN_FLAGS:-}" "$@" -- "${flags[@]}"
 }
 
 # run_doctor COMMAND...: ends the script if that fails, or if a signal comes meanwhile.

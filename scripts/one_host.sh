@@ -25,7 +25,7 @@ train_on_this_host() {
     flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP" --metrics-file "$out/metrics.jsonl")
     ((TP == 1)) || flags+=(--sequence-parallel)
 
-    if [[ -z ${DATA_PATH:-} ]] && ! has_flag '--mock-data|--(train-)?data-path' "$@"; then
+    if ! has_data "$@"; then
         echo "DATA_PATH is not set: making a short run on Python's own library source and docs."
         "$PYTHON" -m megatron.trainer.data.sample_corpus "$out/data" --family "$family" --vocab-size 32000
         TOKENIZER_MODEL=$out/data/tokenizer.model

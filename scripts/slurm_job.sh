@@ -30,7 +30,7 @@ run_slurm_job() {
     local srun=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 --export=ALL)
     # srun does not inherit this from sbatch since Slurm 22.05, and would squeeze a node's ranks onto one core.
     [[ -z ${SLURM_CPUS_PER_TASK:-} ]] || srun+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
-    mkdir -p "$RUN_DIR"
+    mkdir -p "$RUN_DIR" || fail "RUN_DIR $RUN_DIR cannot be made. Name a folder that this user can write in."
     if [[ -n ${CONTAINER_IMAGE:-} ]]; then
         RUN_DIR=$(cd "$RUN_DIR" && pwd)
         srun+=(--container-image="$CONTAINER_IMAGE" --container-workdir="$root")

@@ -1,14 +1,13 @@
 """Other ways to run the same model and global batch: in another precision, or under another layout."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.plan.choice import MOST_OF_MEMORY, PP, TP, as_words, end_stages, grids
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.run import Plan, make_plan
 from megatron.trainer.support.errors import UserError
@@ -29,7 +28,6 @@ _LAYOUT_FIELDS = (
 )
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16)
 _CHUNKS = (1, 2, 4, 5)
-_MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
 
 
 @dataclass(frozen=True)
@@ -64,18 +62,9 @@ def _seconds(layout: Layout) -> float:
 
 
 def _grids(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
-    """TP stays within a host."""
     layers, world = config.model.num_layers, cluster.world_size
-    for tp, pp in itertools.product(range(1, cluster.gpus_per_node + 1), range(1, layers + 1)):
-        if cluster.gpus_per_node % tp or world % (tp * pp):
-            continue
-        grid: dict[str, Any] = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
-        if layers % pp:  # the two ends, which also have the embedding and the head, take fewer
-            ends = layers - (pp - 2) * -(-layers // pp)
-            if ends < 2:
-                continue
-            grid["decoder_first_pipeline_num_layers"] = ends - ends // 2
-            grid["decoder_last_pipeline_num_layers"] = ends // 2
+    for tp, pp in grids(layers, cluster):
+        grid = {TP: tp, PP: pp} | end_stages(layers, pp)
         if tp > 1 and config.model.seq_length % tp == 0:
             grid["sequence_parallel"] = True
         if world > tp * pp:
@@ -98,9 +87,6 @@ def _fitting(
             except UserError:
                 break  # nor will twice the size divide
             plan = make_plan(config, vocab_size, cluster, exact=False)
-            if plan.estimated_memory_bytes > _MOST_OF_MEMORY * cluster.gpu_memory_gb * 1e9:
+            if plan.estimated_memory_bytes > MOST_OF_MEMORY * cluster.gpu_memory_gb * 1e9:
                 break
-            words = (
-                flag_name(name) + ("" if value is True else f" {value}") for name, value in layout.items()
-            )
-            yield Layout(" ".join(words), plan)
+            yield Layout(as_words(layout), plan)

@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
     remarks = len(config.notices)  # the trainer's, on its flags; that of choose_gemms bears on the plan
     config = choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
-    vocab_size, guesses = (values.get("vocab_size", rows), []) if name else _vocabulary(config.tokenizer)
+    vocab_size, guesses = (values.get("vocab_size", rows), []) if name else vocabulary(config.tokenizer)
     notes += guesses + config.notices[remarks:]
     with heavy_imports():
         from megatron.trainer.plan import report
@@ -92,8 +92,8 @@ def _count_nodes(cluster: Cluster, model_ranks: int) -> None:
         )
 
 
-def _vocabulary(config: TokenizerConfig) -> tuple[int, list[str]]:
-    """A plan is often made far from the cluster that has the tokenizer's files."""
+def vocabulary(config: TokenizerConfig) -> tuple[int, list[str]]:
+    """Its size, and notes on any guess: a plan is often made far from the tokenizer's files."""
     if config.tokenizer_type is None and config.vocab_size:
         return config.vocab_size, []
     try:

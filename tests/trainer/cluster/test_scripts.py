@@ -55,15 +55,17 @@ def program(path, text):
 
 
 def run_script(folder, arguments, **environment):
-    """Returns the script's result, and the arguments of each call of Python."""
+    """Returns the script's result, and the arguments of each call of Python that would start ranks."""
     record = shlex.join([sys.executable, "-S", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"])
     python = program(
-        folder / "python", f'{record} "$@"; [[ $* != *doctor* ]] || exit "${{DOCTOR_STATUS:-0}}"'
+        folder / "python",
+        f'[[ $2 != *.plan.job ]] || exec {shlex.quote(sys.executable)} "$@"\n'
+        f'{record} "$@"; [[ $* != *doctor* ]] || exit "${{DOCTOR_STATUS:-0}}"',
     )
     environment = {**ENVIRONMENT, "PYTHON": python, "RUN_DIR": folder, **environment}
     environment = {name: str(value) for name, value in environment.items()}
     result = subprocess.run([SCRIPT, *arguments], env=environment, cwd=folder, capture_output=True, text=True)
-    return result, [json.loads(line) for line in result.stdout.splitlines()]
+    return result, [json.loads(line) for line in result.stdout.splitlines() if line.startswith("[")]
 
 
 def trainer_flags(folder, arguments, **environment):
@@ -135,6 +137,8 @@ def test_the_doctor_gets_the_trainers_flags_and_can_stop_the_job(tmp_path):
         {"PP": 3},
         {"MAX_RESTARTS": -1},
         {"DOCTOR": "no"},
+        {"DRY_RUN": "yes"},
+        {"TP": "x[$(touch hacked)]"},
     ],
     ids=str,
 )
@@ -143,6 +147,43 @@ def test_a_wrong_variable_is_named_before_anything_starts(tmp_path, wrong):
     assert (result.returncode, calls) == (2, [])
     assert next(iter(wrong)) in result.stderr
     assert not (tmp_path / "hacked").exists()
+
+
+def test_a_missing_dataset_stops_a_node_before_its_ranks(tmp_path):
+    result, calls = run_script(tmp_path, MOCK[1:], **NODE, DATA_PATH="0.5 web 0.5 books")
+    assert (result.returncode, calls) == (2, [])
+    assert "web.idx does not exist" in result.stderr and "books.idx does not exist" in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--data-args-path", "--per-split-data-args-path"])
+def test_a_blend_file_counts_as_data(flag):
+    command = f"root=. && source scripts/common.sh && has_data {flag} blend && ! has_data --lr 1"
+    assert subprocess.run(["bash", "-c", command], cwd=ROOT, env=ENVIRONMENT).returncode == 0
+
+
+def test_a_dry_run_needs_no_cluster_and_leaves_nothing(tmp_path):
+    result, calls = run_script(tmp_path, MOCK, DRY_RUN=1, NNODES=12, RUN_DIR=tmp_path / "run")
+    assert (result.returncode, calls) == (0, []), result.stderr
+    for text in (
+        "--global-batch-size 1280",
+        "12 x 8 H100",
+        "days (estimate)",
+        "14.7 TB",
+        "--async-save would",
+    ):
+        assert text in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["python"]
+
+
+@pytest.mark.parametrize("is_sound", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_only_a_sound_job_is_submitted(tmp_path, is_sound):
+    program(tmp_path / "bin" / "sbatch", 'printf "%s\\n" "${SUBMIT-}${GPUS_PER_NODE-}" "$@" >submitted')
+    arguments = [*MOCK, "--wandb-exp-name", "a b"] if is_sound else [*MOCK, "--save-retain-interval", "7"]
+    result, _ = run_script(tmp_path, arguments, SUBMIT=1, PATH=f"{tmp_path}/bin:{ENVIRONMENT['PATH']}")
+    if is_sound:
+        assert (tmp_path / "submitted").read_text().splitlines() == ["", "--nodes=4", str(SCRIPT), *arguments]
+    else:
+        assert result.returncode == 2 and not (tmp_path / "submitted").exists()
 
 
 def test_job_status_reads_the_steps_left_from_the_checkpoint(jobs, tmp_path, capsys):

@@ -1,0 +1,178 @@
+"""The layout that a launch script takes for its nodes.
+
+The usual layout stays wherever the trainer accepts it, so that a run is the same from one release to the next.
+Only TP and PP are ever chosen, with recomputation as a last resort; the batch sizes and all given flags stay.
+The choice follows from the flags alone, so every node makes the same one.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.costs import choose_gemms
+from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.imports import heavy_imports
+
+TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
+_USUAL_MOST_STAGES = 8
+_FARTHEST_COUNT = 64  # in nodes, to either side
+_FEWER_COMPARED = 4
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    values: Mapping[str, Any]  # the fields that the command line gives
+    vocab_size: int
+    tp: int | None = None  # the script's variables, which a flag overrules
+    pp: int | None = None
+    # On a GPU that is only assumed, a layout that seems not to fit may be running well.
+    knows_memory: bool = False
+
+    @property
+    def sizes(self) -> tuple[int | None, int | None]:
+        return self.values.get(TP, self.tp), self.values.get(PP, self.pp)
+
+
+@dataclass(frozen=True)
+class Choice:
+    fields: Fields
+    config: RunConfig
+    reason: str | None = None  # why it is not the usual layout
+
+
+def choose_layout(request: Request, cluster: Cluster) -> Choice:
+    """Or raises an error that names the nearest counts of nodes for which there is one."""
+    try:
+        return _choose(request, cluster)
+    except UserError as error:
+        fewer = range(cluster.nodes - 1, max(0, cluster.nodes - _FARTHEST_COUNT), -1)
+        more = range(cluster.nodes + 1, cluster.nodes + _FARTHEST_COUNT)
+        nearest = [n for counts in (fewer, more) if (n := _first_that_works(request, cluster, counts))]
+        if not nearest:  # so the fault is in the flags, and not in the count
+            raise
+        raise UserError(
+            f"there is no layout for {cluster.nodes} nodes of {cluster.gpus_per_node} ranks; "
+            f"{' or '.join(map(str, nearest))} nodes would work. On {cluster.nodes}, {error}"
+        ) from None
+
+
+def faster_count(request: Request, cluster: Cluster, choice: Choice) -> int | None:
+    """Fewer nodes that are estimated to take less time, as they can where this count forces a deep pipeline."""
+    seconds = _estimate(choice, request, cluster)[0]
+    for nodes in range(cluster.nodes - 1, max(0, cluster.nodes - 1 - _FEWER_COMPARED), -1):
+        fewer = dataclasses.replace(cluster, nodes=nodes)
+        with contextlib.suppress(UserError):
+            if _estimate(_choose(request, fewer), request, fewer)[0] < seconds:
+                return nodes
+    return None
+
+
+def end_stages(layers: int, stages: int) -> Fields:
+    """For layers that do not divide. The ends also hold the embedding and the head, so they get fewer if they can."""
+    if layers <= stages or layers % stages == 0:
+        return {}
+    ends = layers - (layers // stages + 1) * (stages - 2)
+    if ends < 2:
+        ends = layers - layers // stages * (stages - 2)
+    return {FIRST: ends - ends // 2, LAST: ends // 2}
+
+
+def grids(layers: int, cluster: Cluster) -> Iterator[tuple[int, int]]:
+    """Each TP and PP size that divides the ranks. TP stays within a host, and no end holds up the other stages."""
+    for tp, pp in itertools.product(range(1, cluster.gpus_per_node + 1), range(1, layers + 1)):
+        is_balanced = end_stages(layers, pp).get(FIRST, 0) <= -(-layers // pp)
+        if is_balanced and cluster.gpus_per_node % tp == 0 and cluster.world_size % (tp * pp) == 0:
+            yield tp, pp
+
+
+def as_words(fields: Fields) -> str:
+    return " ".join(
+        flag_name(name) + ("" if value is True else f" {value}") for name, value in fields.items()
+    )
+
+
+def _choose(request: Request, cluster: Cluster) -> Choice:
+    tp, pp = request.sizes
+    is_given = bool(tp and pp)
+    # Megatron numbers ranks by TP, then DP, then PP: with one stage a node, only the pipeline leaves a node.
+    tp, pp = tp or (1 if cluster.gpus_per_node % 2 else 2), pp or min(cluster.nodes, _USUAL_MOST_STAGES)
+    try:
+        usual = _build(request, cluster, tp, pp)
+    except UserError as error:
+        reason = str(error)
+    else:
+        if is_given or not request.knows_memory:
+            return usual
+        if (gigabytes := _estimate(usual, request, cluster)[1]) <= cluster.gpu_memory_gb:
+            return usual
+        reason = (
+            f"TP={tp} x PP={pp} needs an estimated {gigabytes:.3g} GB of a GPU's {cluster.gpu_memory_gb:g}"
+        )
+    if is_given or (best := _fastest(request, cluster)) is None:
+        raise UserError(reason)
+    return dataclasses.replace(best, reason=reason)
+
+
+def _fastest(request: Request, cluster: Cluster) -> Choice | None:
+    given_tp, given_pp = request.sizes
+    sizes: Iterable[tuple[int, int]] = grids(request.values.get("num_layers", 0), cluster)
+    if given_pp:  # however uneven its stages
+        sizes = ((tp, given_pp) for tp in range(1, cluster.gpus_per_node + 1))
+    allowed = [(tp, pp) for tp, pp in sizes if given_tp in (None, tp)]
+    recomputations: list[Fields] = [{}]
+    if "recompute_granularity" not in request.values:
+        recomputations.append({"recompute_granularity": "full"})
+    for recomputation in recomputations:
+        fitting = []
+        for tp, pp in allowed:
+            try:
+                choice = _build(request, cluster, tp, pp, **recomputation)
+            except UserError:
+                continue
+            seconds, gigabytes = _estimate(choice, request, cluster)
+            if gigabytes <= MOST_OF_MEMORY * cluster.gpu_memory_gb:
+                fitting.append((seconds, choice))
+        if fitting:
+            return min(fitting, key=lambda pair: pair[0])[1]
+    return None
+
+
+def _build(request: Request, cluster: Cluster, tp: int, pp: int, **others: Any) -> Choice:
+    if cluster.gpus_per_node % tp:
+        raise UserError(
+            f"TP={tp} does not divide GPUS_PER_NODE={cluster.gpus_per_node}, so its groups would span nodes; "
+            "choose one that does"
+        )
+    if cluster.world_size % (tp * pp):
+        raise UserError(f"TP={tp} x PP={pp} does not divide the {cluster.world_size} ranks")
+    fields: Fields = {TP: tp, PP: pp} | ({"sequence_parallel": True} if tp > 1 else {}) | others
+    if not request.values.keys() & {FIRST, LAST}:
+        fields |= end_stages(request.values.get("num_layers", 0), pp)
+    return Choice(fields, RunConfig.from_values({**fields, **request.values}, cluster.world_size))
+
+
+def _estimate(choice: Choice, request: Request, cluster: Cluster) -> tuple[float, float]:
+    """A step's seconds, and the fullest GPU's gigabytes. Most launches never ask, and need not wait for torch."""
+    with heavy_imports():
+        from megatron.trainer.plan.run import make_plan
+    config = choose_gemms(choice.config, tensor_cores=cluster.kind.fp8_tflops is not None)
+    plan = make_plan(config, request.vocab_size, cluster, exact=False)
+    return plan.estimated_step_seconds, plan.estimated_memory_bytes / 1e9
+
+
+def _first_that_works(request: Request, cluster: Cluster, counts: Iterable[int]) -> int | None:
+    for nodes in counts:
+        with contextlib.suppress(UserError):
+            _choose(request, dataclasses.replace(cluster, nodes=nodes))
+            return nodes
+    return None

@@ -1,0 +1,141 @@
+"""For launch scripts: `python -m megatron.trainer.plan.job OPTIONS -- FLAGS...` prepares a GPT job for its nodes.
+
+It checks the flags and the paths, and prints the layout's flags, to be put before FLAGS. With `--preview` it prints
+the whole command line and its plan instead. It starts nothing and writes nothing.
+"""
+
+import contextlib
+import dataclasses
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.trainer.arguments.parsing import parse_flags
+from megatron.trainer.arguments.saved_flags import with_checkpoint_flags
+from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.config.flags import Parser, add_flags, build, flag
+from megatron.trainer.plan import command
+from megatron.trainer.plan.choice import PP, TP, Choice, Request, as_words, choose_layout, faster_count
+from megatron.trainer.plan.cluster import Cluster
+from megatron.trainer.plan.paths import disk_warning, path_faults
+from megatron.trainer.plan.saving import async_save_bytes
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.exits import run
+from megatron.trainer.support.notices import say
+from megatron.trainer.support.units import format_bytes
+
+_WIDTH = 110
+
+
+@dataclass
+class JobOptions:
+    """Job."""
+
+    nodes: int = flag(1, "NNODES", at_least=1)
+    gpus_per_node: int = flag(8, "GPUS_PER_NODE", at_least=1)
+    tp: int | None = flag(None, "TP", at_least=1)
+    pp: int | None = flag(None, "PP", at_least=1)
+    plan_flags: str = flag("", "PLAN_FLAGS: the flags of `megatron-fp8 plan` that describe the cluster")
+    preview: bool = flag(False, "print the command line and its plan, and check the paths thoroughly")
+    other_paths: bool = flag(False, "the job will see other paths than this process, so faults only warn")
+    quiet: bool = flag(False, "leave the notices to another node")
+
+
+def main(argv: list[str]) -> None:
+    split = argv.index("--") if "--" in argv else len(argv)
+    options, flags = build(JobOptions, _parse(argv[:split], JobOptions)), argv[split + 1 :]
+    # The script takes all of the output for flags, whatever a library may print.
+    with contextlib.redirect_stdout(sys.stderr):
+        plan_flags, described = _plan_flags(options.plan_flags)
+        cluster = build(Cluster, described | dataclasses.asdict(options))
+        values = parse_flags(flags, "gpt")[0]
+        if values.get("use_checkpoint_args"):
+            values = with_checkpoint_flags(values)[0]
+        vocab_size = command.vocabulary(build(TokenizerConfig, values))[0]
+        knows_memory = bool(described.keys() & {"gpu", "gpu_memory_gb"})
+        request = Request(values, vocab_size, options.tp, options.pp, knows_memory)
+        choice = choose_layout(request, cluster)
+        faults = path_faults(choice.config, thorough=options.preview)
+    if options.preview:
+        _preview([*as_words(choice.fields).split(), *flags], plan_flags, cluster)
+        for note in _preview_notes(request, cluster, choice):
+            say(f"note: {note}")
+    else:
+        print(as_words(choice.fields))
+    if not options.quiet:
+        for notice in filter(None, [_layout_notice(choice), disk_warning(choice.config, vocab_size)]):
+            say(notice, sys.stderr)
+    if faults and not options.other_paths:
+        raise UserError("\n  ".join(["these paths cannot be used:"] * (len(faults) > 1) + faults))
+    for fault in faults:
+        say(f"warning: outside the container, {fault}", sys.stderr)
+
+
+def _parse(argv: list[str], *kinds: type) -> dict[str, Any]:
+    parser = Parser(add_help=False)
+    for kind in kinds:
+        add_flags(parser, kind)
+    return vars(parser.parse_args(argv))
+
+
+def _plan_flags(text: str) -> tuple[list[str], dict[str, Any]]:
+    try:
+        words = shlex.split(text)
+        values = _parse(words, Cluster, command.PlanOptions)
+    except (UserError, ValueError) as error:
+        raise UserError(f"PLAN_FLAGS is {text!r}: {error}; '--gpu H200' would work") from None
+    if values.keys() & {"nodes", "gpus_per_node", "model_family", "hf_model"}:
+        raise UserError(
+            f"PLAN_FLAGS is {text!r}, but the nodes come from NNODES and GPUS_PER_NODE, and the model from the "
+            "script's arguments"
+        )
+    return words, values
+
+
+def _preview(flags: list[str], plan_flags: list[str], cluster: Cluster) -> None:
+    print(
+        f"The flags of pretrain_gpt.py on {cluster.nodes} x {cluster.gpus_per_node} ranks:\n{_quoted(flags)}\n"
+    )
+    size = [f"--nodes={cluster.nodes}", f"--gpus-per-node={cluster.gpus_per_node}"]
+    command.main(["--layouts=0", *plan_flags, *size, *flags])
+    sys.stdout.flush()  # so that in one log the warnings come after it
+
+
+def _preview_notes(request: Request, cluster: Cluster, choice: Choice) -> Iterator[str]:
+    config = choice.config
+    if not (config.checkpoint.async_save or config.training.skip_train):
+        copies = format_bytes(async_save_bytes(config, request.vocab_size, cluster.gpus_per_node))
+        yield f"--async-save would take an estimated {copies} of the fullest host's memory"
+    if nodes := faster_count(request, cluster, choice):
+        yield f"by estimate, the script is faster on {nodes} nodes than on these {cluster.nodes}"
+
+
+def _quoted(words: list[str]) -> str:
+    """In lines that a shell reads as one. A flag stays beside its first value."""
+    pieces: list[str] = []
+    for previous, word in zip(["", *words], words, strict=False):
+        if re.fullmatch(r"--[\w-]+", previous) and not word.startswith("--"):
+            pieces[-1] += f" {shlex.quote(word)}"
+        else:
+            pieces.append(shlex.quote(word))
+    lines = ["   "]
+    for piece in pieces:
+        if len(lines[-1]) + len(piece) > _WIDTH:
+            lines.append("   ")
+        lines[-1] += f" {piece}"
+    return " \\\n".join(lines)
+
+
+def _layout_notice(choice: Choice) -> str | None:
+    if choice.reason is None:
+        return None
+    layout = f"TP{choice.fields[TP]} x PP{choice.fields[PP]} x DP{choice.config.data_parallel_size}"
+    layout += " with full recomputation" * ("recompute_granularity" in choice.fields)
+    return f"Taking {layout}, by estimate the fastest layout that fits. The usual one is out: {choice.reason}"
+
+
+if __name__ == "__main__":
+    run(main)

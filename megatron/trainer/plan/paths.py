@@ -1,0 +1,87 @@
+"""Finds what is wrong with a run's paths before it has any GPUs. Nothing is written."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from megatron.trainer.checkpoint.source import check_destination, find_source
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.data.token_file import TokenFile
+from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.plan.saving import plan_checkpoints
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.support.errors import Problems, UserError
+from megatron.trainer.support.units import format_bytes
+
+_FAULTS_SHOWN = 10  # an unmounted disk makes one for each dataset of a blend
+
+
+def path_faults(config: RunConfig, thorough: bool) -> list[str]:
+    """`thorough` is for a job that is yet to be submitted: it reads every index, and looks at the checkpoints.
+
+    A node that is about to train leaves those to the trainer, which knows whether the job has been restarted.
+    """
+    checks: list[Callable[[], object]] = [lambda: build_tokenizer(config.tokenizer)]
+    if (save := config.checkpoint.save) and not config.training.skip_train:
+        checks.append(lambda: _check_writable("--save", save, Path(save)))
+    if thorough:
+        checks.append(lambda: _check_checkpoints(config))
+        if metrics := config.logging.metrics_file:
+            checks.append(lambda: _check_writable("--metrics-file", metrics, Path(metrics).parent))
+    problems = Problems()
+    for check in checks:
+        with problems.collecting():
+            check()
+    datasets = {prefix: blend.flag for blend in config.data.blends if blend for prefix in blend.prefixes}
+    if not (datasets or config.data.mock_data):
+        problems.found.append("there is no data; set DATA_PATH, or try the cluster with --mock-data")
+    for prefix, flag in datasets.items():
+        if thorough or not all(os.access(prefix + suffix, os.R_OK) for suffix in (".bin", ".idx")):
+            with problems.collecting():
+                TokenFile(prefix, vocab_size=0, flag=flag)  # no id is read
+    hidden = len(problems.found) - _FAULTS_SHOWN
+    return problems.found[:_FAULTS_SHOWN] + [f"and {hidden} more"] * (hidden > 0)
+
+
+def disk_warning(config: RunConfig, vocab_size: int) -> str | None:
+    """Only a warning: the user may move checkpoints away as the run goes on, or never mean to finish it."""
+    planned, save = plan_checkpoints(config, vocab_size), config.checkpoint.save
+    if not (save and planned and planned.peak_bytes):
+        return None
+    try:
+        free = shutil.disk_usage(_nearest_existing(Path(save))).free
+        needed = planned.peak_bytes - len(Folder(save, "--save").iterations()) * planned.bytes_each
+    except (OSError, UserError):  # `path_faults` reports such a folder
+        return None
+    if needed <= free:
+        return None
+    keep = free // planned.bytes_each - (2 if config.checkpoint.ckpt_format == "torch" else 1)
+    advice = f", or --keep-last-checkpoints {keep} or fewer" * (keep > 0)
+    advice += " without --save-retain-interval" * bool(advice and config.checkpoint.save_retain_interval)
+    return (
+        f"warning: the checkpoints still to come need {format_bytes(needed)} ({format_bytes(planned.bytes_each)} "
+        f"each), but the disk of --save {save} has {format_bytes(free)} free; give a larger disk{advice}"
+    )
+
+
+def _check_writable(flag: str, given: str, folder: Path) -> None:
+    existing = _nearest_existing(folder)
+    if not os.path.isdir(existing):
+        raise UserError(f"{flag} {given} cannot be written: {existing} is not a folder; give another path")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(
+            f"{flag} {given} cannot be written: this user may not write in {existing}; give another path"
+        )
+
+
+def _check_checkpoints(config: RunConfig) -> None:
+    source = find_source(config.checkpoint, notify=lambda message: None)
+    if (save := config.checkpoint.save) and not config.training.skip_train:
+        resumed = source.candidates[0] if source.candidates and not source.weights_only else None
+        check_destination(Folder(save, "--save"), resumed)
+
+
+def _nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
