@@ -20,6 +20,7 @@ VARIANTS = {
     "tp-link": "--bf16 --fp8-comm tp",
     "pp-link": "--bf16 --fp8-comm pp",
     "dp-link": "--bf16 --fp8-comm dp",
+    "cp-link": "--bf16 --fp8-comm cp",  # with --context-parallel-size
     "O1": "--fp8-opt-level O1",
     "O2": "--fp8-opt-level O2",
     "O3": "--fp8-opt-level O3",
@@ -44,7 +45,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--vocab-size", type=int, default=1024)
-    parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
+    parser.add_argument(
+        "--variants",
+        nargs="+",
+        choices=list(VARIANTS),
+        default=[name for name in VARIANTS if name != "cp-link"],
+    )
     args, extra = parser.parse_known_args(argv)
     for name in ("seeds", "steps", "ranks"):
         if getattr(args, name) < 1:

@@ -1,4 +1,4 @@
-"""Step time against link rate, for TP, PP and DP between two network namespaces. Needs root and iproute2.
+"""Step time against link rate, for each link between two network namespaces. Needs root and iproute2.
 
 All variants use the same BF16 GEMMs, so only the link's precision differs (and, for DP, the optimizer's state).
 """
@@ -30,6 +30,12 @@ CASES = {
         "--fp8-opt-level O3 --fp8-format none",
         (40, 200, 1000, 4000),
     ),
+    "cp": (  # with so many micro-batches that the gradients' reduction hardly counts
+        "--context-parallel-size 2 --hidden-size 128 --num-attention-heads 2 --seq-length 512 --vocab-size 127 "
+        "--position-embedding-type rope --micro-batch-size 4 --global-batch-size 32",
+        "--fp8-comm cp",
+        (25, 100, 400, 1600),
+    ),
 }
 Timings = dict[int | None, dict[str, dict[str, float]]]  # by rate, None being unlimited
 
@@ -57,11 +63,18 @@ def main() -> None:
         _plot(results, args.plot)
 
 
+def _stock(link: str) -> str:
+    """Stock Megatron Core's context parallelism needs Transformer Engine, so there our BF16 run stands in."""
+    return "" if link == "cp" else STOCK
+
+
 def _compare_unlimited(link: str, steps: int) -> None:
     """By medians, since the sides differ here by less than a shared machine's fastest steps do."""
     run, in_fp8, _ = CASES[link]
     with two_hosts(None) as cable:
-        timings = measure(f"{_MODEL} {run}", {"FP8": in_fp8, "BF16": "", "stock": STOCK}, steps, cable.hosts)
+        timings = measure(
+            f"{_MODEL} {run}", {"FP8": in_fp8, "BF16": "", "stock": _stock(link)}, steps, cable.hosts
+        )
     ours, bf16, stock = (timing["seconds"] for timing in timings.values())
     print(
         f"{link}: FP8 takes {ours / bf16:.3f} of BF16's time, and BF16 {bf16 / stock:.3f} of stock's",
@@ -71,7 +84,7 @@ def _compare_unlimited(link: str, steps: int) -> None:
 
 def _sweep(link: str, rounds: int) -> Timings:
     run, in_fp8, rates = CASES[link]
-    variants = {"FP8 link": in_fp8, "BF16": "", "stock BF16": STOCK}
+    variants = {"FP8 link": in_fp8, "BF16": "", "stock BF16": _stock(link)}
     timings: Timings = {}
     for rate in (None, *rates):
         with two_hosts(None if rate is None else f"{rate}mbit") as cable:

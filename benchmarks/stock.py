@@ -141,9 +141,11 @@ def _forward_step(batches: Iterator[Batch], model: Any) -> tuple[Any, Callable[[
         output = model(tokens, batch["padding_mask"], batch["types"], batch["labels"])
     else:
         causal = tokens.new_ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool).triu(1)
-        output = model(
-            tokens, batch["position_ids"], batch.get("attention_mask", causal), labels=batch["labels"]
-        )
+        if "edges" in batch:
+            documents = torch.arange(len(batch["edges"]) - 1).repeat_interleave(batch["edges"].diff())
+            documents = documents.view(len(tokens), 1, -1, 1).to(tokens.device)
+            causal = causal | (documents != documents.mT)
+        output = model(tokens, batch["position_ids"], causal, labels=batch["labels"])
 
     def loss(output: Any) -> tuple[Tensor, Tensor]:
         losses, order = output if "types" in batch else (output, None)

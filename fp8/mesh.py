@@ -6,10 +6,16 @@ OTHER = "other"
 
 
 class LinkKind(NamedTuple):
-    group: str  # X in Megatron Core's `parallel_state.get_X_group`
+    group: str  # X in Megatron Core's `parallel_state.get_X_group`, or one of the two below
     counted_as: str = OTHER  # in the ledger and the metrics
     fp8_with: tuple[str, ...] = ()  # the values of --fp8-comm that make it carry FP8
     wide_sums: bool = False  # a ring rounds at every rank, which matters in a group of hundreds
+    operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
+
+
+# To Megatron Core, ranks that hold parts of one sample are data-parallel ranks with shorter samples. So its
+# data-parallel group is DP x CP, and these are cut from it: runs of CP neighbours, and every CP-th member.
+WITHIN_SAMPLE, ACROSS_SAMPLES = "within a sample", "across samples"
 
 
 # By their attributes in `fp8.mcore.Links`.
@@ -18,6 +24,8 @@ LINKS = {
     "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",)),
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
     "dp": LinkKind("data_parallel", "dp", ("dp",), wide_sums=True),
+    "cp": LinkKind(WITHIN_SAMPLE, "cp", ("cp",), operations=("all_to_all",)),
+    "samples": LinkKind(ACROSS_SAMPLES),
     "vocab": LinkKind("tensor_model_parallel"),
     "tied": LinkKind("embedding", fp8_with=("pp",)),
     "stage": LinkKind("tensor_and_data_parallel"),
@@ -25,10 +33,14 @@ LINKS = {
 # Each axis, and the link that sums along it.
 AXES = {kind.counted_as: name for name, kind in LINKS.items() if kind.counted_as != OTHER}
 COUNTED = (*AXES, OTHER)
+OPTIONAL_AXES = ("cp",)  # a run that does not use one never mentions it
 FP8_CHOICES = tuple(dict.fromkeys(choice for kind in LINKS.values() for choice in kind.fp8_with))
 
-# The link whose members read different samples, that whose members average a gradient, and that whose members
-# each update a shard. Context and expert parallelism would pull them apart.
-SAMPLES = GRADIENTS = SHARDS = "dp"
+# The axis whose members average a gradient, and that whose members each update a shard.
+GRADIENTS = SHARDS = "dp"
 # The axes along which dropout's seed differs. From one seed, Megatron Core derives the streams of the TP ranks.
 SEED_AXES = ("pp", "dp")
+
+
+def axes_in_use(context_size: int) -> tuple[str, ...]:
+    return tuple(axis for axis in AXES if axis not in OPTIONAL_AXES or context_size > 1)

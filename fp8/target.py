@@ -14,6 +14,7 @@ FP8_ACCUMULATION = "FP8 GEMMs that accumulate"
 WIDE_ACCUMULATION = "16-bit GEMMs that accumulate in FP32"
 CUDNN_ATTENTION = "cuDNN's attention"
 FUSED_ATTENTION = "fused attention"
+VARLEN_ATTENTION = "variable-length attention"
 
 
 class Target(NamedTuple):

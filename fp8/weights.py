@@ -33,6 +33,7 @@ class ManagedParameter(nn.Parameter):
     deliver: Callable[[Tensor | LazyGradient], None]
     caches: set["WeightCache"]  # each keeps its casts until the optimizer has it drop them
     quantized: ScaledTensor | None = None  # if set, this is the weight, and the parameter holds no values
+    more_to_come = False  # whether this backward pass will deliver again after the next time
 
 
 class WeightCache:

@@ -53,6 +53,14 @@ class Link:
         """Joins the members' tensors along dimension 0."""
         return self._start("all_gather", x, self._all_gather(x, x.dtype, "all_gather"))
 
+    def all_to_all(self, x: Tensor) -> Pending[Tensor]:
+        """Sends `x[i]` to member i, and returns what each sent here, in the same shape. The own part is not rounded."""
+        if x.dim() == 0 or len(x) != self.size:
+            raise ValueError(
+                f"a tensor of shape {tuple(x.shape)} does not have one part for each of {self.size} ranks"
+            )
+        return self._start("all_to_all", x, self._all_to_all(x))
+
     def gather_messages(self, message: Tensor) -> Pending[Tensor]:
         """Gathers bytes as they are, into [size, bytes]."""
         self.transport.count_call("all_gather")
@@ -159,6 +167,17 @@ class Link:
         if scales is not None:
             scales.wait()
         return ScaledTensor(data, scale, own.block)
+
+    def _all_to_all(self, x: Tensor) -> Steps[Tensor]:
+        chunks = _as_rows(x, self.size)
+        received = yield from self.transport.exchange(
+            self.codec.encode(chunks, x.dtype), range(self.size), "all_to_all"
+        )
+        if not self.fp8:
+            return received.view(x.dtype).view(x.shape)
+        self.codec.decode(received, out := torch.empty_like(chunks))
+        out[self.rank] = chunks[self.rank]
+        return out.view(x.shape)
 
     def _trade(self, parts: Tensor) -> Steps[Tensor]:
         chunks, peers = parts.flatten(1), [*range(self.rank), *range(self.rank + 1, self.size)]

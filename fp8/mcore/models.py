@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fp8.comm import Link
 from fp8.mcore.layers.linear import ColumnParallelLinear
 from fp8.mcore.layers.norm import Norm
+from fp8.mcore.layers.tiles import in_tiles
 from fp8.mcore.layers.vocabulary import Embedding, cross_entropy, sum_over_ranks
 from fp8.recipes import Recipe
 from fp8.target import Target
@@ -58,7 +59,11 @@ class _Ends:
 
 
 class GPTModel(_Ends, gpt_model.GPTModel):
-    """`vocab_size` is the padded size, and `true_vocab_size` the tokenizer's. A `head_recipe` puts the head in FP8."""
+    """`vocab_size` is the padded size, and `true_vocab_size` the tokenizer's. A `head_recipe` puts the head in FP8.
+
+    With `loss_tiles` the loss is taken on so many pieces of the sequence in turn. With a `context` link, the inputs are
+    this rank's run of each sample's tokens.
+    """
 
     def __init__(
         self,
@@ -67,12 +72,44 @@ class GPTModel(_Ends, gpt_model.GPTModel):
         true_vocab_size: int,
         target: Target | None = None,
         head_recipe: Recipe | None = None,
+        loss_tiles: int = 1,
+        context: Link | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
+        self.loss_tiles = loss_tiles
+        if context is not None and self.position_embedding_type == "rope":
+            self.add_module("rotary_pos_emb", _RotaryPart(self.rotary_pos_emb, context.rank))
         self._attach_ends(
             link, true_vocab_size, types=0, head_bias=False, target=target, head_recipe=head_recipe
         )
+
+    def _postprocess(self, hidden_states: Tensor, labels: Tensor | None, **others: Any) -> Any:
+        if not self.post_process or labels is None or self.loss_tiles == 1:
+            return super()._postprocess(hidden_states=hidden_states, labels=labels, **others)
+        is_tied, count = self.share_embeddings_and_output_weights, min(self.loss_tiles, len(hidden_states))
+        weight = self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight
+        # Under sequence parallelism the head gathers the same piece of each rank's tokens.
+        by_rank = labels.unflatten(1, (-1, len(hidden_states))).tensor_split(count, 2)
+
+        def losses(x: Tensor, number: int) -> Tensor:
+            own = self.compute_language_model_loss(
+                by_rank[number].flatten(1), self.output_layer(x, weight)[0]
+            )
+            return own.view(by_rank[number].shape).movedim(2, 0)
+
+        return in_tiles(losses, hidden_states, count, [weight]).movedim(0, 2).flatten(1)
+
+
+class _RotaryPart(nn.Module):
+    """The angles of one of the equal runs that a sample is cut into."""
+
+    def __init__(self, whole: nn.Module, index: int) -> None:
+        super().__init__()
+        self.whole, self.index, self.get_rotary_seq_len = whole, index, whole.get_rotary_seq_len
+
+    def forward(self, length: int, **options: Any) -> Tensor:
+        return self.whole(length, offset=self.index * length, **options)
 
 
 class BertModel(_Ends, bert_model.BertModel):
@@ -100,6 +137,14 @@ class BertModel(_Ends, bert_model.BertModel):
             self.binary_head = nn.Linear(config.hidden_size, 2, dtype=config.params_dtype) if types else None
         self._attach_ends(
             link, true_vocab_size, types, head_bias=True, target=target, head_recipe=head_recipe
+        )
+
+    def bert_extended_attention_mask(self, attention_mask: Tensor) -> Tensor:
+        """A vector holds the edges of the samples and of their padding, which then attends only to itself."""
+        return (
+            attention_mask
+            if attention_mask.dim() == 1
+            else super().bert_extended_attention_mask(attention_mask)
         )
 
     def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:

@@ -20,7 +20,8 @@ from fp8.kernels import dispatch
 from fp8.kernels.operand import Operand, scale_shape
 from fp8.kernels.producers import Production
 from fp8.kernels.reference import values
-from fp8.mcore.layers.attention import attend, may_use_cudnn
+from fp8.mcore.layers.dense_attention import attend, may_use_cudnn
+from fp8.mcore.layers.packed_attention import Reach, attend_packed, has_varlen_kernel
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block
@@ -29,6 +30,7 @@ from fp8.target import (
     FP8_ACCUMULATION,
     FUSED_ATTENTION,
     TENSOR_CORES,
+    VARLEN_ATTENTION,
     WIDE_ACCUMULATION,
     Target,
 )
@@ -51,7 +53,9 @@ class Uses(NamedTuple):
     head_width: int
     grouped_queries: bool
     length: int
-    masked: bool
+    masked: bool  # by documents, padding or a window
+    causal: bool = True
+    windowed: bool = False
 
 
 def prove_fast_paths(
@@ -125,8 +129,13 @@ def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[st
             _prove_wide_gemm,
             target,
         ),
-        CUDNN_ATTENTION: (may_use_cudnn(target, uses.masked, length), _prove_attention, target),
+        CUDNN_ATTENTION: (may_use_cudnn(target, False, length), _prove_attention, target),
         FUSED_ATTENTION: (True, _prove_attention, without_cudnn),
+        VARLEN_ATTENTION: (
+            uses.masked and has_varlen_kernel(target, uses.dtype, uses.head_width),
+            _prove_varlen,
+            target,
+        ),
     }
     example = uses._replace(recipe=recipe, length=length)
     return {
@@ -185,22 +194,53 @@ def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
 
 
 def _prove_attention(uses: Uses, target: Target, device: torch.device) -> None:
+    """Whole samples, and pieces of them if the run may come to that."""
+    _compare_attention(uses, target, device, packed=False)
+    if uses.masked:
+        _compare_attention(
+            uses, target._replace(turned_off=target.turned_off | {VARLEN_ATTENTION}), device, packed=True
+        )
+
+
+def _prove_varlen(uses: Uses, target: Target, device: torch.device) -> None:
+    for windowed in {False, uses.windowed}:  # some layers may lack the window
+        _compare_attention(uses._replace(windowed=windowed), target, device, packed=True)
+
+
+def _compare_attention(uses: Uses, target: Target, device: torch.device, packed: bool) -> None:
     """The output and the three gradients, for heads that lie side by side as a linear layer leaves them."""
     length, width, queries = uses.length, uses.head_width, 2 if uses.grouped_queries else 1
     joined = _draw(0, length, 2, 2, (queries + 2) * width).to(device, uses.dtype)
     upstream = _draw(1, length, 2, 2 * queries * width).to(device, uses.dtype)
-    allowed = (_draw(2, 2, 1, length, length) + 9 * torch.eye(length) > 0).to(device) if uses.masked else None
+    edges = tuple(sorted({0, 1, length // 3, length, 2 * length})) if packed else (0, length, 2 * length)
+    side = length // 4 if packed and uses.windowed else -1
+    documents = torch.bucketize(torch.arange(2 * length), torch.tensor(edges), right=True).view(
+        2, 1, length, 1
+    )
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    allowed = (
+        (documents == documents.mT)
+        & ((distance >= 0) | (not uses.causal))
+        & ((distance.abs() <= side) | (side < 0))
+    )
+
+    def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if packed:
+            return attend_packed(
+                query, key, value, edges, Reach(side, 0 if uses.causal else side), 0.0, None, target
+            )
+        return attend(query, key, value, None, uses.causal, 0.0, None, target)
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        unfused = Target(turned_off=frozenset({FUSED_ATTENTION}))
+        return attend(query, key, value, allowed.to(device), False, 0.0, None, unfused)
+
     results = []
-    for dtype, where in (
-        (uses.dtype, target),
-        (torch.float32, Target(turned_off=frozenset({FUSED_ATTENTION}))),
-    ):
+    for dtype, attention in ((uses.dtype, fast), (torch.float32, plain)):
         x = joined.to(dtype).detach().requires_grad_()
         with torch.enable_grad():
             query, key, value = x.split([queries * width, width, width], 3)
-            out = attend(
-                query.reshape(length, 2, -1, width), key, value, allowed, not uses.masked, 0.0, None, where
-            )
+            out = attention(query.reshape(length, 2, -1, width), key, value)
             (gradient,) = torch.autograd.grad(out, x, upstream.to(dtype))
         results.append((out.detach(), *gradient.split([queries * width, width, width], 3)))
     for got, expected in zip(*results, strict=True):

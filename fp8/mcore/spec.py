@@ -27,6 +27,7 @@ from fp8.mcore.layers.attention import Attention
 from fp8.mcore.layers.fused import FusedLayer
 from fp8.mcore.layers.linear import ColumnParallelLinear, RowParallelLinear
 from fp8.mcore.layers.norm import Norm
+from fp8.mcore.layers.tiles import TiledMLP
 from fp8.mcore.parallel.links import Links
 from fp8.recipes import Recipe, as_recipe
 
@@ -43,6 +44,7 @@ def block_spec(
     rebuild_inputs: bool = False,
     cache_weights: bool = True,
     projection_bias: bool = False,
+    mlp_tiles: int = 1,
 ) -> ModuleSpec:
     """The `transformer_layer_spec` of this rank's layers and final norm.
 
@@ -52,7 +54,8 @@ def block_spec(
     In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
     casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
     where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
-    `projection_bias` gives attention's output a bias even without `config.add_bias_linear`.
+    `projection_bias` gives attention's output a bias even without `config.add_bias_linear`. With `mlp_tiles`
+    an MLP runs, unfused, on so many pieces of the sequence in turn, and again in backward.
     """
     check_config(config)
     start, end = config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16
@@ -61,8 +64,17 @@ def block_spec(
     )
     first = get_transformer_layer_offset(config, vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
-    rebuild = (rebuild_inputs or config.recompute_granularity != "selective", rebuild_inputs)
-    options = (causal, fused, rebuild, cache_weights, projection_bias, config.qk_layernorm)
+    attention_keeps_output = config.recompute_granularity != "selective" and links.cp is None
+    rebuild = (rebuild_inputs or attention_keeps_output, rebuild_inputs)
+    options = (
+        causal,
+        fused and mlp_tiles == 1,
+        rebuild,
+        cache_weights,
+        projection_bias,
+        config.qk_layernorm,
+        mlp_tiles,
+    )
     specs = [_layer_spec(links, recipe if in_fp8(n) and n in inner else None, *options) for n in layers]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
@@ -76,6 +88,7 @@ def _layer_spec(
     cache_weights: bool,
     projection_bias: bool,
     qk_norms: bool,
+    mlp_tiles: int,
 ) -> ModuleSpec:
     recipe = None if recipe is None else as_recipe(recipe)
     shared = {
@@ -93,16 +106,17 @@ def _layer_spec(
         params={"attn_mask_type": AttnMaskType.causal if causal else AttnMaskType.padding},
         submodules=SelfAttentionSubmodules(
             linear_qkv=column,
-            core_attention=_builder(Attention, target=links.target),
+            core_attention=_builder(Attention, target=links.target, context=links.cp),
             linear_proj=projection,
             **dict.fromkeys(("q_layernorm", "k_layernorm") * qk_norms, Norm),
         ),
     )
     mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=fc2)
+    kind: Any = MLP if mlp_tiles == 1 else _builder(TiledMLP, tiles=mlp_tiles)
     if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
-        mlp: Any = functools.partial(MLP.as_mlp_submodule, submodules=mlp_parts)
+        mlp: Any = functools.partial(kind.as_mlp_submodule, submodules=mlp_parts)
     else:
-        mlp = ModuleSpec(module=MLP, submodules=mlp_parts)
+        mlp = ModuleSpec(module=kind, submodules=mlp_parts)
     return ModuleSpec(
         module=FusedLayer if fused and recipe is not None else TransformerLayer,
         submodules=TransformerLayerSubmodules(

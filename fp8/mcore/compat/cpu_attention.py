@@ -42,4 +42,6 @@ class CPUAttention(torch.autograd.Function):
 
 
 def _additive(allowed: Tensor | None) -> Tensor | None:
-    return None if allowed is None else torch.where(allowed, 0.0, -torch.inf)
+    if allowed is None or allowed.is_floating_point():
+        return None if allowed is None else allowed.float()
+    return torch.where(allowed, 0.0, -torch.inf)

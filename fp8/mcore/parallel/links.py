@@ -1,5 +1,6 @@
 """The links of one rank, on Megatron Core's process groups."""
 
+import datetime
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,12 +24,14 @@ class Links:
     tp_gather: Link  # the layers' all-gathers
     tp_reduce: Link  # the layers' reduce-scatters and all-reduces
     pp: Link
-    dp: Link
+    dp: Link  # DP x CP: the gradients and the optimizer's shards
     vocab: Link  # the embedding, the head, the loss and replicated gradients, over TP; never FP8
     tied: Link | None  # the two copies of a tied embedding; None between the first and last stages
     stage: Link  # all ranks of this pipeline stage; never FP8
     world: Link  # never FP8
     target: Target | None = None  # what this rank's layers are built for, if not the device of their tensors
+    cp: Link | None = None  # the ranks that hold parts of one sample; None without context parallelism
+    samples: Link | None = None  # then also the ranks that read different samples
 
     @classmethod
     def create(
@@ -37,10 +40,13 @@ class Links:
         device: torch.device,
         target: Target | None = None,
         hosts: Sequence[int] | None = None,
+        context_size: int = 1,
+        timeout: datetime.timedelta | None = None,
     ) -> "Links":
         """`fp8` names those of `mesh.FP8_CHOICES` that carry FP8. Every rank calls it, after `parallel_state` is up.
 
-        A dry run gives the `target` and each rank's host; otherwise they are found out.
+        A dry run gives the `target` and each rank's host; otherwise they are found out. `context_size` of Megatron's
+        data-parallel ranks share each sample.
         """
         if unknown := set(fp8) - set(mesh.FP8_CHOICES):
             raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(mesh.FP8_CHOICES)}")
@@ -55,9 +61,13 @@ class Links:
 
         links: dict[str, Any] = {}
         for name, kind in mesh.LINKS.items():
-            group = getattr(parallel_state, f"get_{kind.group}_group")(
-                **{"check_initialized": False} if name == "tied" else {}
-            )
+            if kind.group in (mesh.WITHIN_SAMPLE, mesh.ACROSS_SAMPLES):
+                group = (
+                    _cut_from(links["dp"], context_size, kind.group, timeout) if context_size > 1 else None
+                )
+            else:
+                options = {"check_initialized": False} if name == "tied" else {}
+                group = getattr(parallel_state, f"get_{kind.group}_group")(**options)
             links[name] = None if group is None else link(group, kind)
         # NCCL needs all of a group's members in its first call, and a pipeline's first send has only two.
         Link(links["pp"].transport.group, fp8=False).all_reduce_exact(torch.zeros(1, device=device))
@@ -67,6 +77,32 @@ class Links:
         return getattr(self, mesh.AXES[axis])
 
     @property
+    def axes(self) -> tuple[str, ...]:
+        return mesh.axes_in_use(self.cp.size if self.cp else 1)
+
+    @property
+    def readers(self) -> Link:
+        """Its members read different samples."""
+        return self.samples or self.dp
+
+    @property
     def seed(self) -> tuple[int, ...]:
         """Equal on the ranks that share dropout's seed."""
         return tuple(self.along(axis).rank for axis in mesh.SEED_AXES)
+
+
+def _cut_from(
+    data: Link, context_size: int, kind: str, timeout: datetime.timedelta | None
+) -> dist.ProcessGroup:
+    """All ranks make all the groups, so each works out the others' from its own: they differ only by an offset."""
+    members = torch.tensor(dist.get_process_group_ranks(data.transport.group), device="cpu")
+    if len(members) % context_size:
+        raise ValueError(
+            f"{len(members)} data-parallel ranks cannot share samples in groups of {context_size}"
+        )
+    stride = int(members[1] - members[0])
+    grid = torch.arange(dist.get_world_size(), device="cpu").view(
+        -1, len(members) // context_size, context_size, stride
+    )
+    groups = grid.movedim(2 if kind == mesh.WITHIN_SAMPLE else 1, -1).flatten(0, 2).tolist()
+    return dist.new_subgroups_by_enumeration(groups, timeout=timeout)[0]

@@ -42,6 +42,7 @@ _IMPLEMENTATION = {
         "--use-flash-attn --attention-backend= --no-masked-softmax-fusion --attention-softmax-in-fp32 "
         "--no-query-key-layer-scaling --apply-query-key-layer-scaling"
     ),
+    "context parallelism always trades heads for tokens, as with a2a": "--cp-comm-type=",
     "the model is always Megatron Core's": "--use-mcore-models",
     "the data's format is read from its .idx file": "--data-impl= --no-mmap-bin-files --mmap-warmup",
     "attention masks are made only where they are needed": "--no-create-attention-mask-in-dataloader",
@@ -89,7 +90,6 @@ _STATE = "choose the optimizer's precision with --fp8-opt-level"
 # flag: (the values at which it changes nothing, the way forward from any other)
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--optimizer": (("adam",), "the optimizer is AdamW; give adam"),
-    "--context-parallel-size": (("1",), "context parallelism is not supported; use --sequence-parallel"),
     "--expert-model-parallel-size": (("1",), _NO_EXPERTS),
     "--expert-tensor-parallel-size": (("1",), _NO_EXPERTS),
     "--num-experts": (("0", "None"), _NO_EXPERTS),

@@ -47,5 +47,7 @@ def fast_paths_of(config: RunConfig) -> Uses:
         head_width=model.kv_channels,
         grouped_queries=model.num_query_groups < model.num_attention_heads,
         length=model.seq_length,
-        masked=model.family == "bert" or config.data.reset_attention_mask or model.window is not None,
+        masked=model.family == "bert" or config.has_documents or model.window is not None,
+        causal=model.family == "gpt",
+        windowed=model.window is not None,
     )

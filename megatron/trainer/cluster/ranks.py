@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -89,7 +89,7 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
             backend, timeout=timeout, store=store, rank=number, world_size=config.world_size
         )
     make_groups(config)
-    links = Links.create(config.precision.fp8_links, device)
+    links = make_links(config, device)
     target, notices = prove_fast_paths(fast_paths_of(config), target_of(device), links.world, device)
     refuse_newer_kernels(notices)
     if backend == "gloo" and config.parallel.distributed_backend == "nccl":
@@ -112,6 +112,15 @@ def make_groups(config: RunConfig) -> None:
         virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
         distributed_timeout_minutes=_timeout_minutes(config),
         create_gloo_process_groups=False,
+    )
+
+
+def make_links(
+    config: RunConfig, device: torch.device, target: Target | None = None, hosts: Sequence[int] | None = None
+) -> Links:
+    timeout = datetime.timedelta(minutes=_timeout_minutes(config))
+    return Links.create(
+        config.precision.fp8_links, device, target, hosts, config.parallel.context_parallel_size, timeout
     )
 
 

@@ -13,9 +13,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from fp8.mesh import COUNTED
 from megatron.trainer.compare.runs import Curve, Group
-from megatron.trainer.compare.table import Table, printable
+from megatron.trainer.compare.table import Table, links_of, printable
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart, and two more. The baseline is black.
 _COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#882255", "#999999")
@@ -103,9 +102,9 @@ def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
         )
         axes.set(title=title, xmargin=0.2)
     left = [0.0] * len(groups)
-    for index, link in enumerate(COUNTED):
+    for index, link in enumerate(links := links_of(groups)):
         sizes = [group.typical(link) or 0 for group in groups]
-        wire.barh(places, sizes, left=left, color=colormaps["Blues"](1 - index / len(COUNTED)), label=link)
+        wire.barh(places, sizes, left=left, color=colormaps["Blues"](1 - index / len(links)), label=link)
         left = [start + size for start, size in zip(left, sizes, strict=True)]
     wire.set(title="Bytes sent a step", xlim=(0, 1.05 * max(*left, 1)))
     wire.xaxis.set_major_formatter(EngFormatter("B"))

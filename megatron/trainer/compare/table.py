@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fp8.mesh import COUNTED
+from fp8.mesh import COUNTED, OPTIONAL_AXES
 from megatron.trainer.compare.runs import Group
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.units import format_bytes
@@ -36,14 +36,22 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def links_of(groups: Sequence[Group]) -> list[str]:
+    return [
+        link for link in COUNTED if link not in OPTIONAL_AXES or any(group.typical(link) for group in groups)
+    ]
+
+
 def tabulate(groups: Sequence[Group]) -> Table:
     """Against the first group, at the last step that all have reached. Those that diverged have no loss."""
     sound = [group for group in groups if group.diverged_at is None]
     field, steps = _common_steps(sound) if sound else ("lm_loss", [])
-    rows, baseline = [["run", "seeds", "loss", "gap", "spread", *_COLUMNS]], None
+    unused = set(OPTIONAL_AXES) - set(links_of(groups))
+    columns = {title: column for title, column in _COLUMNS.items() if column[0] not in unused}
+    rows, baseline = [["run", "seeds", "loss", "gap", "spread", *columns]], None
     notes = [note for group in groups for note in group.notes]
     for group in groups:
-        figures = [(group.typical(name), write) for name, write in _COLUMNS.values()]
+        figures = [(group.typical(name), write) for name, write in columns.values()]
         cells = ["-" if value is None else write(value) for value, write in figures]
         if group.diverged_at is not None:
             rows.append([group.name, str(len(group.runs)), "diverged", "-", "-", *cells])

@@ -86,4 +86,6 @@ def idle_flags(config: "RunConfig") -> list[str]:
         notices.append(
             "--fp8-comm tp-gather has no effect without --sequence-parallel, which makes the gathers"
         )
+    if "cp" in precision.fp8_links and parallel.context_parallel_size == 1:
+        notices.append("--fp8-comm cp has no effect without --context-parallel-size")
     return notices

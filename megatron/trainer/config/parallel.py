@@ -7,6 +7,7 @@ from megatron.trainer.config.model import ModelConfig, require_multiple
 from megatron.trainer.support.errors import Problems, UserError
 
 TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+CP_FLAG = "--context-parallel-size"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
@@ -48,16 +49,20 @@ class ParallelConfig(Freezable):
         choices=["nccl", "gloo"],
     )
     distributed_timeout_minutes: float = flag(10, "how long a rank waits for another", at_least=0.01)
+    context_parallel_size: int = flag(1, "ranks that share each sample's tokens (CP)", at_least=1)
 
     @property
     def model_ranks(self) -> int:
-        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+        return (
+            self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+        )
 
     def data_parallel_size(self, world_size: int) -> int:
         if world_size % self.model_ranks:
+            context = f" x {CP_FLAG} {self.context_parallel_size}" * (self.context_parallel_size > 1)
             raise UserError(
-                f"{TP_FLAG} {self.tensor_model_parallel_size} x {PP_FLAG} {self.pipeline_model_parallel_size} needs "
-                f"a multiple of {self.model_ranks} ranks, but {world_size} started; launch with "
+                f"{TP_FLAG} {self.tensor_model_parallel_size} x {PP_FLAG} {self.pipeline_model_parallel_size}"
+                f"{context} needs a multiple of {self.model_ranks} ranks, but {world_size} started; launch with "
                 f"torchrun --nproc-per-node {self.model_ranks}, or lower those sizes"
             )
         return world_size // self.model_ranks
@@ -122,7 +127,23 @@ class ParallelConfig(Freezable):
                 require_multiple(name, value, TP_FLAG, size)
         with problems.collecting():
             self.virtual_stages(model.num_layers)
+        with problems.collecting():
+            self._check_context(model)
         problems.raise_all()
+
+    def _check_context(self, model: ModelConfig) -> None:
+        size, tp = self.context_parallel_size, self.tensor_model_parallel_size
+        if size > 1 and model.family != "gpt":
+            raise UserError(f"{CP_FLAG} is for GPT; give BERT more data-parallel ranks instead")
+        heads, unit = max(model.num_attention_heads // tp, 1), size * (tp if self.sequence_parallel else 1)
+        if heads % size:
+            raise UserError(
+                f"{CP_FLAG} {size} does not divide the {heads} attention heads of a TP rank; "
+                f"{_divisors(heads)} would work"
+            )
+        if size > 1:
+            ranks = f"{CP_FLAG} x {TP_FLAG}" if unit > size else CP_FLAG
+            require_multiple("--seq-length", model.seq_length, ranks, unit)
 
 
 def _divisors(number: int) -> str:

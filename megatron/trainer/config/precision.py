@@ -80,7 +80,7 @@ class PrecisionConfig(Freezable):
         self.bf16 |= level is not None
         self.fp8_param_gather |= level == "O3"
         self.fp8_format = self.fp8_format or ("hybrid" if level else "none")
-        preset = tuple(axis for axis in mesh.AXES if not (self.uses_te and axis == "tp"))
+        preset = tuple(axis for axis in mesh.axes_in_use(1) if not (self.uses_te and axis == "tp"))
         self.fp8_comm = self.fp8_comm or (preset if level else ("none",))
         self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
         if self.uses_te:

@@ -85,17 +85,32 @@ class RunConfig(Freezable):
         return self.parallel.data_parallel_size(self.world_size)
 
     @property
+    def shards(self) -> int:
+        """DP x CP: the ranks that average a gradient, and that share a sharded optimizer's state."""
+        return self.data_parallel_size * self.parallel.context_parallel_size
+
+    @property
+    def rank_seq_length(self) -> int:
+        """The tokens of a sample that one context-parallel rank holds."""
+        return self.model.seq_length // self.parallel.context_parallel_size
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether a GPT's attention stops inside a sample."""
+        return self.data.reset_attention_mask or bool(self.training.seq_length_schedule)
+
+    @property
     def bucket_size(self) -> int:
         """A rank's part of a bucket must stay large enough to fill a link, so buckets grow with the ranks."""
-        return self.parallel.ddp_bucket_size or max(1 << 24, self.data_parallel_size << 20)
+        return self.parallel.ddp_bucket_size or max(1 << 24, self.shards << 20)
 
     def micro_batches(self, batch_size: int) -> int:
         return batch_size // (self.training.micro_batch_size * self.data_parallel_size)
 
-    def needs_wide_gradients(self, micro_batches: int) -> bool:
-        """Whether the level's BF16 gradients must give way to FP32 ones, for a step of so many."""
+    def needs_wide_gradients(self, additions: int) -> bool:
+        """Whether the level's BF16 gradients must give way to FP32 ones, for a step that adds to one so often."""
         is_preset = self.precision.main_grads_dtype == "bf16" and not self.given.get("main_grads_dtype")
-        return is_preset and micro_batches > _MOST_ACCUMULATIONS["bf16"]
+        return is_preset and additions > _MOST_ACCUMULATIONS["bf16"]
 
     def samples_needed(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int, int]:
         """Of the training, validation and test data, by the end of a run that has come so far."""
@@ -113,8 +128,14 @@ class RunConfig(Freezable):
         training.global_batch_size = (
             training.global_batch_size or training.micro_batch_size * self.data_parallel_size
         )
-        if self.needs_wide_gradients(self.micro_batches(self._largest_batch)):
+        if self.needs_wide_gradients(self.micro_batches(self._largest_batch) * training.mlp_tiles):
             self.precision.main_grads_dtype = "fp32"
+        if (
+            parallel.context_parallel_size > 1
+            and self.precision.fp8_opt_level
+            and not self.given.get("fp8_comm")
+        ):
+            self.precision.fp8_comm += ("cp",)
         parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
@@ -141,7 +162,15 @@ class RunConfig(Freezable):
                 parallel.overlap_param_gather
                 and not (parallel.use_distributed_optimizer or self.precision.fp8_param_gather)
             ),
-            "--add-proj-bias needs --transformer-impl local": self.precision.uses_te and model.add_proj_bias,
+            "--add-proj-bias, --context-parallel-size and --mlp-tiles need --transformer-impl local": (
+                self.precision.uses_te
+                and (model.add_proj_bias or parallel.context_parallel_size * training.mlp_tiles > 1)
+            ),
+            "--seq-length-schedule and --loss-tiles are for GPT": model.family == "bert"
+            and (training.seq_length_schedule or (training.loss_tiles or 1) > 1),
+            f"--seq-length-schedule goes beyond --seq-length {model.seq_length}; raise that to the last length": (
+                training.longest_piece() > model.seq_length
+            ),
             "Megatron Core's BERT takes neither --rotary-base nor --use-rope-scaling": model.family == "bert"
             and (model.rotary_base != 10000 or model.use_rope_scaling),
         }
@@ -180,8 +209,11 @@ class RunConfig(Freezable):
             "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
             "no --qk-layernorm": not model.qk_layernorm,
             "no recomputation": self.training.recompute_granularity is None,
-            "a GPT without --reset-attention-mask": model.family == "gpt"
-            and not self.data.reset_attention_mask,
+            "a GPT without --reset-attention-mask or --seq-length-schedule": model.family == "gpt"
+            and not self.has_documents,
+            "neither --context-parallel-size nor --mlp-tiles": parallel.context_parallel_size
+            * self.training.mlp_tiles
+            == 1,
             "NCCL between TP ranks": parallel.tensor_model_parallel_size == 1
             or parallel.distributed_backend != "gloo",
         }
@@ -211,7 +243,7 @@ class RunConfig(Freezable):
                 raise UserError(
                     f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
                 )
-        count = self.micro_batches(self._largest_batch)
+        count = self.micro_batches(self._largest_batch) * training.mlp_tiles
         if count > (most := _MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
             wider = next(name for name, limit in _MOST_ACCUMULATIONS.items() if count <= limit)
             self.notices.append(

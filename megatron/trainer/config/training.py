@@ -85,6 +85,16 @@ class TrainingConfig(Freezable):
         False,
         "give each validation dataset a loss of its own; all of it counts, unless --eval-iters is given",
     )
+    mlp_tiles: int = flag(
+        1, "run each MLP on so many pieces of the sequence in turn, to save memory", at_least=1, below=2**16
+    )
+    loss_tiles: int | None = flag(
+        None, "the same for the head and the loss; if left out, as many as keep the logits small", at_least=1
+    )
+    seq_length_schedule: tuple[str, ...] = flag(
+        (),
+        "TOKENS:LENGTH pairs, such as 0:2048 10B:8192: from that many tokens on, cut samples to that length",
+    )
     tokens_per_sample = 1  # the run sets it
 
     def __post_init__(self) -> None:
@@ -118,6 +128,20 @@ class TrainingConfig(Freezable):
                 f"{self.global_batch_size}; the increment must divide the difference"
             )
         return range(start, self.global_batch_size + 1, increment)
+
+    def piece_length(self, consumed_samples: int) -> int:
+        """By --seq-length-schedule, the most tokens that see each other in the step after so many samples."""
+        stairs = _stairs(
+            "--seq-length-schedule", self.seq_length_schedule or (f"0:{self.tokens_per_sample}",)
+        )
+        return [length for tokens, length in stairs if tokens <= consumed_samples * self.tokens_per_sample][
+            -1
+        ]
+
+    def longest_piece(self) -> int:
+        return max(
+            length for _, length in _stairs("--seq-length-schedule", self.seq_length_schedule or ("0:1",))
+        )
 
     def batch_size(self, consumed_samples: int) -> int:
         return next(size for size, count in self._phases(consumed_samples) if count)
@@ -177,19 +201,22 @@ class TrainingConfig(Freezable):
 
     def _scheduled(self) -> list[tuple[int, int]]:
         """The tokens after which each batch size begins."""
-        text = " ".join(self.step_batch_size_schedule)
-        matches = [_STAIR.fullmatch(word) for word in re.findall(r"[^\s,'\"]+", text.upper())]
-        stairs = sorted(
-            (int(float(m[1]) * _MULTIPLES[m[2]]), int(float(m[3]) * _MULTIPLES[m[4]])) for m in matches if m
+        return _stairs("--step-batch-size-schedule", self.step_batch_size_schedule)
+
+
+def _stairs(name: str, words: Sequence[str]) -> list[tuple[int, int]]:
+    text = " ".join(words)
+    matches = [_STAIR.fullmatch(word) for word in re.findall(r"[^\s,'\"]+", text.upper())]
+    stairs = sorted(
+        (int(float(m[1]) * _MULTIPLES[m[2]]), int(float(m[3]) * _MULTIPLES[m[4]])) for m in matches if m
+    )
+    if not (
+        stairs and len(dict(stairs)) == len(matches) and stairs[0][0] == 0 and all(dict(stairs).values())
+    ):
+        raise UserError(
+            f"{name} {text} is not TOKENS:SIZE pairs that start at 0 tokens; 0:768 250B:1536 would work"
         )
-        if not (
-            stairs and len(dict(stairs)) == len(matches) and stairs[0][0] == 0 and all(dict(stairs).values())
-        ):
-            raise UserError(
-                f"--step-batch-size-schedule {text} is not TOKENS:BATCH pairs that start at 0 tokens; "
-                "0:768 250B:1536 would work"
-            )
-        return stairs
+    return stairs
 
 
 @dataclass

@@ -222,12 +222,14 @@ class GptEpochs(Epochs):
             sequence_length=self._model.seq_length,
             tokenizer=self._vocabulary.for_gpt,
             reset_position_ids=self._data.reset_position_ids,
-            reset_attention_mask=self._data.reset_attention_mask,
+            reset_attention_mask=False,  # `_finish` marks the documents instead
             eod_mask_loss=self._data.eod_mask_loss,
-            create_attention_mask=self._data.reset_attention_mask,
+            create_attention_mask=False,
         )
 
     def _finish(self, sample: dict[str, Any]) -> Sample:
+        if self._data.reset_attention_mask:
+            sample["ends"] = sample["tokens"] == self._vocabulary.for_gpt.eod
         return sample
 
 

@@ -14,13 +14,34 @@ class Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Batch: ...
 
 
+def edges_after(ends: torch.Tensor) -> torch.Tensor:
+    """The places among [b, s] tokens that attention does not cross: around each sample, and after each of `ends`."""
+    ends = ends.clone()
+    ends[:, -1] = True
+    return torch.nn.functional.pad(ends.flatten().nonzero()[:, 0] + 1, (1, 0)).int()
+
+
+def in_pieces(batch: Batch, length: int) -> Batch:
+    """As if each sample were cut into shorter ones. No token is left out, and every tensor keeps its shape."""
+    positions = batch["position_ids"]
+    if length >= positions.shape[1]:
+        return batch
+    edges = edges_after((torch.arange(positions.shape[1]) % length == length - 1).expand(positions.shape))
+    within = torch.arange(positions.shape[1], device=positions.device) % length
+    return {
+        **batch,
+        "position_ids": positions.minimum(within),
+        "edges": torch.cat([edges, batch.get("edges", edges)]).unique(),
+    }
+
+
 class MicroBatches:
     """Random access to a dataset by global batch.
 
-    GPT batches hold `tokens`, `labels`, `position_ids` (int64) and `loss_mask` (float32), all [b, s], and with
-    --reset-attention-mask also `attention_mask` [b, 1, s, s], True where attention is barred.
+    GPT batches hold `tokens`, `labels`, `position_ids` (int64) and `loss_mask` (float32), all [b, s].
     BERT batches hold `tokens`, `types`, `labels`, `padding_mask` (int64, 1 on real tokens) and `loss_mask`
     (float32), all [b, s], and `is_random` [b] (int64).
+    BERT's, and GPT's with --reset-attention-mask, also hold `edges`: see `edges_after`. Only those stay on the CPU.
 
     The workers are threads: forked ones would keep a copy of the rank's memory and hold its sockets open.
     """
@@ -68,7 +89,10 @@ class MicroBatches:
             self._ahead = {start: futures[start] for start in following}
             # An error in a batch that was read ahead is raised only here, when that batch is wanted.
             batches = [futures[start].result() for start in starts]
-        return [{key: value.to(self._device, non_blocking=True) for key, value in b.items()} for b in batches]
+        return [
+            {k: x if k == "edges" else x.to(self._device, non_blocking=True) for k, x in b.items()}
+            for b in batches
+        ]
 
     def close(self) -> None:
         if self._pool is not None:
@@ -79,6 +103,10 @@ class MicroBatches:
     def _read(self, start: int) -> Batch:
         samples = [self._dataset[index % len(self._dataset)] for index in range(start, start + self._size)]
         batch = {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
+        if "ends" in batch:
+            batch["edges"] = edges_after(batch.pop("ends"))
+        elif (real := batch.get("padding_mask")) is not None:
+            batch["edges"] = edges_after(real != real.roll(-1, 1))
         if self._device.type != "cuda":
             return batch
         # A new thread starts on GPU 0, where pinning would give every rank a context.

@@ -35,7 +35,7 @@ def find_sites(config: RunConfig, rank: Rank, has_model: bool, values: int | Non
     With neither a model nor a layout, `tp` is the ranks of each host, and `pp` and `dp` are all ranks.
     """
     links, parallel, precision = rank.links, config.parallel, config.precision
-    groups = {axis: links.along(axis) for axis in mesh.AXES}
+    groups = {axis: links.along(axis) for axis in links.axes}
     if not has_model and parallel.model_ranks == 1:
         groups = dict.fromkeys(groups, links.world) | {"tp": _within_host(links.world) or links.tp_reduce}
     sizes = dict.fromkeys(groups, 1 << (23 if rank.device.type == "cuda" else 18))

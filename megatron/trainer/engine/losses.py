@@ -1,6 +1,6 @@
 """The forward step that Megatron's schedules call for each micro-batch, for GPT and for BERT.
 
-Every stage reads the batch itself, so the middle ones have the attention mask too. A micro-batch's objective is
+Every stage reads the batch itself, so the middle ones know the documents' edges too. A micro-batch's objective is
 its mean over unmasked tokens, as in Megatron. It reports sums, from which a whole batch's means are taken.
 """
 
@@ -19,16 +19,17 @@ NUM_SUMS = 4  # token losses, tokens, sentence-order losses, sentence pairs
 
 def gpt_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
     batch = next(batches)
-    output = model(
-        batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"]
-    )
+    output = model(batch["tokens"], batch["position_ids"], batch.get("edges"), labels=batch["labels"])
     return output, lambda losses: _objective(losses, batch, losses.new_zeros(0))
 
 
 def bert_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
     batch = next(batches)
     output = model(
-        batch["tokens"], batch["padding_mask"], tokentype_ids=batch["types"], lm_labels=batch["labels"]
+        batch["tokens"],
+        batch.get("edges", batch["padding_mask"]),
+        tokentype_ids=batch["types"],
+        lm_labels=batch["labels"],
     )
 
     def loss(output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
@@ -46,6 +47,19 @@ def bert_step(batches: Iterator[Batch], model: Any) -> tuple[Any, LossFunction]:
 def means(sums: list[float]) -> dict[str, float]:
     token_loss, tokens, order_loss, pairs = sums
     return {"lm_loss": token_loss / max(tokens, 1), **({"sop_loss": order_loss / pairs} if pairs else {})}
+
+
+def own_part(batch: Batch, context: Link) -> Batch:
+    """This context-parallel rank's run of each sample. The mean of the ranks' objectives is that of the whole batch."""
+    own = {
+        key: x if key == "edges" else x.chunk(context.size, 1)[context.rank]
+        for key, x in batch.items()
+        if x.dim()
+    }
+    return {
+        **own,
+        "mean_tokens": batch.get("mean_tokens", batch["loss_mask"].sum().clamp(min=1)) / context.size,
+    }
 
 
 def weighing_tokens_equally(batches: list[Batch], stage: Link) -> list[Batch]:

@@ -79,8 +79,7 @@ def return_freed_memory(device: torch.device) -> None:
 def _smaller_state(config: RunConfig) -> list[str]:
     options = {
         "--fp8-opt-level O3": config.precision.fp8_opt_level != "O3",
-        "--use-distributed-optimizer": config.data_parallel_size > 1
-        and not config.parallel.use_distributed_optimizer,
+        "--use-distributed-optimizer": config.shards > 1 and not config.parallel.use_distributed_optimizer,
         "or more ranks with a larger --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
     }
     return [text for text, helps in options.items() if helps]

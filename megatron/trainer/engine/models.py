@@ -90,7 +90,13 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
             "rope_scaling": model.use_rope_scaling,
             "rope_scaling_factor": model.rope_scaling_factor,
         }
-        make: Any = functools.partial(GPTModel, rotary_base=model.rotary_base, **rope)
+        make: Any = functools.partial(
+            GPTModel,
+            rotary_base=model.rotary_base,
+            loss_tiles=config.training.loss_tiles or 1,
+            context=links.cp,
+            **rope,
+        )
     else:
         make = functools.partial(BertModel, add_binary_head=model.bert_binary_head)
     with quiet_megatron():
@@ -113,6 +119,7 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
                     rebuild_inputs=precision.recompute_linear_inputs,
                     cache_weights=precision.fp8_weight_cache,
                     projection_bias=model.add_proj_bias,
+                    mlp_tiles=config.training.mlp_tiles,
                     **place,
                 )
             chunk = make(

@@ -22,6 +22,7 @@ from megatron.trainer.engine import losses
 from megatron.trainer.engine.initialization import initialize
 from megatron.trainer.engine.memory import check_state_fits
 from megatron.trainer.engine.models import build_chunks
+from megatron.trainer.model.costs import choose_loss_tiles
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.state.optimizer import Optimizer, takes
 from megatron.trainer.state.reducer import GradientReducer
@@ -38,6 +39,7 @@ class Engine:
     """
 
     def __init__(self, config: RunConfig, rank: Rank, vocab_size: int, draw_weights: bool = True) -> None:
+        config = choose_loss_tiles(config, vocab_size, rank.target.gpu)
         self.config, self.rank, self.vocab_size = config, rank, vocab_size
         links, device = rank.links, rank.device
         if device != _META:
@@ -88,7 +90,9 @@ class Engine:
     def backward(self, batches: list[Batch], seed: int, iteration: int) -> Tensor:
         """Leaves the batch's reduced gradients in the optimizer, and returns this rank's sums of losses."""
         self._seed_dropout(seed, iteration)
-        if self.config.needs_wide_gradients(len(batches)):  # only for a larger batch than the config's
+        if self.config.needs_wide_gradients(
+            len(batches) * self.config.training.mlp_tiles
+        ):  # only for a larger batch than the config's
             for state in self.state.states:
                 state.widen_grad()
             if self.graphs is not None:
@@ -136,6 +140,8 @@ class Engine:
         return (self.rank.links.world.all_reduce_exact(sums) / self.rank.links.vocab.size).tolist()
 
     def _run(self, batches: list[Batch], training: bool) -> Tensor:
+        if (context := self.rank.links.cp) is not None:
+            batches = [losses.own_part(batch, context) for batch in batches]
         for chunk in self.chunks:
             if chunk.training != training:
                 chunk.train(training)
@@ -146,7 +152,7 @@ class Engine:
             data_iterator=[iter(batches) for _ in self.chunks],
             model=self.chunks,
             num_microbatches=len(batches),
-            seq_length=self.config.model.seq_length,
+            seq_length=self.config.rank_seq_length,
             micro_batch_size=self.config.training.micro_batch_size,
             forward_only=not training,
             p2p_communicator=self._p2p,

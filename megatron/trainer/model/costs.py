@@ -7,6 +7,8 @@ from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import linear_shapes
 
 EFFICIENCY = 0.6  # the share of a nominal rate that large GEMMs and streaming kernels usually reach
+# On a CPU and on a GPU. Tiles cost a fourth product with the head, so a GPU holds up to 1 GB whole.
+_MOST_LOGITS = (2**24, 2**29)
 _CAST_BYTES = 4  # read in 16 bits, and written as it is and transposed
 _LAUNCH_SECONDS = 300e-6  # of a layer's casts, which a small layer's GEMMs do not hide
 
@@ -34,12 +36,25 @@ GPUS = {
 def linears_seconds(config: RunConfig, gpu: GPU, efficiency: float, in_fp8: bool) -> float:
     """For one micro-batch's forward and backward pass through one layer in 16 or 8 bits, on one rank."""
     shapes = linear_shapes(config.model, config.parallel.tensor_model_parallel_size)
-    tokens = config.training.micro_batch_size * config.model.seq_length
+    tokens = config.training.micro_batch_size * config.rank_seq_length
     flops = 6 * tokens * sum(map(math.prod, shapes))
     if not (in_fp8 and gpu.fp8_tflops):
         return flops / (gpu.bf16_tflops * 1e12 * efficiency)
     casts = _CAST_BYTES * tokens * sum(map(sum, shapes)) / (gpu.memory_gb_per_second * 1e9)
     return (flops / (gpu.fp8_tflops * 1e12) + casts) / efficiency + _LAUNCH_SECONDS
+
+
+def choose_loss_tiles(config: RunConfig, vocab_size: int, on_gpu: bool) -> RunConfig:
+    """Unless the user has, it cuts a GPT's logits into tiles of a size that does not grow with the sequence."""
+    if config.training.loss_tiles or config.model.family != "gpt":
+        return config
+    tp = config.parallel.tensor_model_parallel_size
+    logits = (
+        config.rank_seq_length
+        * config.training.micro_batch_size
+        * (config.model.padded_vocab_size(vocab_size, tp) // tp)
+    )
+    return config.with_fields(loss_tiles=min(-(-logits // _MOST_LOGITS[on_gpu]), config.rank_seq_length))
 
 
 def choose_gemms(config: RunConfig, tensor_cores: bool) -> RunConfig:

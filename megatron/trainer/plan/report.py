@@ -13,7 +13,7 @@ from megatron.trainer.support.units import format_bytes, format_count
 Row = tuple[str, Callable[[Plan], str] | None]
 _TIME_PARTS = {
     "compute": "compute",
-    **{axis: f"waiting for {axis}" for axis in mesh.AXES},
+    **{axis: f"waiting for {axis}" for axis in mesh.axes_in_use(1)},
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
 }
@@ -50,7 +50,7 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         ("  total (estimate)", lambda plan: format_bytes(plan.estimated_memory_bytes)),
         ("  fits (estimate)", lambda plan: "yes" if plan.estimated_to_fit else "NO"),
         ("sent in a step by all GPUs", None),
-        *(row for link in mesh.COUNTED for row in _link_rows(link, cluster.nodes > 1)),
+        *(row for link in (*mesh.axes_in_use(1), mesh.OTHER) for row in _link_rows(link, cluster.nodes > 1)),
         (f"time (estimate, at {cluster.efficiency:.0%} of nominal)", None),
         *map(_time_row, _TIME_PARTS),
         ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),

@@ -77,7 +77,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         for stage, state in zip(stages, states, strict=True)
     ]
     traffic = [stage_traffic(stage, grid, exact) for stage in stages]
-    links = dict.fromkeys(mesh.AXES, Sent()) | {mesh.OTHER: bookkeeping(grid)}
+    links = dict.fromkeys(mesh.axes_in_use(1), Sent()) | {mesh.OTHER: bookkeeping(grid)}
     for part in traffic:
         links = {name: links[name] + sent for name, sent in part.by_link(micro_batches).items()}
     seconds = timing.step_seconds(stages, traffic, cluster, micro_batches)

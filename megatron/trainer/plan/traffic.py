@@ -16,7 +16,7 @@ from megatron.trainer.state.buckets import plan_buckets
 from megatron.trainer.state.parameter_state import ParameterState
 
 # FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally.
-_BOOKKEEPING = (1, 4, 5 + 20 * len(mesh.COUNTED))
+_BOOKKEEPING = (1, 4, 5 + 20 * (len(mesh.axes_in_use(1)) + 1))
 
 
 @dataclass(frozen=True)

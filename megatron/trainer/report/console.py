@@ -126,7 +126,8 @@ class Console:
             f"{chunks} interleaved chunks": chunks is not None,
             "sharded optimizer": parallel.use_distributed_optimizer and links.dp.size > 1,
         }
-        layout = " x ".join(f"{axis.upper()}{links.along(axis).size}" for axis in mesh.AXES)
+        sizes = {axis: links.along(axis).size for axis in links.axes} | {"dp": links.readers.size}
+        layout = " x ".join(f"{axis.upper()}{size}" for axis, size in sizes.items())
         return ", ".join([layout, *(text for text, is_on in extras.items() if is_on)])
 
     def _gemms(self) -> str:
@@ -143,7 +144,7 @@ class Console:
 
     def _links(self) -> str:
         config, links = self._config, self._rank.links
-        plain = dict.fromkeys(mesh.AXES, self._wide())
+        plain = dict.fromkeys(links.axes, self._wide())
         plain[mesh.GRADIENTS] = "FP32" if config.precision.main_grads_dtype == "fp32" else "BF16"
         if config.precision.uses_te:
             plain["tp"] = "Transformer Engine's own and not counted"

@@ -89,7 +89,7 @@ class GradientReducer:
                 )
         state.add_grad(grad, (*self._key, self._link.rank))
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
-        if self._eager and state not in self._tied:
+        if self._eager and state not in self._tied and not state.param.more_to_come:
             if self._buckets_of[state]:
                 self._hasten()
             for bucket in self._buckets_of[state]:

@@ -69,18 +69,27 @@ class Layout:
     virtual: int = 1  # model chunks on each stage
     data: int = 1
     stage_layers: list[int] | None = None  # if the stages are uneven
+    context: int = 1
 
     @classmethod
     def of(cls, parallel: ParallelConfig, model: ModelConfig, data: int = 1) -> "Layout":
         layers = parallel.stage_layers(model.num_layers)
         virtual = parallel.virtual_stages(model.num_layers) or 1
         uneven = layers if len(set(layers)) > 1 else None
-        return cls(parallel.tensor_model_parallel_size, len(layers), virtual, data, uneven)
+        return cls(
+            parallel.tensor_model_parallel_size,
+            len(layers),
+            virtual,
+            data,
+            uneven,
+            parallel.context_parallel_size,
+        )
 
     def __str__(self) -> str:
         uneven = f" ({'+'.join(map(str, self.stage_layers))} layers)" if self.stage_layers else ""
         interleaved = f" (interleaved, {self.virtual} chunks a stage)" if self.virtual > 1 else ""
-        return f"TP{self.tensor} x PP{self.pipeline}{uneven}{interleaved} x DP{self.data}"
+        context = f" x CP{self.context}" * (self.context > 1)
+        return f"TP{self.tensor} x PP{self.pipeline}{uneven}{interleaved}{context} x DP{self.data}"
 
     def ranks(self) -> list[tuple[int, int]]:
         """Every (tensor rank, stage)."""

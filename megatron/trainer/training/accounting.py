@@ -7,13 +7,10 @@ from typing import Any
 
 import torch
 
+from fp8 import mesh
 from fp8.comm import Traffic
-from fp8.mesh import COUNTED
 from megatron.trainer.engine.memory import peak_bytes
 from megatron.trainer.engine.stepping import Engine
-
-_OPERATIONS = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
-_KEYS = [(link, operation) for link in COUNTED for operation in _OPERATIONS]
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,7 @@ class Tally:
     held: dict[str, float]
     saturated: int
     stop_requested: bool
+    names: tuple[str, ...]  # of the run's links
 
     def fields(self) -> dict[str, Any]:
         """The entries of a training row of the metrics."""
@@ -32,9 +30,9 @@ class Tally:
             links[link][operation] = dataclasses.asdict(traffic)
         return {
             **self.held,
-            "wire_bytes": {link: sum(op["bytes"] for op in links[link].values()) for link in COUNTED},
+            "wire_bytes": {link: sum(op["bytes"] for op in links[link].values()) for link in self.names},
             "wire_bytes_between_hosts": {
-                link: sum(op["bytes_between_hosts"] for op in links[link].values()) for link in COUNTED
+                link: sum(op["bytes_between_hosts"] for op in links[link].values()) for link in self.names
             },
             "links": {link: operations for link, operations in links.items() if operations},
             "fp8_saturated": self.saturated,
@@ -43,14 +41,16 @@ class Tally:
 
 class Accountant:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._names = engine, (*engine.rank.links.axes, mesh.OTHER)
+        operations = {kind.counted_as: kind.operations for kind in mesh.LINKS.values()}
+        self._keys = [(name, operation) for name in self._names for operation in operations[name]]
         self.totals: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
 
     def tally(self, stop_requested: bool = False) -> Tally:
         """Everything since the last call, in one all-reduce, which also spreads one rank's wish to stop."""
         engine, rank = self._engine, self._engine.rank
         state, world, entries = engine.state, rank.links.world, rank.links.ledger.take()
-        if uncounted := entries.keys() - set(_KEYS):
+        if uncounted := entries.keys() - set(self._keys):
             raise LookupError(f"the metrics have no place for the traffic of {uncounted}")
         held = {
             "state_bytes_per_param": state.nbytes / state.num_parameters,
@@ -58,18 +58,20 @@ class Accountant:
             "peak_memory_bytes": peak_bytes(rank.device),
         }
         numbers = [float(stop_requested), self._take_saturated(), *held.values()]
-        numbers += [number for key in _KEYS for number in dataclasses.astuple(entries.get(key, Traffic()))]
+        numbers += [
+            number for key in self._keys for number in dataclasses.astuple(entries.get(key, Traffic()))
+        ]
         sums = world.all_reduce_exact(torch.tensor(numbers, dtype=torch.float64, device=rank.device)).cpu()
         (stop, saturated, *held_sums), table = sums[: 2 + len(held)].tolist(), sums[2 + len(held) :]
         traffic = {}
         for key, (calls, sent, between, seconds) in zip(
-            _KEYS, table.view(len(_KEYS), -1).tolist(), strict=True
+            self._keys, table.view(len(self._keys), -1).tolist(), strict=True
         ):
             if calls or sent:
                 traffic[key] = Traffic(int(calls), int(sent), int(between), seconds / world.size)
                 self.totals[key].add(traffic[key])
         means = {name: total / world.size for name, total in zip(held, held_sums, strict=True)}
-        return Tally(traffic, means, int(saturated), stop > 0)
+        return Tally(traffic, means, int(saturated), stop > 0, self._names)
 
     def count_parameters(self) -> int:
         """Of the whole model, with the vocabulary's padding and with a tied weight once."""

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8 import mesh
 from megatron.trainer.checkpoint.manager import Checkpoints
 from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.cluster.signals import StopRequests
@@ -16,7 +15,7 @@ from megatron.trainer.config.progress import starting_point
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.data.datasets import build_datasets
-from megatron.trainer.data.loader import MicroBatches
+from megatron.trainer.data.loader import MicroBatches, in_pieces
 from megatron.trainer.data.replay import Resumed
 from megatron.trainer.data.tokenizers import Tokenizer
 from megatron.trainer.engine.memory import return_freed_memory
@@ -118,7 +117,13 @@ class Trainer:
             self.console.notify(f"passing over step {iteration}, as --iterations-to-skip asks")
             progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
             return None
-        row = self._watched_step(batches.take(progress.consumed_samples, size), lr, embedding_lr)
+        taken, length = (
+            batches.take(progress.consumed_samples, size),
+            config.training.piece_length(progress.consumed_samples),
+        )
+        if config.training.seq_length_schedule:
+            taken = [in_pieces(batch, length) for batch in taken]
+        row = self._watched_step(taken, lr, embedding_lr)
         progress.iteration, progress.consumed_samples = iteration, progress.consumed_samples + size
         progress.optimizer_steps += not row["skipped"]
         if config.logging.log_params_norm:
@@ -131,8 +136,16 @@ class Trainer:
         row |= {"step_seconds": seconds, "tokens_per_second": size * config.model.seq_length / seconds}
         if embedding_lr is not None:
             row["decoupled_lr"] = embedding_lr
+        if config.training.seq_length_schedule:
+            row |= {
+                "seq_length": length,
+                "consumed_tokens": progress.consumed_samples * config.model.seq_length,
+            }
         if config.logging.log_throughput:
-            flops = flops_per_token(config.model, self.engine.vocab_size) * row["tokens_per_second"]
+            flops = (
+                flops_per_token(dataclasses.replace(config.model, seq_length=length), self.engine.vocab_size)
+                * row["tokens_per_second"]
+            )
             row["tflops_per_rank"] = flops / config.world_size / 1e12
         row |= tally.fields()
         self._write(row)
@@ -199,7 +212,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def batches(self, dataset: Any) -> Iterator[MicroBatches]:
-        dp = self.rank.links.along(mesh.SAMPLES)
+        dp = self.rank.links.readers
         batches = MicroBatches(
             dataset,
             micro_batch_size=self.config.training.micro_batch_size,

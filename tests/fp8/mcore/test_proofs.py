@@ -110,7 +110,7 @@ def test_a_gpus_gemms_are_turned_off_one_by_one(wrong):
     ],
 )
 def test_cudnns_attention_is_used_only_where_it_is_sound(capability, cuda, masked, length, first):
-    from fp8.mcore.layers.attention import backends
+    from fp8.mcore.layers.dense_attention import backends
     from fp8.target import Target
 
     names = [backend.name for backend in backends(Target(True, capability, (2, 13), cuda), masked, length)]

@@ -65,10 +65,12 @@ def test_what_cannot_work_is_refused_by_name(flags, world, message):
 
 def test_all_unsupported_flags_come_in_one_message():
     with pytest.raises(UserError) as refusal:
-        parse("--context-parallel-size 2 --optimizer sgd --moe-router-topk 4 --qk-l2-norm --no-such-flag")
+        parse(
+            "--expert-model-parallel-size 2 --optimizer sgd --moe-router-topk 4 --qk-l2-norm --no-such-flag"
+        )
     names = [line.split()[0].rstrip(":") for line in str(refusal.value).splitlines()[1:]]
     assert names == [
-        "--context-parallel-size",
+        "--expert-model-parallel-size",
         "--optimizer",
         "--moe-router-topk",
         "--qk-l2-norm",
@@ -83,7 +85,7 @@ def test_neutral_values_pass_and_implementation_flags_are_noted():
         "--attention-backend flash",
         "--no-masked-softmax-fusion",
     ]
-    neutral = "--context-parallel-size 1 --optimizer adam --transformer-impl local --moe-router-topk 2"
+    neutral = "--expert-model-parallel-size 1 --optimizer adam --transformer-impl local --moe-router-topk 2"
     config = parse(f"{neutral} {' '.join(noted)}")
     assert config.flat() == parse("").flat()
     assert [notice.split()[0] for notice in config.notices] == [flag.split()[0] for flag in noted]

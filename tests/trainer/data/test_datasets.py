@@ -66,7 +66,10 @@ def test_first_epoch_is_megatron_cores(prefix, tmp_path):
     built = build(prefix, **flags)
     for ours, theirs in zip((built.train, built.valid, built.test), expected, strict=True):
         for index in range(len(ours)):
-            torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0)
+            sample = ours[index]
+            document = (ends := sample.pop("ends")).cumsum(0) - ends.long()
+            sample["attention_mask"] = ~(document[:, None] == document).tril()[None]
+            torch.testing.assert_close(sample, theirs[index], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["gpt", "bert"])

@@ -13,6 +13,7 @@ from tests.support.training import PP2, SP, TP2
 LAYERS, HIDDEN, TOKENS = 2, 256, 8 * 128
 MODEL = f"--num-layers {LAYERS} --hidden-size {HIDDEN} --seq-length 128 --micro-batch-size 4 --train-iters 2"
 SHARDED = f"{MODEL} --vocab-size 127 --position-embedding-type rope --seq-length 8"
+LONG = f"{SHARDED} --hidden-size 32 --seq-length 512 --global-batch-size 96 --context-parallel-size 2"
 RUNS = {
     "bf16-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --bf16"),
     "fp8-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --fp8-opt-level O2"),
@@ -21,6 +22,8 @@ RUNS = {
     "bf16-dp": (2, f"{SHARDED} --bf16 --main-grads-dtype bf16 --use-distributed-optimizer"),
     "o3-dp": (2, f"{SHARDED} --fp8-opt-level O3"),
     "o3-dp4": (4, f"{SHARDED} --fp8-opt-level O3 --fp8-recipe blockwise --micro-batch-size 2"),
+    "bf16-cp": (2, f"{LONG} --bf16"),
+    "fp8-cp": (2, f"{LONG} --bf16 --fp8-comm cp"),
 }
 ACTIVATION = 2 * TOKENS * HIDDEN  # a step's activations at one point, in BF16
 # Over two ranks each gather or scatter sends one activation, and an all-reduce two. A layer makes four
@@ -71,8 +74,15 @@ def test_o3_halves_the_data_parallel_bytes_that_the_kernel_counts(sent, run, ran
     assert sent[run]["kernel"] <= 0.55 * 4 * parameters * (ranks - 1)
 
 
+def test_fp8_halves_the_context_parallel_bytes_that_the_kernel_counts(sent):
+    # Half of the queries, keys, values and outputs change ranks, in each direction.
+    assert sent["bf16-cp"]["cp"] == LAYERS * 4 * 2 * (96 * 512 * 32)
+    print(f"cp: {sent['fp8-cp']['kernel'] / sent['bf16-cp']['kernel']:.4f}")
+    assert 0.5 <= sent["fp8-cp"]["kernel"] / sent["bf16-cp"]["kernel"] <= 0.53
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_the_four_parts_add_up_to_what_the_kernel_counted(sent, run):
     *parts, (_, kernel) = sent[run].items()
-    assert [name for name, _ in parts] == ["tp", "pp", "dp", "other"]
+    assert [name for name, _ in parts] == ["tp", "pp", "dp", *["cp"] * run.endswith("cp"), "other"]
     assert sum(count for _, count in parts) == pytest.approx(kernel, rel=0.05)

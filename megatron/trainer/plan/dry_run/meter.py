@@ -98,9 +98,12 @@ class Meter(TorchDispatchMode):
         for x in outputs:
             self._follow(x.untyped_storage())
         works = any(x.numel() for x in outputs) and not (operator.is_view or name.startswith(_NO_LAUNCH))
-        if works and not name.startswith("_scaled_dot_product"):
+        if works and not name.startswith(("_scaled_dot_product", "_flash_attention")):
             self.counts.host_syncs += (
-                name in ("copy_", "_to_copy") and inputs[-1].is_cpu and inputs[-1].dim() > 0
+                name in ("copy_", "_to_copy")
+                and inputs[-1].is_cpu
+                and inputs[-1].dim() > 0
+                and not kwargs.get("non_blocking")
             )
             self.launched(name, *_cost(name, inputs, outputs))
         return result

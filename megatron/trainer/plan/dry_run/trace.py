@@ -10,9 +10,8 @@ from megatron.core import parallel_state
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from fp8.kernels.tensor_cores import CUDA_RELEASE, TORCH_RELEASE
-from fp8.mcore import Links
 from fp8.target import Target
-from megatron.trainer.cluster.ranks import Rank, make_groups
+from megatron.trainer.cluster.ranks import Rank, make_groups, make_links
 from megatron.trainer.config.progress import Progress
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.loader import Batch
@@ -78,7 +77,7 @@ def trace_stage(
             make_groups(config)
             hosts = [rank // ranks_per_host for rank in range(world)]
             with meter:
-                links = Links.create(config.precision.fp8_links, META, target, hosts)
+                links = make_links(config, META, target, hosts)
                 return _measure(Engine(config, Rank(META, "nccl", links), vocab_size), meter, stage)
         except Refusal as refusal:
             raise UserError(
@@ -132,8 +131,10 @@ def _batch(config: RunConfig) -> Batch:
     batch["loss_mask"] = torch.empty(samples, length, device=META)
     if not is_gpt:
         batch["is_random"] = torch.empty(samples, dtype=torch.int64, device=META)
-    elif config.data.reset_attention_mask:
-        batch["attention_mask"] = torch.empty(samples, 1, length, length, dtype=torch.bool, device=META)
+    if config.has_documents or not is_gpt:  # two in each sample
+        batch["edges"] = torch.tensor(
+            sorted({n * length // 2 for n in range(2 * samples + 1)}), dtype=torch.int32
+        )
     return batch
 
 
