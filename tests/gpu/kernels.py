@@ -54,7 +54,7 @@ def failed_proofs(link, device):
     failures = []
     for flags in (
         "O3",
-        "O1 --fp8-recipe rowwise --reset-attention-mask",
+        "O1 --fp8-recipe rowwise --reset-attention-mask --window-size 511,0",
         "O2 --fp8-recipe blockwise --swiglu",
     ):
         uses = fast_paths_of(parse_run(f"{GPT_13B} --fp8-opt-level {flags}".split(), "gpt", 1))

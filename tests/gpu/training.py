@@ -38,10 +38,15 @@ MODELS = {
     "odd": ("gpt", "--seq-length 17"),
     "documents": ("gpt", "--reset-attention-mask --reset-position-ids"),
     "window": ("gpt", "--window-size 15,0"),
+    "qwen3": (
+        "gpt",
+        f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24",
+    ),
     "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
 }
 RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise")]
 O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
+CP2 = "--context-parallel-size 2"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
 CASES = {
     "alone": [
@@ -49,6 +54,7 @@ CASES = {
         *((model, f"{O1} {recipe}") for model in ("gpt", "odd") for recipe in RECIPES),
         ("gpt", f"{O2} --no-fused-casts --main-grads-dtype fp8 --recompute-granularity full"),
         ("gpt", f"{O2} --fp8-output-layer"),
+        ("llama", f"{O3} --mlp-tiles 2 --loss-tiles 3"),
         ("gpt", f"{O2} --fp8-format none"),
         *(
             [("gpt", f"{O2} --transformer-impl transformer_engine")]
@@ -64,11 +70,13 @@ CASES = {
         ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),
+        *((model, f"{CP2} {O3} {OVERLAP} --loss-tiles 2") for model in ("documents", "qwen3")),
         ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
         *([("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local")] if torch.cuda.device_count() >= 2 else []),
     ],
     "four": [
-        (model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")
+        *((model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")),
+        ("qwen3", f"{TP2} {SP} {CP2} {O3} --recompute-activations"),
     ],
 }
 
@@ -109,6 +117,7 @@ def resume(folder):
     """With dropout, at the layout and level that keep the most state."""
     dropout = "--hidden-dropout 0.1 --attention-dropout 0.1"
     flags = f"{TP2} {SP} {PP2} {O3} --fp8-recipe delayed {dropout} --deterministic-mode"
+    flags += " --reset-attention-mask --recompute-activations"  # which must draw the same dropout again
     saving = f"{flags} --save {folder}/saved --load {folder}/saved"
     whole, first, second = (
         call_with_trainer(

@@ -23,7 +23,7 @@ _RAGGED = 333  # values for each member, which fill neither a scale's block nor 
 def check_site(site: Site) -> dict[str, str | None]:
     """Each check by name, with what was wrong on this rank. A wrong result stops nothing, so ranks stay in step."""
     results: dict[str, str | None] = {}
-    run = _sends if site.name == "pp" else _collectives
+    run = {"pp": _sends, "cp": _trades}.get(site.name, _collectives)
     # Two groups that swapped messages must not pass.
     group = dist.get_global_rank(site.fp8.transport.group, 0)
     for link in (site.fp8, site.plain):
@@ -67,6 +67,16 @@ def _collectives(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
     summed = first.total()
     yield "overlapped all-gather", gathering.wait(), gathered
     yield "overlapped all-reduce", reducing.wait(), summed
+
+
+def _trades(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
+    pattern = new_pattern(0)
+    arrived = link.all_to_all(pattern.of(link.rank).view(link.size, -1)).wait()
+    yield (
+        "all-to-all",
+        arrived.flatten(),
+        torch.cat([pattern.of(peer).chunk(link.size)[link.rank] for peer in range(link.size)]),
+    )
 
 
 def _sends(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from fp8 import mesh
 from fp8.comm import Link
 from fp8.comm.codec import round_up
+from fp8.mcore.parallel.context import key_copies
 from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import linear_shapes
@@ -63,9 +64,18 @@ def find_sites(config: RunConfig, rank: Rank, has_model: bool, values: int | Non
 def _message_sizes(config: RunConfig) -> dict[str, int]:
     model, parallel = config.model, config.parallel
     tp = parallel.tensor_model_parallel_size
-    activation = model.seq_length * config.training.micro_batch_size * model.hidden_size
+    activation = config.rank_seq_length * config.training.micro_batch_size * model.hidden_size
+    heads, groups, cp = (
+        model.num_attention_heads // tp,
+        model.num_query_groups // tp,
+        parallel.context_parallel_size,
+    )
     layer = sum(rows * cols for rows, cols in linear_shapes(model, tp))
     return dict.fromkeys(mesh.AXES, activation) | {
+        "cp": activation
+        // model.hidden_size
+        * (heads + 2 * groups * key_copies(groups, cp))
+        * model.kv_channels,
         "pp": activation // tp if parallel.sequence_parallel else activation,
         mesh.GRADIENTS: min(config.bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
     }

@@ -60,6 +60,8 @@ def time_site(site: Site, world: Link, repeats: int) -> dict[str, Timing]:
             lambda link: ends[link].send_forward_recv_forward(whole, True, whole.shape),
             whole.nbytes,
         )
+    elif site.name == "cp":
+        operations["all-to-all"] = lambda link: link.all_to_all(whole.view(link.size, -1)).wait(), ring
     elif not site.scatters:
         whole.zero_()  # it is summed in place again and again
         operations["all-reduce"] = lambda link: link.all_reduce(whole).wait(), 2 * ring

@@ -74,6 +74,13 @@ def test_the_trainers_command_line_gives_the_layout_and_the_sizes(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_context_parallel_link_is_checked_and_timed_at_the_size_of_its_message():
+    status, found = doctor(f"--json --repeats 1 {TINY} --context-parallel-size 2", 2)
+    assert (status, found["timings"]["cp"]["all-to-all"]["values"]) == (0, 16 * 2 * 3 * 64)
+    status, output = doctor(f"--repeats 1 {TINY} --context-parallel-size 2", 2, corrupt_all_to_all)
+    assert status and "all-to-all on the cp link" in output
+
+
 class Flipping:
     """A transfer after which one bit of what arrived is wrong."""
 
