@@ -123,8 +123,6 @@ class _Builder(Opener):
                     passes[SPLITS[index]] = [part.once() for part in parts]
                 elif parts:
                     held_out[index - 1] = Samples(parts, weights, samples[index])
-                    for part in parts:
-                        part.reach(0)
         notices = tuple(dict.fromkeys(self.notices + self.cache_failures))
         return Datasets(train, held_out[0], held_out[1], name, notices, lines, phases, passes)
 

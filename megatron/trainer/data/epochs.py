@@ -104,7 +104,8 @@ class Epochs(ABC):
         self._epoch(index // self.epoch_size)
 
     def prepare(self, samples: int) -> None:
-        """Stores the large indices that the first `samples` samples need, so training never waits for one."""
+        """Stores the first indices, and the large ones that the first `samples` samples need, ahead of a run."""
+        self.reach(0)
         if self._cache.folders and self._is_large():
             for number in range(1, -(-samples // self.epoch_size)):
                 self._build(number)
