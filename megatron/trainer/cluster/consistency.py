@@ -13,7 +13,16 @@ from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.notices import name_ranks
 
 # Hosts may mount the same files at different places, so of these only their presence is compared.
-_PATHS = ("save", "load", "pretrained_checkpoint", "tokenizer_model", "vocab_file", "merge_file")
+_PATHS = (
+    "save",
+    "load",
+    "pretrained_checkpoint",
+    "tokenizer_model",
+    "vocab_file",
+    "merge_file",
+    "data_args_path",
+    "per_split_data_args_path",
+)
 _BLENDS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 # These change neither the numbers nor the order of the collectives. Nor does logging, but for its statistics.
 _LOCAL = (
@@ -27,7 +36,7 @@ _LOCAL = (
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
     """JSON values, under the names that the user knows."""
-    local = {*_LOCAL, *dataclasses.asdict(config.logging)} - {"fp8_stats_interval"}
+    local = {*_LOCAL, *dataclasses.asdict(config.logging)} - {"fp8_stats_interval", "log_params_norm"}
     values = {name: value for name, value in config.flat().items() if name not in local}
     values |= {name: values[name] and "PATH" for name in _PATHS}
     values |= {name: [_weight_or_path(word) for word in values[name]] for name in _BLENDS}

@@ -20,7 +20,7 @@ from megatron.trainer.config.training import LoggingConfig, TrainingConfig
 from megatron.trainer.support.errors import Problems, UserError
 
 # The most micro-batches whose gradients each type can sum. Beyond them, additions are rounded away.
-_MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
+MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
 _MOST_TOKENS = {"--micro-batch-size": 2**24, "--global-batch-size": 2**31}
 
 
@@ -110,7 +110,7 @@ class RunConfig(Freezable):
     def needs_wide_gradients(self, additions: int) -> bool:
         """Whether the level's BF16 gradients must give way to FP32 ones, for a step that adds to one so often."""
         is_preset = self.precision.main_grads_dtype == "bf16" and not self.given.get("main_grads_dtype")
-        return is_preset and additions > _MOST_ACCUMULATIONS["bf16"]
+        return is_preset and additions > MOST_ACCUMULATIONS["bf16"]
 
     def samples_needed(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int, int]:
         """Of the training, validation and test data, by the end of a run that has come so far."""
@@ -128,7 +128,7 @@ class RunConfig(Freezable):
         training.global_batch_size = (
             training.global_batch_size or training.micro_batch_size * self.data_parallel_size
         )
-        if self.needs_wide_gradients(self.micro_batches(self._largest_batch) * training.mlp_tiles):
+        if self.needs_wide_gradients(self.micro_batches(self.largest_batch) * training.mlp_tiles):
             self.precision.main_grads_dtype = "fp32"
         if (
             parallel.context_parallel_size > 1
@@ -142,7 +142,7 @@ class RunConfig(Freezable):
             self.notices.append("--sequence-parallel has nothing to split at TP 1")
 
     @property
-    def _largest_batch(self) -> int:
+    def largest_batch(self) -> int:
         training = self.training
         return (
             max(training.batch_sizes()) if training.step_batch_size_schedule else training.global_batch_size
@@ -222,7 +222,7 @@ class RunConfig(Freezable):
 
     def _check_batches(self) -> None:
         training, stages = self.training, self.parallel.pipeline_model_parallel_size
-        for name, size in zip(_MOST_TOKENS, (training.micro_batch_size, self._largest_batch), strict=True):
+        for name, size in zip(_MOST_TOKENS, (training.micro_batch_size, self.largest_batch), strict=True):
             if size * self.model.seq_length > _MOST_TOKENS[name]:
                 raise UserError(
                     f"{name} {size} x --seq-length {self.model.seq_length} is over the limit of "
@@ -243,9 +243,9 @@ class RunConfig(Freezable):
                 raise UserError(
                     f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
                 )
-        count = self.micro_batches(self._largest_batch) * training.mlp_tiles
-        if count > (most := _MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
-            wider = next(name for name, limit in _MOST_ACCUMULATIONS.items() if count <= limit)
+        count = self.micro_batches(self.largest_batch) * training.mlp_tiles
+        if count > (most := MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
+            wider = next(name for name, limit in MOST_ACCUMULATIONS.items() if count <= limit)
             self.notices.append(
                 f"warning: --main-grads-dtype {dtype} rounds the gradient {count} times a step, and above "
                 f"{most} that noise can cost loss; use {wider}, or larger micro-batches"

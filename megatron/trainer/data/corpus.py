@@ -20,6 +20,7 @@ from megatron.trainer.support.notices import say
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 TABLE_SUFFIXES = (".csv", ".tsv")
 BROKEN_RECORDS_SHOWN = 5
+_COMPRESSED = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|.\x2a\x4d\x18|BZh\d(1AY&SY|\x17rE8P)|\xfd7zXZ")
 _MARKS = (
     (codecs.BOM_UTF8, ("utf-8",)),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), ("utf-16", "utf-32")),
@@ -122,11 +123,7 @@ class Corpus:
         if head.startswith((b"PK\3\4", b"PAR1")) or head[257:263] in (b"ustar\0", b"ustar "):
             raise UserError(f"{path} is an archive; unpack it, and give the files that are in it")
         start = codecs.decode(head, self.config.encoding, "replace").lstrip(BYTE_ORDER_MARK).lstrip()
-        # Also under --skip-bad-records, which would keep the few lines that happen to decode.
-        named = codecs.lookup(self.config.encoding).name
-        if "\0" in start.partition("\n")[0] or any(
-            head.startswith(mark) and not named.startswith(names) for mark, names in _MARKS
-        ):
+        if _is_misread(head, start, self.config.encoding):
             raise UserError(f"{path}, line 1: it is not {self.config.encoding} text; {NOT_TEXT}")
         kind = self.config.input_format
         if kind == "auto":
@@ -188,6 +185,19 @@ class Corpus:
                 return Broken(f"{key!r} holds {half}, which is half of a character; mend or remove it")
             documents.append(parts)
         return documents
+
+
+def _is_misread(head: bytes, start: str, encoding: str) -> bool:
+    """It is refused whole: --skip-bad-records would keep the few lines that happen to decode."""
+    named = codecs.lookup(encoding).name
+    return (
+        bool(_COMPRESSED.match(head))
+        or any(head.startswith(mark) and not named.startswith(names) for mark, names in _MARKS)
+        or "\0" in start.partition("\n")[0]
+        or 2 * start.count("\n\0") > start.count("\n")  # as UTF-16 ends its lines
+        or start.startswith("\ufffe")
+        or "\u0a00" in start  # a line end in the other byte order
+    )
 
 
 def _guess_format(path: str, start: str) -> str:

@@ -119,6 +119,8 @@ class _Builder(Opener):
                     blend = Blend(blend.flag, tuple(sorted({*blend.prefixes, *blend.unused})), None)
                 parts, weights = self.parts(index, blend)
                 self._warn_of_trained_text(SPLITS[index], parts, phases)
+                if phases and not train and self.data.is_divided and parts:
+                    self._note_another_blend(parts, phases[-1])
                 if single_passes:
                     passes[SPLITS[index]] = [part.once() for part in parts]
                 elif parts:
@@ -146,6 +148,16 @@ class _Builder(Opener):
             return [first]
         now = Phase(saved.iteration, saved.consumed_samples, saved.consumed_samples, first.flags, sources)
         return continued(phases, now, self.notices)
+
+    def _note_another_blend(self, parts: Sequence[Epochs], last: Phase) -> None:
+        """A blend's file may have been edited since the checkpoint."""
+        trained = {source.digest for source in last.blend}
+        if "" not in trained and (
+            others := [part.tokens.name for part in parts if part.tokens.digest not in trained]
+        ):
+            self.notices.append(
+                f"the checkpoint's blend did not have {', '.join(others[:5])}, so its run measured another loss"
+            )
 
     def _warn_of_trained_text(self, split: str, parts: Sequence[Epochs], phases: Sequence[Phase]) -> None:
         trained = trained_documents(phases)

@@ -222,7 +222,7 @@ class GptEpochs(Epochs):
             random_seed=seed,
             sequence_length=self._model.seq_length,
             tokenizer=self._vocabulary.for_gpt,
-            reset_position_ids=self._data.reset_position_ids,
+            reset_position_ids=self._data.reset_position_ids or self._data.reset_attention_mask,
             reset_attention_mask=False,  # `_finish` marks the documents instead
             eod_mask_loss=self._data.eod_mask_loss,
             create_attention_mask=False,
@@ -230,7 +230,10 @@ class GptEpochs(Epochs):
 
     def _finish(self, sample: dict[str, Any]) -> Sample:
         if self._data.reset_attention_mask:
-            sample["ends"] = sample["tokens"] == self._vocabulary.for_gpt.eod
+            # From the positions, since Megatron has by now put id 0, which may end documents, in place of padding.
+            sample["ends"] = sample["position_ids"].roll(-1) == 0
+            if not self._data.reset_position_ids:
+                sample["position_ids"] = torch.arange(len(sample["tokens"]))
         return sample
 
 

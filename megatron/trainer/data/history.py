@@ -29,16 +29,19 @@ class Source:
     digest: str = ""  # of its files
     order: str = ""  # all that its order depends on
     span: list[int] = field(default_factory=lambda: [0, 0])  # the documents that it trains on
-
-    @property
-    def file(self) -> str:
-        return os.path.basename(self.name)
+    epoch_size: int = 1
 
     @classmethod
     def of(cls, part: Epochs, share: float) -> "Source":
         name = part.tokens.name if isinstance(part.tokens, MockTokens) else os.path.abspath(part.tokens.name)
         return cls(
-            name, share, 0, part.tokens.digest, fingerprint(part.identity), [part.span.start, part.span.stop]
+            name,
+            share,
+            0,
+            part.tokens.digest,
+            fingerprint(part.identity),
+            [part.span.start, part.span.stop],
+            part.epoch_size,
         )
 
 
@@ -94,14 +97,21 @@ def continued(phases: Sequence[Phase], now: Phase, notices: list[str]) -> list[P
     for number, source in enumerate(now.sources):
         if (old := pairs.get(number)) is not None:
             source.position = old.position
-            if old.order not in ("", source.order):
+            if not old.digest:
+                notices.append(
+                    f"warning: by its name alone, {source.name} is taken for the checkpoint's {old.name}"
+                )
+            elif old.order != source.order:
+                source.position = (
+                    old.position * source.epoch_size // old.epoch_size
+                )  # as many epochs as before
                 notices.append(
                     f"warning: the split, --seq-length or --seed of {source.name} changed, {REORDERED}"
                 )
             change = f"its share goes from {old.share:.4g} to {source.share:.4g}, and " * (
                 old.share != source.share
             )
-            notices.append(f"{source.name}: {change}it goes on from its sample {old.position:,}")
+            notices.append(f"{source.name}: {change}it goes on from its sample {source.position:,}")
         elif source.name in names and source.digest not in known:
             raise UserError(
                 f"{source.name}.bin and .idx are not the files that the checkpoint trained on under that name. Put "
@@ -117,15 +127,35 @@ def continued(phases: Sequence[Phase], now: Phase, notices: list[str]) -> list[P
 def _matches(sources: Sequence[Source], left: dict[int, Source]) -> Iterator[tuple[int, Source]]:
     """Takes out of `left` what each source was before: by its order, else its files, else the name of lost files."""
     waiting = dict(enumerate(sources))
-    for key in ("order", "digest", "name", "file"):
+    for key in ("order", "digest"):
         places: dict[str, list[int]] = {}
         for place, old in left.items():
-            if (key in ("order", "digest")) == bool(old.digest):
-                places.setdefault(getattr(old, key), []).append(place)
+            places.setdefault(getattr(old, key), []).append(place)
         for number, source in list(waiting.items()):
             if found := places.get(getattr(source, key)):
                 del waiting[number]
                 yield number, left.pop(found.pop(0))
+    for depth in range(max((s.name.count("/") + 1 for s in left.values() if not s.digest), default=0), 0, -1):
+        lost, present = (
+            _by_ending({n: s for n, s in left.items() if not s.digest}, depth),
+            _by_ending(waiting, depth),
+        )
+        for ending in sorted(lost.keys() & present.keys()):
+            if len(lost[ending]) + len(present[ending]) > 2:
+                raise UserError(
+                    f"the checkpoint's {left[lost[ending][0]].name} has moved, and several datasets end in {ending}. "
+                    "Resume once with the files where they were, or with the blend unchanged"
+                )
+            del waiting[present[ending][0]]
+            yield present[ending][0], left.pop(lost[ending][0])
+
+
+def _by_ending(sources: Mapping[int, Source], depth: int) -> dict[str, list[int]]:
+    """By the last `depth` parts of their paths."""
+    groups: dict[str, list[int]] = {}
+    for number, source in sources.items():
+        groups.setdefault("/".join(source.name.split("/")[-depth:]), []).append(number)
+    return groups
 
 
 def repeated(sources: Sequence[Source]) -> list[str]:

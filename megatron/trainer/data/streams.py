@@ -82,6 +82,8 @@ class _AllStreams(io.RawIOBase):
 DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     **dict.fromkeys((".gz", ".gzip"), gzip.open),
     **dict.fromkeys((".zst", ".zstd"), _zstd),
-    ".bz2": lambda file: _AllStreams(file, bz2.BZ2Decompressor, b""),
-    ".xz": lambda file: _AllStreams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), b"\0"),
+    ".bz2": lambda file: io.BufferedReader(_AllStreams(file, bz2.BZ2Decompressor, b"")),
+    ".xz": lambda file: io.BufferedReader(
+        _AllStreams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), b"\0")
+    ),
 }

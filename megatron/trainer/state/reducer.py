@@ -114,16 +114,17 @@ class GradientReducer:
     def _finish_oldest(self) -> None:
         bucket, reduction = self._in_flight.popleft()
         parts = [bucket.pieces[self._link.rank]] if self._sharded else bucket.pieces
-        targets, means = [], []
+        # By dtype: the CUDA kernel of an older torch writes all targets as the first one's type (pytorch 173383).
+        copies: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for part, pieces in zip(reduction.wait(), parts, strict=True):
             for piece in pieces:
                 if isinstance(piece.state.grad, Tensor):
-                    targets.append(piece.state.read_grad(piece.rows).view(-1))
-                    means.append(part[piece.span])
+                    target = piece.state.read_grad(piece.rows).view(-1)
+                    copies[target.dtype].append((target, part[piece.span]))
                 else:
                     piece.state.write_grad(piece.rows, part[piece.span], self._key)
-        if targets:
-            torch._foreach_copy_(targets, means)
+        for pairs in copies.values():
+            torch._foreach_copy_([target for target, _ in pairs], [mean for _, mean in pairs])
 
     @staticmethod
     def _sum_vectors(states: Sequence[ParameterState], link: Link, multiplier: float) -> None:

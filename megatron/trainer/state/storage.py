@@ -6,7 +6,7 @@ import torch
 
 from fp8.formats import E4M3
 from fp8.scaling import Block
-from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.config.run_config import MOST_ACCUMULATIONS, RunConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role
 
 GRADIENT_BLOCK = (1, 128)
@@ -37,8 +37,10 @@ def storage_of(parameter: Parameter, config: RunConfig) -> Storage:
     master = torch.float16 if compact else torch.float32
     grad = torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16
     head = OUTPUT_WEIGHT if config.model.untie_embeddings_and_output_weights else WORD_EMBEDDINGS
-    sums = config.micro_batches(config.training.global_batch_size) * (config.training.loss_tiles or 1)
-    if parameter.name == head and config.needs_wide_gradients(sums):
+    # Each tile adds to the head's gradient, and a user who chose its type may not have asked for them.
+    tiles = config.training.loss_tiles or 1
+    sums = config.micro_batches(config.largest_batch) * tiles
+    if parameter.name == head and tiles > 1 and sums > MOST_ACCUMULATIONS["bf16"]:
         grad = torch.float32
     if parameter.role != Role.LINEAR or precision.uses_te:
         return Storage(dtype, grad, master, compact)

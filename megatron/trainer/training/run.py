@@ -28,7 +28,15 @@ def train(config: RunConfig, tokenizer: Tokenizer | None, stops: StopRequests) -
             lock.enter_context(lock_save_folder(config.checkpoint.save, say))
         _require_same({"the size of the vocabulary": tokenizer.vocab_size})
         trainer = Trainer(config, rank, tokenizer, stops)
-        _require_same({"the fingerprint of the training data": trainer.datasets.fingerprint})
+        held_out = {
+            split: [once.count for once in passes] for split, passes in trainer.datasets.passes.items()
+        }
+        _require_same(
+            {
+                "the fingerprint of the training data": trainer.datasets.fingerprint,
+                "the count of held-out samples": held_out,
+            }
+        )
         if reason := next(filter(None, ranks.from_every_rank(stops.interruption())), None):
             trainer.console.notify(
                 f"stopping before any step because of {reason}; there is nothing new to save"

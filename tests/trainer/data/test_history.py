@@ -93,6 +93,25 @@ def test_a_checkpoint_of_the_first_release_gets_its_positions_from_its_blend(thr
     assert f"{c} is new" in notices and f"{b}: its share goes from" in notices
 
 
+def test_lost_files_are_never_taken_for_their_namesakes(three, tmp_path):
+    before, saved, _ = go_on(None, [7, three[0], 3, three[1]], 50)
+    saved.progress.data_phases = []
+    moved = shutil.move(tmp_path, (new := tmp_path.with_name(tmp_path.name + "-new")) / tmp_path.name)
+    namesake = write(new / "other" / "a", counting(6000))
+    after, _, notices = go_on(saved, [1, namesake, 1, moved / "a", 1, moved / "b"], 60)
+    assert_each_goes_on(before + after, [moved / "a", moved / "b", namesake])
+    assert "by its name alone" in notices
+    with pytest.raises(UserError, match="several datasets end in a"):
+        go_on(saved, [1, namesake, 1, shutil.move(moved, new / "elsewhere") / "a"], 60)
+
+
+def test_another_length_keeps_the_count_of_epochs(three):
+    saved = go_on(None, three[:1], 78)[1]  # half an epoch
+    assert (
+        go_on(saved, three[:1], 1, seq_length=16)[1].progress.data_phases[-1]["sources"][0]["position"] == 39
+    )
+
+
 @pytest.mark.parametrize("has_positions", [True, False])
 def test_a_dataset_that_changed_under_its_name_is_refused(three, has_positions):
     saved = go_on(None, three, 20)[1]
@@ -106,7 +125,7 @@ def test_a_split_that_reaches_into_trained_text_and_many_epochs_are_pointed_out(
     saved = go_on(None, three[:1], 20, split="9,1")[1]
     notices = go_on(saved, three[:1], 700, split="7,3")[2]
     assert "20 of the 30 valid documents" in notices and "may repeat or miss text" in notices
-    assert f"reads {three[0]} for 7.0 epochs" in notices
+    assert f"reads {three[0]} for 6.9 epochs" in notices
 
 
 def test_only_the_epoch_that_is_read_gets_its_indices(three, tmp_path, monkeypatch):

@@ -113,6 +113,22 @@ def test_another_encoding_is_read_once_it_is_named(codec, run_preprocess, texts,
     assert stored(run_preprocess(path, "--encoding", codec) + "_text_document") == oracle.encode(texts)
 
 
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        (zstd.compress(b"one\n\ntwo words\n" * 9), "utf-8"),
+        (bz2.compress(b"one\n\ntwo words\n" * 9), "latin-1"),
+        ("\ufeffone\n\ntwo".encode("utf-16-be"), "utf-16-le"),
+        ("one\n\ntwo".encode("utf-16-be"), "utf-16-le"),
+        ("数据\n\n很好\n".encode("utf-16-le"), "utf-8"),
+    ],
+    ids=range(5),
+)
+def test_no_line_of_a_misread_file_is_kept(content, encoding, run_preprocess, tmp_path):
+    with pytest.raises(UserError, match="--encoding utf-16 or cp1252, or if it is compressed"):
+        run_preprocess(write(tmp_path / "a.txt", content), "--skip-bad-records", "--encoding", encoding)
+
+
 GOOD = lines(["one", "two"])
 MANY = lines(str(number**9) for number in range(5000)).encode()
 BROKEN = {

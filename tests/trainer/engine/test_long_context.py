@@ -69,7 +69,7 @@ def test_fp32_gradients_are_one_ranks(documents, model, world, layout):
     [
         (LLAMA, 4, f"{CP2} {TP2} {SP} --fp8-opt-level O3"),
         ("", 4, f"{CP2} --fp8-opt-level O3 --fp8-recipe delayed --mlp-tiles 2 --loss-tiles 2 {OVERLAP}"),
-        (LLAMA, 2, f"{CP2} --fp8-opt-level O2 --fp8-recipe blockwise --fp8-output-layer --loss-tiles 2"),
+        (LLAMA, 2, f"{CP2} --fp8-opt-level O2 --fp8-recipe blockwise --fp8-output-layer --loss-tiles 9"),
     ],
 )
 def test_fp8_gradients_point_where_fp32s_do(documents, model, world, flags):
@@ -144,7 +144,9 @@ def gradient_types(trainer):
 
 
 def test_tiles_count_towards_what_bf16_can_sum():
-    (types,) = with_trainer(gradient_types, f"{LLAMA} --fp8-opt-level O2 --loss-tiles 9")
+    (types,) = with_trainer(
+        gradient_types, f"{LLAMA} --fp8-opt-level O2 --loss-tiles 9 --main-grads-dtype bf16"
+    )
     assert {name for name, dtype in types.items() if dtype == torch.float32} == {"output_layer"}
     assert set(with_trainer(gradient_types, "--fp8-opt-level O2 --mlp-tiles 9")[0].values()) == {
         torch.float32
