@@ -109,7 +109,8 @@ def _first_gradients(trainer):
     if trainer.engine.state.histories:  # without a history, delayed scaling would only repeat tensorwise
         size = trainer.config.training.global_batch_size
         with trainer.batches(trainer.datasets.train) as batches:
-            trainer.engine.train_step(batches.take(size, size), trainer.progress, lr=0.0)
+            for first in (0, size):  # one other batch alone may give scales that clip this one
+                trainer.engine.train_step(batches.take(first, size), trainer.progress, lr=0.0)
         assert all(all(amax.known) for amax in trainer.engine.state.histories.values())
     trainer.engine.backward(first_batches(trainer), seed=0, iteration=0)
     return whole_tensors(trainer.engine, lambda state: state.read_grad(state.owns))
