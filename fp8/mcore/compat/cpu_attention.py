@@ -22,7 +22,7 @@ class CPUAttention(torch.autograd.Function):
         wide, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             q.float(), k.float(), v.float(), 0.0, causal, attn_mask=_additive(allowed), scale=scale
         )
-        out = torch.empty_permuted(q.shape, (2, 0, 1, 3), dtype=q.dtype).copy_(wide)
+        out = torch.empty_permuted(q.shape, (2, 0, 1, 3), dtype=q.dtype, device=q.device).copy_(wide)
         ctx.save_for_backward(q, k, v, out, logsumexp, allowed)
         return out
 
