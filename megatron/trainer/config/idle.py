@@ -42,6 +42,7 @@ def idle_flags(config: "RunConfig") -> list[str]:
         (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),
         (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_method"),
         (training.recompute_granularity == "full", "--recompute-granularity full", "recompute_num_layers"),
+        (training.recompute_granularity == "auto", "--recompute-granularity auto", "memory_budget_gb"),
         (training.eval_iters or training.full_validation, "--eval-iters above 0", "eval_interval"),
         (
             schedule.lr_decay_style == "WSD",
@@ -88,4 +89,6 @@ def idle_flags(config: "RunConfig") -> list[str]:
         )
     if "cp" in precision.fp8_links and parallel.context_parallel_size == 1:
         notices.append("--fp8-comm cp has no effect without --context-parallel-size")
+    if training.recompute_per_stage and training.recompute_granularity:
+        notices.append("--recompute-granularity has no effect beside --recompute-per-stage")
     return notices

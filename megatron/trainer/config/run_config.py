@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.trainer.config import recomputation
 from megatron.trainer.config.checkpoint import CheckpointConfig
 from megatron.trainer.config.data import DataConfig, TokenizerConfig
 from megatron.trainer.config.flags import Freezable, build
@@ -100,6 +101,26 @@ class RunConfig(Freezable):
         return self.data.reset_attention_mask or bool(self.training.seq_length_schedule)
 
     @property
+    def chunk_layers(self) -> list[int]:
+        """The layers that each pipeline stage runs at a time."""
+        chunks = self.parallel.virtual_stages(self.model.num_layers) or 1
+        return [layers // chunks for layers in self.parallel.stage_layers(self.model.num_layers)]
+
+    @property
+    def chooses_recomputation(self) -> bool:
+        """Whether there is an `auto` that a dry run has yet to settle."""
+        return self.training.recompute_granularity == "auto" and not self.training.recompute_per_stage
+
+    def on_stage(self, stage: int) -> "RunConfig":
+        """With that stage's recomputation in Megatron's own fields. Until `auto` is settled, it counts as full."""
+        words = (recomputation.FULL,) if self.chooses_recomputation else self.training.recompute_per_stage
+        if not words:
+            return self
+        return self.with_fields(
+            recompute_per_stage=(), **recomputation.megatron_fields(words[stage % len(words)])
+        )
+
+    @property
     def bucket_size(self) -> int:
         """A rank's part of a bucket must stay large enough to fill a link, so buckets grow with the ranks."""
         return self.parallel.ddp_bucket_size or max(1 << 24, self.shards << 20)
@@ -166,6 +187,9 @@ class RunConfig(Freezable):
                 self.precision.uses_te
                 and (model.add_proj_bias or parallel.context_parallel_size * training.mlp_tiles > 1)
             ),
+            "--recompute-granularity auto needs --transformer-impl local, whose layers a dry run can step": (
+                self.chooses_recomputation and self.precision.uses_te
+            ),
             "--seq-length-schedule and --loss-tiles are for GPT": model.family == "bert"
             and (training.seq_length_schedule or (training.loss_tiles or 1) > 1),
             f"--seq-length-schedule goes beyond --seq-length {model.seq_length}; raise that to the last length": (
@@ -183,14 +207,15 @@ class RunConfig(Freezable):
         Problems([text for text, applies in faults.items() if applies]).raise_all()
 
     def _check_recomputation(self) -> None:
-        model, training, parallel = self.model, self.training, self.parallel
-        if training.recompute_granularity == "full" and training.recompute_method == "uniform":
-            chunks = parallel.virtual_stages(model.num_layers) or 1
-            for layers in parallel.stage_layers(model.num_layers):
-                if layers // chunks % training.recompute_num_layers:
+        training = self.training
+        if training.recompute_per_stage:
+            recomputation.check_words(training.recompute_per_stage, self.chunk_layers)
+        elif training.recompute_granularity == "full" and training.recompute_method == "uniform":
+            for layers in self.chunk_layers:
+                if layers % training.recompute_num_layers:
                     raise UserError(
                         f"--recompute-num-layers {training.recompute_num_layers} does not divide the "
-                        f"{layers // chunks} layers that a stage runs at a time; 1 would work"
+                        f"{layers} layers that a stage runs at a time; 1 would work"
                     )
 
     def _check_graphs(self) -> None:
@@ -208,7 +233,10 @@ class RunConfig(Freezable):
             ),
             "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
             "no --qk-layernorm": not model.qk_layernorm,
-            "no recomputation": self.training.recompute_granularity is None,
+            "no recomputation": not any(
+                self.on_stage(stage).training.recompute_granularity
+                for stage in range(parallel.pipeline_model_parallel_size)
+            ),
             "a GPT without --reset-attention-mask or --seq-length-schedule": model.family == "gpt"
             and not self.has_documents,
             "neither --context-parallel-size nor --mlp-tiles": parallel.context_parallel_size

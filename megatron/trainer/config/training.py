@@ -35,7 +35,9 @@ class TrainingConfig(Freezable):
     weight_decay: float = flag(0.01, "decoupled decay of the matrices", at_least=0)
     clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
     recompute_granularity: str | None = flag(
-        None, "recompute whole layers in backward, or only attention", choices=["full", "selective"]
+        None,
+        "recompute whole layers in backward, or only attention, or the least that fits --memory-budget-gb",
+        choices=["full", "selective", "auto"],
     )
     recompute_method: str = flag(
         "uniform",
@@ -94,6 +96,15 @@ class TrainingConfig(Freezable):
     seq_length_schedule: tuple[str, ...] = flag(
         (),
         "TOKENS:LENGTH pairs, such as 0:2048 10B:8192: from that many tokens on, cut samples to that length",
+    )
+    memory_budget_gb: float | None = flag(
+        None,
+        "what a rank may take under --recompute-granularity auto; 90% of a GPU if left out",
+        at_least=1e-6,
+        below=1e6,
+    )
+    recompute_per_stage: tuple[str, ...] = flag(
+        (), "each pipeline stage's own recomputation: none, selective, full, or how many first layers"
     )
     tokens_per_sample = 1  # the run sets it
 

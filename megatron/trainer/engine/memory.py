@@ -11,6 +11,7 @@ from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.support.errors import UserError
 
+_LONG = 8192  # tokens of a sample on one rank, from which it is worth cutting further
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -50,17 +51,33 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def out_of_memory(config: RunConfig) -> UserError:
+    training = config.training
+    advice = ways_to_save(config)
+    if config.chooses_recomputation:
+        advice.insert(0, "a lower --memory-budget-gb")
+    elif training.recompute_per_stage:
+        advice.insert(0, "more layers in --recompute-per-stage")
+    elif training.recompute_granularity != "full":
+        advice.insert(int(training.micro_batch_size > 1), "--recompute-granularity full")
+    return UserError(f"out of memory on {host_name()}; try {', '.join(advice)}")
+
+
+def ways_to_save(config: RunConfig) -> list[str]:
+    """Other than recomputation."""
     training, parallel = config.training, config.parallel
+    is_long = (
+        config.rank_seq_length >= _LONG and config.model.family == "gpt" and not config.precision.uses_te
+    )
     activations = {
         f"a --micro-batch-size below {training.micro_batch_size}": training.micro_batch_size > 1,
-        "--recompute-granularity full": training.recompute_granularity != "full",
+        "a larger --context-parallel-size": is_long,
+        "--mlp-tiles 4": is_long and training.mlp_tiles == 1,
         "--sequence-parallel": parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel,
         "--no-fp8-weight-cache": config.precision.fp8_weight_cache
         and (config.precision.fp8_gemms or config.precision.fp8_opt_level == "O2"),
         "a shorter --seq-length": True,
     }
-    advice = [text for text, helps in activations.items() if helps] + _smaller_state(config)
-    return UserError(f"out of memory on {host_name()}; try {', '.join(advice)}")
+    return [text for text, helps in activations.items() if helps] + _smaller_state(config)
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -79,6 +79,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
 
 def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch.device) -> list[Any]:
     """One model per virtual stage, on the meta device, with the GEMMs that the rank's `device` can run."""
+    config = config.on_stage(links.pp.rank)
     model, precision = config.model, config.precision
     if precision.uses_te:
         te_layers.check(config, device)

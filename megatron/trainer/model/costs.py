@@ -33,11 +33,31 @@ GPUS = {
 }
 
 
+def linears_flops(config: RunConfig) -> int:
+    """For one micro-batch's forward pass through one layer, on one rank."""
+    shapes = linear_shapes(config.model, config.parallel.tensor_model_parallel_size)
+    return 2 * config.training.micro_batch_size * config.rank_seq_length * sum(map(math.prod, shapes))
+
+
+def attention_flops(config: RunConfig, layer: int) -> int:
+    """The same for that layer's attention. A sample counts as one document, since the flags do not give their sizes."""
+    model, length = config.model, config.model.seq_length
+    left, right = model.window if model.window and model.windowed_layers[layer] else (-1, -1)
+    reaches = [
+        length if side < 0 else min(side, length) for side in (left, right if model.family == "bert" else 0)
+    ]
+    pairs = sum(reach * length - reach * reach // 2 for reach in reaches)
+    ranks = config.parallel.tensor_model_parallel_size * config.parallel.context_parallel_size
+    return (
+        4 * config.training.micro_batch_size * pairs * model.num_attention_heads * model.kv_channels // ranks
+    )
+
+
 def linears_seconds(config: RunConfig, gpu: GPU, efficiency: float, in_fp8: bool) -> float:
     """For one micro-batch's forward and backward pass through one layer in 16 or 8 bits, on one rank."""
     shapes = linear_shapes(config.model, config.parallel.tensor_model_parallel_size)
     tokens = config.training.micro_batch_size * config.rank_seq_length
-    flops = 6 * tokens * sum(map(math.prod, shapes))
+    flops = 3 * linears_flops(config)
     if not (in_fp8 and gpu.fp8_tflops):
         return flops / (gpu.bf16_tflops * 1e12 * efficiency)
     casts = _CAST_BYTES * tokens * sum(map(sum, shapes)) / (gpu.memory_gb_per_second * 1e9)

@@ -8,26 +8,51 @@ from megatron.trainer.state.reducer import BUCKETS_IN_FLIGHT
 RUNTIME_BYTES = 3_000_000_000
 
 
-def layer_bytes(stage: Stage, in_fp8: bool) -> int:
-    """What one layer keeps of one micro-batch for its backward pass."""
+def layer_bytes(stage: Stage, in_fp8: bool, whole: bool = False) -> int:
+    """What one layer keeps of one micro-batch for its backward pass, or would if it were `whole` instead of tiled."""
+    config, wide = stage.config, stage.dtype.itemsize
+    operand = 1 if in_fp8 else wide
+    # Twice: a norm's input, a linear's input, and a dropout mask.
+    stream = 2 * _stream_values(stage) * (wide + operand + (config.model.hidden_dropout > 0))
+    total = stream + stage.tokens * _attention_bytes(stage, in_fp8)
+    if config.training.mlp_tiles > 1 and not whole:  # it keeps its input as it came
+        return total + _stream_values(stage) * (wide - operand)
+    return total + stage.tokens * _mlp_bytes(stage, in_fp8)
+
+
+def _attention_bytes(stage: Stage, in_fp8: bool) -> int:
+    """For one token."""
     config, wide = stage.config, stage.dtype.itemsize
     model, operand = config.model, 1 if in_fp8 else wide
-    (_, queries), (qkv, _), (expanded, _), (_, ffn) = linear_shapes(model, stage.tp)
-    # Twice: a norm's input, a linear's input, and a dropout mask.
-    stream = 2 * _stream_values(stage) * (wide + operand + (model.hidden_dropout > 0))
-    fused, rebuilt = (
-        in_fp8 and on for on in (config.precision.fused_casts, config.precision.recompute_linear_inputs)
-    )
-    # Attention's output is the projection's input, and is kept once: in FP8 if only the projection needs it.
-    keeps_output = config.training.recompute_granularity != "selective" or not in_fp8 or rebuilt
-    attention = qkv * wide + queries * (wide if keeps_output else operand)
-    if model.position_embedding_type == "rope" and not fused:  # the rotated queries and keys are copies
-        attention += (qkv + queries) // 2 * wide
-    if model.qk_layernorm:  # their inputs, beside the results that attention keeps
-        attention += (qkv + queries) // 2 * wide
-    mlp = (expanded + 2 * ffn * (model.swiglu and not fused)) * wide
-    mlp += ffn * ((0 if fused else wide) if rebuilt else operand)
-    return stream + _tokens(stage) * (attention + mlp)
+    (_, queries), (qkv, _), *_ = linear_shapes(model, stage.tp)
+    is_repeated = config.training.recompute_granularity == "selective"
+    # The projection keeps attention's output as it is wherever it can cast that again.
+    rebuilds = config.precision.recompute_linear_inputs or not (is_repeated or stage.cp > 1)
+    total = queries * (wide if rebuilds else operand)
+    rotated = (qkv + queries) // 2 * wide
+    if stage.cp > 1 and not is_repeated:  # attention's tensors are those that came over the link
+        return total + (stage.exchanged_width + queries) * wide + qkv * wide * model.qk_layernorm
+    total += qkv * wide
+    is_packed = config.has_documents or model.window is not None or model.family == "bert"
+    if is_packed and config.training.micro_batch_size > 1 and not is_repeated:
+        total += queries * wide  # attention keeps copies that go sample by sample, its output among them
+    elif model.position_embedding_type == "rope" and not _is_fused(stage, in_fp8):
+        total += rotated  # the rotated queries and keys are copies
+    return total + rotated * model.qk_layernorm  # the norms' inputs, beside the results that attention keeps
+
+
+def _mlp_bytes(stage: Stage, in_fp8: bool) -> int:
+    """For one token."""
+    config, wide, fused = stage.config, stage.dtype.itemsize, _is_fused(stage, in_fp8)
+    *_, (expanded, _), (_, ffn) = linear_shapes(config.model, stage.tp)
+    total = (expanded + 2 * ffn * (config.model.swiglu and not fused)) * wide
+    if in_fp8 and config.precision.recompute_linear_inputs:
+        return total + ffn * (0 if fused else wide)
+    return total + ffn * (1 if in_fp8 else wide)
+
+
+def _is_fused(stage: Stage, in_fp8: bool) -> bool:
+    return in_fp8 and stage.config.precision.fused_casts and stage.config.training.mlp_tiles == 1
 
 
 def activation_bytes(stage: Stage, micro_batches: int) -> int:
@@ -43,25 +68,27 @@ def activation_bytes(stage: Stage, micro_batches: int) -> int:
     later = stages - stage.index - 1
     warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
     total = kept * min(warm_up + 1, micro_batches * chunks) // chunks
-    if stage.recomputed:
+    # Backward frees a chunk's later layers before it rebuilds an earlier one.
+    if stage.chunks[0][-1] in stage.recomputed:
         total += group * sizes[bool(stage.fp8_layers)]
-    if stage.is_last:  # the inputs of the last norm and of the head, and the logits
-        total += (2 * _stream_values(stage) + _tokens(stage) * stage.vocab_rows) * wide
+    if stage.is_last:  # the inputs of the last norm and of the head, and one tile's logits
+        logits = stage.tokens * stage.vocab_rows // (config.training.loss_tiles or 1)
+        total += (2 * _stream_values(stage) + logits) * wide
     return total
 
 
 def scratch_bytes(stage: Stage) -> int:
     """The buffers of a layer's backward pass and of the gradients' reduction beside it, and converted weights."""
-    backward = layer_bytes(stage, in_fp8=False)
+    backward, model = layer_bytes(stage, in_fp8=False), stage.config.model
+    if (tiles := stage.config.training.mlp_tiles) > 1:
+        backward += stage.tokens * _mlp_bytes(stage, in_fp8=False) // tiles
+    elif model.swiglu:  # the gate's two results are gone before their gradients come
+        backward -= stage.tokens * 2 * model.ffn_hidden_size // stage.tp * stage.dtype.itemsize
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
     return backward + BUCKETS_IN_FLIGHT * bucket * 8 + stage.converted_weight_bytes()
-
-
-def _tokens(stage: Stage) -> int:
-    return stage.config.model.seq_length * stage.config.training.micro_batch_size
 
 
 def _stream_values(stage: Stage) -> int:
     """Of the residual stream, on one rank."""
     config = stage.config
-    return _tokens(stage) * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel
+    return stage.tokens * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel

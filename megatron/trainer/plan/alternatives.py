@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.plan.choice import MOST_OF_MEMORY, PP, TP, as_words, end_stages, grids
+from megatron.trainer.plan.choice import CP, MOST_OF_MEMORY, PP, TP, as_words, end_stages, grids
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.run import Plan, make_plan
 from megatron.trainer.support.errors import UserError
@@ -25,9 +25,13 @@ _LAYOUT_FIELDS = (
     "recompute_granularity",
     "recompute_method",
     "recompute_num_layers",
+    "recompute_per_stage",
+    "memory_budget_gb",
+    CP,
 )
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16)
 _CHUNKS = (1, 2, 4, 5)
+_LEAST_TOKENS = 4096  # of a sample on a context-parallel rank; below that, data parallelism serves as well
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,10 @@ def in_precision(config: RunConfig, **precision: Any) -> RunConfig:
 
 
 def best_layouts(config: RunConfig, vocab_size: int, cluster: Cluster, count: int) -> list[Layout]:
-    """The `count` fastest that are estimated to fit, with at most one for each pair of TP and PP sizes."""
+    """The `count` fastest that are estimated to fit, with at most one for each set of TP, PP and CP sizes."""
     base = {name: value for name, value in config.flat().items() if name not in _LAYOUT_FIELDS}
     base["main_grads_dtype"] = config.given.get("main_grads_dtype")  # the preset follows the micro-batches
+    base["fp8_comm"] = config.given.get("fp8_comm", ())  # and the links that a layout has
     found = []
     for grid in _grids(config, cluster) if count else ():
         # Recomputation only ever costs time, so it is tried where nothing else fits.
@@ -71,7 +76,10 @@ def _grids(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
             grid |= dict.fromkeys(
                 ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"), True
             )
-        yield grid
+        given = config.parallel.context_parallel_size
+        most = max(given, config.model.seq_length // _LEAST_TOKENS)
+        for cp in (size for size in range(1, most + 1) if world % (tp * pp * size) == 0):
+            yield grid | ({CP: cp} if max(cp, given) > 1 else {})
 
 
 def _fitting(

@@ -20,6 +20,7 @@ from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.imports import heavy_imports
 
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+CP = "context_parallel_size"
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
 _USUAL_MOST_STAGES = 8
@@ -130,7 +131,7 @@ def _fastest(request: Request, cluster: Cluster) -> Choice | None:
         sizes = ((tp, given_pp) for tp in range(1, cluster.gpus_per_node + 1))
     allowed = [(tp, pp) for tp, pp in sizes if given_tp in (None, tp)]
     recomputations: list[Fields] = [{}]
-    if "recompute_granularity" not in request.values:
+    if not request.values.keys() & {"recompute_granularity", "recompute_per_stage"}:
         recomputations.append({"recompute_granularity": "full"})
     for recomputation in recomputations:
         fitting = []

@@ -13,7 +13,9 @@ class Cluster:
     A field left at 0 is derived: from the layout for `nodes`, and from the kind of GPU for the others.
     """
 
-    nodes: int = flag(0, "hosts; the fewest that hold TP x PP if left out", aliases=["--nnodes"], at_least=1)
+    nodes: int = flag(
+        0, "hosts; the fewest that hold TP x PP x CP if left out", aliases=["--nnodes"], at_least=1
+    )
     gpus_per_node: int = flag(8, "ranks on each host", at_least=1)
     gpu: str = flag("H100", "kind of GPU", choices=list(GPUS))
     gpu_memory_gb: float = flag(0, "memory of one GPU, if not that of its kind", at_least=0.001)

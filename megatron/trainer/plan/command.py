@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import as_flags, build, flag
-from megatron.trainer.config.parallel import PP_FLAG, TP_FLAG, ParallelConfig
+from megatron.trainer.config.parallel import CP_FLAG, PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
 from megatron.trainer.model.costs import choose_gemms
@@ -43,17 +43,24 @@ def main(argv: list[str]) -> None:
         values["model_family"] = model.family
         trainer_argv = [*as_flags(model), *trainer_argv]
     options, cluster = build(PlanOptions, values), build(Cluster, values)
-    _count_nodes(cluster, build(ParallelConfig, values).model_ranks)
+    _count_nodes(cluster, build(ParallelConfig, values))
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
     remarks = len(config.notices)  # the trainer's, on its flags; that of choose_gemms bears on the plan
     config = choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
     vocab_size, guesses = (values.get("vocab_size", rows), []) if name else vocabulary(config.tokenizer)
     notes += guesses + config.notices[remarks:]
     with heavy_imports():
-        from megatron.trainer.plan import report
+        from megatron.trainer.plan import recomputation, report
         from megatron.trainer.plan.alternatives import best_layouts, in_precision
         from megatron.trainer.plan.dry_run.trace import gpu_target, trace
         from megatron.trainer.plan.run import make_plan
+    target, chosen = gpu_target(cluster.kind.capability), None
+    if config.chooses_recomputation:
+        budget = recomputation.budget_bytes(config, cluster.gpu_memory_gb * 1e9)
+        question = recomputation.Question(config, vocab_size, target, cluster.gpus_per_node, budget)
+        chosen = recomputation.choose(question)
+        config = chosen.applied_to(config)
+        notes.append(chosen.describe())
     in_fp8 = config.precision.uses_fp8
     configs = {
         "given": config,
@@ -66,10 +73,11 @@ def main(argv: list[str]) -> None:
     notes += _remarks(config, cluster)
     traced = None
     if options.trace:
-        traced = trace(config, vocab_size, gpu_target(cluster.kind.capability), cluster.gpus_per_node)
+        traced = trace(config, vocab_size, target, cluster.gpus_per_node)
     if options.json:
         document = {"cluster": cluster, "vocab_size": vocab_size, **plans, "layouts": layouts, "notes": notes}
         document |= {} if traced is None else {"trace": traced}
+        document |= {} if chosen is None else {"recomputation": chosen}
         print(json.dumps(document, indent=2, default=dataclasses.asdict))
         return
     columns = {} if config.precision.bf16 or in_fp8 else {"FP32 (given)": given}
@@ -82,13 +90,14 @@ def main(argv: list[str]) -> None:
     print("\n\n".join(sections))
 
 
-def _count_nodes(cluster: Cluster, model_ranks: int) -> None:
+def _count_nodes(cluster: Cluster, parallel: ParallelConfig) -> None:
+    model_ranks, context = parallel.model_ranks, f" x {CP_FLAG}" * (parallel.context_parallel_size > 1)
     enough = next(n for n in range(1, model_ranks + 1) if n * cluster.gpus_per_node % model_ranks == 0)
     cluster.nodes = cluster.nodes or enough
     if cluster.world_size % model_ranks:
         raise UserError(
             f"--nodes {cluster.nodes} x --gpus-per-node {cluster.gpus_per_node} is not a multiple of the "
-            f"{model_ranks} ranks of {TP_FLAG} x {PP_FLAG}; --nodes {enough} or a multiple of it would work"
+            f"{model_ranks} ranks of {TP_FLAG} x {PP_FLAG}{context}; --nodes {enough} or a multiple of it would work"
         )
 
 
@@ -113,6 +122,7 @@ def _remarks(config: RunConfig, cluster: Cluster) -> list[str]:
         f"the {cluster.gpu} has no FP8 tensor cores, so its GEMMs stay 16-bit": cluster.kind.fp8_tflops
         is None,
         "the figures are for a step at the full --global-batch-size": bool(config.training.rampup_batch_size),
+        "attention's time is for samples of one document; shorter documents take less": config.has_documents,
         "a TP group spans hosts, where its frequent collectives are slow": cluster.nodes > 1
         and cluster.gpus_per_node % config.parallel.tensor_model_parallel_size > 0,
     }

@@ -31,21 +31,25 @@ class Groups:
 
     def __init__(self, groups: Iterable[tuple[int, ...]], nccl: bool, wide_sums: bool = False) -> None:
         self._nccl, self._wide_sums = nccl, wide_sums
-        self._ring = self._exchange = Sent()  # for one byte to the next member, and for one to each
+        # For one byte to the next member, for one to each that is summed, and for one to each that is not.
+        self._ring = self._exchange = self._direct = Sent()
         for hosts in groups:
             self.size = size = len(hosts)
             crossings = sum(host != hosts[i - 1] for i, host in enumerate(hosts))
             self._ring += Sent(size * (size > 1), crossings)
             local = members_per_host(hosts)
+            between = size * size - sum(count * count for count in Counter(hosts).values())
+            self._direct += Sent(size * (size - 1), between)
             if 1 < local < size:  # summed within each host first
                 between = size * (size // local - 1)
-            else:
-                between = size * size - sum(count * count for count in Counter(hosts).values())
             self._exchange += Sent(size * (size - 1), between)
 
     def gather(self, nbytes: int) -> Sent:
         """Each member gives a message of `nbytes`."""
         return self._ring * ((self.size - 1) * nbytes)
+
+    def all_to_all(self, values: int, width: int) -> Sent:
+        return self._direct * message_bytes(values // self.size, width)
 
     def reduce_scatter(self, values: int, width: int) -> Sent:
         chunk = message_bytes(values // self.size, width)
@@ -69,13 +73,14 @@ def message_bytes(values: int, width: int) -> int:
 
 @dataclass(frozen=True)
 class Grid:
-    """Megatron's order of ranks: TP varies fastest, then DP, then the pipeline stage."""
+    """Megatron's order of ranks: TP varies fastest, then DP, then the pipeline stage. `dp` is DP x CP."""
 
     tp: int
     dp: int
     pp: int
     ranks_per_host: int
     nccl: bool
+    cp: int = 1  # neighbours within `dp`
 
     def hosts(self, stage: int) -> tuple[int, ...]:
         count = self.tp * self.dp
@@ -87,15 +92,18 @@ class StageGroups:
     tensor: Groups
     data: Groups
     whole: Groups
+    context: Groups
 
 
 @functools.lru_cache(maxsize=256)
 def stage_groups(grid: Grid, stage: int) -> StageGroups:
     hosts = grid.hosts(stage)
+    data = [hosts[first :: grid.tp] for first in range(grid.tp)]
     return StageGroups(
         tensor=Groups((hosts[first : first + grid.tp] for first in range(0, len(hosts), grid.tp)), grid.nccl),
-        data=Groups((hosts[first :: grid.tp] for first in range(grid.tp)), grid.nccl, wide_sums=True),
+        data=Groups(data, grid.nccl, wide_sums=True),
         whole=Groups([hosts], grid.nccl),
+        context=Groups((own[i : i + grid.cp] for own in data for i in range(0, grid.dp, grid.cp)), grid.nccl),
     )
 
 

@@ -132,7 +132,9 @@ def _quoted(words: list[str]) -> str:
 def _layout_notice(choice: Choice) -> str | None:
     if choice.reason is None:
         return None
-    layout = f"TP{choice.fields[TP]} x PP{choice.fields[PP]} x DP{choice.config.data_parallel_size}"
+    layout = f"TP{choice.fields[TP]} x PP{choice.fields[PP]} x "
+    context = choice.config.parallel.context_parallel_size
+    layout += f"CP{context} x " * (context > 1) + f"DP{choice.config.data_parallel_size}"
     layout += " with full recomputation" * ("recompute_granularity" in choice.fields)
     return f"Taking {layout}, by estimate the fastest layout that fits. The usual one is out: {choice.reason}"
 

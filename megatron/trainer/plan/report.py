@@ -13,7 +13,7 @@ from megatron.trainer.support.units import format_bytes, format_count
 Row = tuple[str, Callable[[Plan], str] | None]
 _TIME_PARTS = {
     "compute": "compute",
-    **{axis: f"waiting for {axis}" for axis in mesh.axes_in_use(1)},
+    **{axis: f"waiting for {axis}" for axis in mesh.AXES},
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
 }
@@ -29,7 +29,8 @@ def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) ->
         f"{cluster.intra_node_bandwidth:g} GB/s per GPU within a host, "
         f"{cluster.inter_node_bandwidth:g} GB/s per host between them",
         "layout": f"TP{parallel.tensor_model_parallel_size} x PP{parallel.pipeline_model_parallel_size} x "
-        f"DP{config.data_parallel_size}"
+        + f"CP{parallel.context_parallel_size} x " * (parallel.context_parallel_size > 1)
+        + f"DP{config.data_parallel_size}"
         + ", sequence parallel" * parallel.sequence_parallel
         + f", {chunks} interleaved chunks" * bool(chunks),
         "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, as {plan.micro_batches} "
@@ -39,6 +40,7 @@ def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) ->
 
 
 def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
+    sample = next(iter(columns.values()))
     rows: list[Row] = [
         ("memory of the fullest GPU", None),
         ("  parameters held", lambda plan: format_count(_fullest(plan).parameters)),
@@ -50,12 +52,12 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         ("  total (estimate)", lambda plan: format_bytes(plan.estimated_memory_bytes)),
         ("  fits (estimate)", lambda plan: "yes" if plan.estimated_to_fit else "NO"),
         ("sent in a step by all GPUs", None),
-        *(row for link in (*mesh.axes_in_use(1), mesh.OTHER) for row in _link_rows(link, cluster.nodes > 1)),
+        *(row for link in sample.wire_bytes for row in _link_rows(link, cluster.nodes > 1)),
         (f"time (estimate, at {cluster.efficiency:.0%} of nominal)", None),
-        *map(_time_row, _TIME_PARTS),
+        *(_time_row(part) for part in _TIME_PARTS if part in sample.estimated_seconds),
         ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),
         ("  samples per second", lambda plan: f"{plan.estimated_samples_per_second:,.1f}"),
-        *_whole_run_rows(next(iter(columns.values()))),
+        *_whole_run_rows(sample),
     ]
     lines = [f"{'':<36}" + "".join(f"{title:>16}" for title in columns)]
     for label, cell in rows:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from fp8 import mesh
 from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.costs import choose_loss_tiles
 from megatron.trainer.plan import activations, saving, timing
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Grid, Sent
@@ -54,13 +55,15 @@ class Plan:
 
 def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool = True) -> Plan:
     """For a step at the full batch size. Unless `exact`, data-parallel shards are taken to be even."""
+    config = choose_loss_tiles(config, vocab_size, on_gpu=True)
     parallel, batch_size = config.parallel, config.training.global_batch_size
     grid = Grid(
         tp=parallel.tensor_model_parallel_size,
-        dp=config.data_parallel_size,
+        dp=config.shards,
         pp=parallel.pipeline_model_parallel_size,
         ranks_per_host=cluster.gpus_per_node,
         nccl=parallel.distributed_backend != "gloo",
+        cp=parallel.context_parallel_size,
     )
     micro_batches = config.micro_batches(batch_size)
     stages = [Stage(config, vocab_size, i, cluster.kind.fp8_tflops is not None) for i in range(grid.pp)]
@@ -77,9 +80,10 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         for stage, state in zip(stages, states, strict=True)
     ]
     traffic = [stage_traffic(stage, grid, exact) for stage in stages]
-    links = dict.fromkeys(mesh.axes_in_use(1), Sent()) | {mesh.OTHER: bookkeeping(grid)}
+    links = dict.fromkeys(mesh.axes_in_use(grid.cp), Sent()) | {mesh.OTHER: bookkeeping(grid)}
     for part in traffic:
-        links = {name: links[name] + sent for name, sent in part.by_link(micro_batches).items()}
+        own = part.by_link(micro_batches)
+        links = {name: sent + own[name] for name, sent in links.items()}
     seconds = timing.step_seconds(stages, traffic, cluster, micro_batches)
     fullest = max(stage.total_bytes for stage in memory)
     rate, steps = batch_size / sum(seconds.values()), saving.run_steps(config)

@@ -8,6 +8,7 @@ import torch
 
 from fp8.formats import E4M3
 from fp8.kernels.operand import scale_shape
+from fp8.mcore.parallel.context import key_copies
 from fp8.scaling import Block
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Shape, linear_shapes
@@ -40,8 +41,12 @@ class Stage:
 
     def __init__(self, config: RunConfig, vocab_size: int, index: int, has_fp8_cores: bool = True) -> None:
         model, parallel, precision = config.model, config.parallel, config.precision
-        self.config, self.index = config, index
-        self.tp, self.dp = parallel.tensor_model_parallel_size, config.data_parallel_size
+        self.config, self.index = config.on_stage(index), index
+        self.tp, self.dp = parallel.tensor_model_parallel_size, config.shards
+        self.cp = parallel.context_parallel_size  # of those `dp` ranks, so many share a sample
+        self.tokens = (
+            config.rank_seq_length * config.training.micro_batch_size
+        )  # of a micro-batch, on one rank
         self.is_first, self.is_last = index == 0, index == parallel.pipeline_model_parallel_size - 1
         self.vocab_rows = model.padded_vocab_size(vocab_size, self.tp) // self.tp
         self.dtype = torch.bfloat16 if precision.bf16 else torch.float32
@@ -81,6 +86,18 @@ class Stage:
             return set()
         count = training.recompute_num_layers if training.recompute_method == "block" else None
         return {layer for chunk in self.chunks for layer in chunk[:count]}
+
+    def repeats_attention(self, layer: int) -> bool:
+        return layer in self.recomputed or self.config.training.recompute_granularity == "selective"
+
+    @property
+    def exchanged_width(self) -> int:
+        """A token's queries, keys and values as attention gets them: a key is copied for each CP rank that needs it."""
+        model = self.config.model
+        groups = model.num_query_groups // self.tp
+        return (
+            model.num_attention_heads // self.tp + 2 * groups * key_copies(groups, self.cp)
+        ) * model.kv_channels
 
     @functools.cached_property
     def shards(self) -> list[tuple[Held, list[range]]]:

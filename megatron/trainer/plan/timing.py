@@ -1,8 +1,9 @@
 """An estimate of a step's time: operations and bytes over a share of their nominal rates."""
 
+import math
 from collections.abc import Sequence
 
-from megatron.trainer.model.costs import linears_seconds
+from megatron.trainer.model.costs import attention_flops, linears_seconds
 from megatron.trainer.model.parameters import linear_shapes
 from megatron.trainer.plan.activations import layer_bytes
 from megatron.trainer.plan.cluster import Cluster
@@ -44,12 +45,13 @@ def _micro_batch(stage: Stage, sent: StageTraffic, cluster: Cluster) -> dict[str
     if len(stage.chunks) > 1 and parallel.overlap_p2p_comm:
         pipeline = max(0, pipeline - compute)
     tensor = _link(sent.layers, stage, cluster, "tp") + _link(sent.ends, stage, cluster)
-    return {"compute": compute, "tp": tensor, "pp": pipeline}
+    context = {"cp": _link(sent.context, stage, cluster, "cp")} if stage.cp > 1 else {}
+    return {"compute": compute, "tp": tensor, "pp": pipeline, **context}
 
 
 def _compute(stage: Stage, cluster: Cluster) -> float:
     model, gpu = stage.config.model, cluster.kind
-    tokens, shapes = model.seq_length * stage.config.training.micro_batch_size, linear_shapes(model, stage.tp)
+    training, sizes = stage.config.training, [*map(math.prod, linear_shapes(model, stage.tp))]
     plain = (
         gpu.bf16_tflops * 1e12 * cluster.efficiency / (1 if stage.config.precision.bf16 else _FP32_SLOWDOWN)
     )
@@ -58,17 +60,23 @@ def _compute(stage: Stage, cluster: Cluster) -> float:
         in_fp8: linears_seconds(stage.config, gpu, cluster.efficiency, in_fp8) for in_fp8 in (False, True)
     }
     linears[False] *= 1 if stage.config.precision.bf16 else _FP32_SLOWDOWN
-    # Backward computes the scores again, and a causal mask halves them.
-    attention = 14 * tokens * model.seq_length * shapes[0][1] / (2 if model.family == "gpt" else 1)
-    if stage.config.training.recompute_granularity == "selective":
-        attention *= 18 / 14
-    common = attention / plain + _memory(_PASSES_OVER_ACTIVATIONS * layer_bytes(stage, False), cluster)
+    # In forward passes. Backward computes the scores again, and runs each tile again.
+    attention = (3.5 + (training.recompute_granularity == "selective")) / plain
+    tiling = 1 + (training.mlp_tiles > 1) * sum(sizes[2:]) / sum(sizes) / 3
+    streaming = _memory(_PASSES_OVER_ACTIVATIONS * layer_bytes(stage, False, whole=True), cluster)
     total = sum(
-        (common + linears[layer in stage.fp8_layers]) * (4 / 3 if layer in stage.recomputed else 1)
+        (
+            attention * attention_flops(stage.config, layer)
+            + streaming
+            + tiling * linears[layer in stage.fp8_layers]
+        )
+        * (4 / 3 if layer in stage.recomputed else 1)
         for layer in stage.layers
     )
     if stage.is_last:
-        total += 6 * tokens * model.hidden_size * stage.vocab_rows / (fp8 if stage.has_fp8_head else plain)
+        products = 3 + ((training.loss_tiles or 1) > 1)
+        head = 2 * products * stage.tokens * model.hidden_size * stage.vocab_rows
+        total += head / (fp8 if stage.has_fp8_head else plain)
     return total
 
 

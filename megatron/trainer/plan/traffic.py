@@ -15,9 +15,6 @@ from megatron.trainer.plan.stages import Stage
 from megatron.trainer.state.buckets import plan_buckets
 from megatron.trainer.state.parameter_state import ParameterState
 
-# FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally.
-_BOOKKEEPING = (1, 4, 5 + 20 * (len(mesh.axes_in_use(1)) + 1))
-
 
 @dataclass(frozen=True)
 class StageTraffic:
@@ -25,6 +22,7 @@ class StageTraffic:
     layers: Sent
     ends: Sent  # the embedding, the head and the loss
     pipeline: Sent
+    context: Sent
     # for each step
     gradients: Sent
     weights: Sent
@@ -35,6 +33,7 @@ class StageTraffic:
             "tp": self.layers * micro_batches,
             "pp": self.pipeline * micro_batches,
             "dp": self.gradients + self.weights,
+            "cp": self.context * micro_batches,
             "other": self.ends * micro_batches + self.replicas,
         }
 
@@ -50,16 +49,25 @@ def stage_traffic(stage: Stage, grid: Grid, exact: bool = True) -> StageTraffic:
         gradients=gradients,
         weights=weights,
         replicas=_replicas(stage, grid),
+        context=_context(stage, groups.context),
     )
 
 
 def bookkeeping(grid: Grid) -> Sent:
+    """FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally."""
+    operations = {kind.counted_as: len(kind.operations) for kind in mesh.LINKS.values()}
+    tally = 5 + 4 * sum(operations[name] for name in (*mesh.axes_in_use(grid.cp), mesh.OTHER))
     world = Groups([tuple(host for stage in range(grid.pp) for host in grid.hosts(stage))], grid.nccl)
-    return sum((world.all_reduce(count, 8) for count in _BOOKKEEPING), Sent())
+    return sum((world.all_reduce(count, 8) for count in (1, 4, tally)), Sent())
 
 
-def _tokens(stage: Stage) -> int:
-    return stage.config.model.seq_length * stage.config.training.micro_batch_size
+def _tiles(stage: Stage, count: int) -> Counter[int]:
+    """How many tiles there are of each number of tokens. Each TP rank cuts its own part of the sequence."""
+    parts = stage.tp**stage.config.parallel.sequence_parallel
+    length = stage.config.rank_seq_length // parts
+    size, longer = divmod(length, count := min(count, length))
+    unit = parts * stage.config.training.micro_batch_size
+    return +Counter({size * unit: count - longer, (size + 1) * unit: longer})
 
 
 def _width(stage: Stage, link: str) -> int:
@@ -72,33 +80,47 @@ def _width(stage: Stage, link: str) -> int:
 
 
 def _layers(stage: Stage, tensor: Groups) -> Sent:
-    config, total = stage.config, Sent()
-    rows, hidden = _tokens(stage), config.model.hidden_size
-    gathered, reduced = _width(stage, "tp_gather"), _width(stage, "tp_reduce")
+    total, tiles = Sent(), stage.config.training.mlp_tiles
     kinds = Counter((layer in stage.fp8_layers, layer in stage.recomputed) for layer in stage.layers)
     for (in_fp8, recomputed), count in kinds.items():
-        passes = 2 + recomputed  # forward and backward, each through attention and the MLP
-        if not config.parallel.sequence_parallel:
-            total += tensor.all_reduce(rows * hidden, reduced) * (2 * passes * count)
-            continue
-        shard = message_bytes(rows // stage.tp * hidden, gathered)
-        if in_fp8 and gathered == FP8:
-            block = config.precision.scaling.activation_block
-            shard = Envelope(rows // stage.tp, hidden, E4M3, block).nbytes
-        # Backward gathers the input a second time, for the weight's gradient.
-        half = tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
-        total += half * (2 * count)
+        passes = 2 + recomputed  # forward and backward
+        total += _half_layer(stage, tensor, stage.tokens, in_fp8, passes) * count
+        for rows, times in _tiles(stage, tiles).items():  # backward runs each tile forward again
+            total += _half_layer(stage, tensor, rows, in_fp8, passes + (tiles > 1)) * (times * count)
     return total
 
 
+def _half_layer(stage: Stage, tensor: Groups, rows: int, in_fp8: bool, passes: int) -> Sent:
+    """Around attention, or around the MLP."""
+    config, hidden = stage.config, stage.config.model.hidden_size
+    gathered, reduced = _width(stage, "tp_gather"), _width(stage, "tp_reduce")
+    if not config.parallel.sequence_parallel:
+        return tensor.all_reduce(rows * hidden, reduced) * passes
+    shard = message_bytes(rows // stage.tp * hidden, gathered)
+    if in_fp8 and gathered == FP8:
+        shard = Envelope(rows // stage.tp, hidden, E4M3, config.precision.scaling.activation_block).nbytes
+    # Backward gathers the input a second time, for the weight's gradient.
+    return tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
+
+
+def _context(stage: Stage, context: Groups) -> Sent:
+    model, width = stage.config.model, _width(stage, "cp")
+    queries = model.num_attention_heads // stage.tp * model.kv_channels
+    there, back = (
+        context.all_to_all(stage.tokens * cols, width) for cols in (stage.exchanged_width, queries)
+    )
+    return (there + back) * sum(2 + stage.repeats_attention(layer) for layer in stage.layers)
+
+
 def _ends(stage: Stage, tensor: Groups) -> Sent:
-    model, width, tokens = stage.config.model, stage.dtype.itemsize, _tokens(stage)
+    model, width, tokens = stage.config.model, stage.dtype.itemsize, stage.tokens
     values, split = tokens * model.hidden_size, stage.config.parallel.sequence_parallel
     gather = tensor.gather(values // stage.tp * width) if split else Sent()
     reduction = tensor.reduce_scatter(values, width) if split else tensor.all_reduce(values, width)
     total = reduction + gather if stage.is_first else Sent()
     if stage.is_last:
-        total += reduction + gather * 2 + tensor.all_reduce(3 * tokens, 4)
+        forwards = 1 + ((stage.config.training.loss_tiles or 1) > 1)
+        total += reduction + gather + (gather + tensor.all_reduce(3 * tokens, 4)) * forwards
         if split and model.family == "bert" and model.bert_binary_head:
             total += tensor.all_reduce(values // model.seq_length, width)
     return total
@@ -106,7 +128,7 @@ def _ends(stage: Stage, tensor: Groups) -> Sent:
 
 def _pipeline(stage: Stage, grid: Grid) -> Sent:
     config, chunks = stage.config, len(stage.chunks)
-    values = _tokens(stage) * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel
+    values = stage.tokens * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel
     forward = between_stages(grid, stage.index, (stage.index + 1) % grid.pp) * (chunks - stage.is_last)
     backward = between_stages(grid, stage.index, (stage.index - 1) % grid.pp) * (chunks - stage.is_first)
     return (forward + backward) * message_bytes(values, _width(stage, "pp"))
@@ -116,23 +138,26 @@ def _data_parallel(stage: Stage, data: Groups, exact: bool) -> tuple[Sent, Sent]
     if stage.dp == 1:
         return Sent(), Sent()
     matrices = stage.matrices
-    width = FP8 if "dp" in stage.config.precision.fp8_links else matrices[0].grad_bytes
+    in_fp8 = "dp" in stage.config.precision.fp8_links
     gradients = data.all_reduce(stage.num_parameters - sum(p.size for p in matrices), 4)
     if exact:
         buckets = _buckets(stage)
     else:
         held = sum(p.size * p.storage.weight.itemsize for p in matrices)
-        buckets = [(sum(p.size for p in matrices) // stage.dp, held // stage.dp)]
+        buckets = [
+            (sum(p.size for p in matrices) // stage.dp, min(p.grad_bytes for p in matrices), held // stage.dp)
+        ]
     reduce = data.reduce_scatter if stage.sharded else data.all_reduce
-    gradients = sum((reduce(length * stage.dp, width) for length, _ in buckets), gradients)
+    for length, width, _ in buckets:
+        gradients += reduce(length * stage.dp, FP8 if in_fp8 else width)
     if not stage.sharded:
         return gradients, Sent()
     amaxes = sum(p.storage.weight == E4M3.dtype and p.storage.weight_block is None for p in matrices)
-    return gradients, data.gather(sum(nbytes for _, nbytes in buckets)) + data.all_reduce(amaxes, 4)
+    return gradients, data.gather(sum(nbytes for *_, nbytes in buckets)) + data.all_reduce(amaxes, 4)
 
 
-def _buckets(stage: Stage) -> list[tuple[int, int]]:
-    """A rank's part of each of the optimizer's buckets: values of the gradient, and bytes of the weights."""
+def _buckets(stage: Stage) -> list[tuple[int, int, int]]:
+    """A rank's part of each of the optimizer's buckets: values of the gradient, their width, and bytes of weights."""
     meta = torch.device("meta")
     shards = {
         ParameterState(
@@ -140,9 +165,15 @@ def _buckets(stage: Stage) -> list[tuple[int, int]]:
         ): cut
         for p, cut in stage.shards
     }
+    # One FP32 gradient, such as a tiled head's, widens its whole bucket.
+    widths = {p.storage: p.grad_bytes for p in stage.matrices}
     buckets = plan_buckets(shards, stage.dp, stage.config.bucket_size)
     return [
-        (bucket.length, max(sum(_weight_bytes(p.state, len(p.rows)) for p in part) for part in bucket.pieces))
+        (
+            bucket.length,
+            max(widths[state.storage] for state in bucket.states),
+            max(sum(_weight_bytes(p.state, len(p.rows)) for p in part) for part in bucket.pieces),
+        )
         for bucket in buckets
     ]
 

@@ -32,6 +32,7 @@ from megatron.trainer.training.adapting import adapted
 from megatron.trainer.training.evaluation import CutShort, Evaluator
 from megatron.trainer.training.nonfinite import NonFiniteFinder
 from megatron.trainer.training.quantization_stats import QuantizationStats
+from megatron.trainer.training.recomputing import with_recomputation
 
 
 class Trainer:
@@ -42,6 +43,7 @@ class Trainer:
         self.config, self.rank, self.stops, self.console = config, rank, stops, Console(config, rank)
         self.checkpoints = Checkpoints(config, tokenizer, self.console.notify)
         saved = self.checkpoints.saved_progress
+        settled = with_recomputation(config, rank, self.checkpoints.vocab_size, self.console.notify)
         self.datasets = build_datasets(
             config.data,
             config.model,
@@ -54,7 +56,7 @@ class Trainer:
         )
         for notice in (*config.notices, *self.datasets.notices):
             self.console.notify(notice)
-        self.engine = Engine(config, rank, self.checkpoints.vocab_size)
+        self.engine = Engine(settled, rank, self.checkpoints.vocab_size)
         self.accountant = Accountant(self.engine)
         self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size, self.datasets.account)
         saved = self.checkpoints.restore(self.engine.state)

@@ -18,6 +18,7 @@ with quiet_megatron():
     from megatron.trainer.plan.stages import Stage
 
 VOCAB = 301
+CP2, CP4 = "--context-parallel-size 2", "--context-parallel-size 4"
 SHARDED = "--use-distributed-optimizer"
 LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2 "
@@ -53,6 +54,22 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
             2,
             f"{TP2} {SP} {PP2} --fp8-opt-level O1 --fp8-recipe rowwise --fp8-comm tp-gather "
             "--first-last-layers-bf16 --recompute-granularity full --recompute-method block",
+        ),
+        ("gpt", 4, 2, f"{CP4} {LLAMA} --fp8-opt-level O3 --reset-attention-mask --recompute-activations"),
+        pytest.param(
+            "gpt",
+            4,
+            2,
+            f"{TP2} {SP} {CP2} --fp8-opt-level O2 --fp8-comm tp --mlp-tiles 3 --loss-tiles 9 --ddp-bucket-size 30000",
+            marks=pytest.mark.slow,
+        ),
+        *(
+            pytest.param("gpt", 8, hosts, flags, marks=pytest.mark.slow)
+            for hosts, flags in [
+                (4, f"{CP2} {PP2} --fp8-opt-level O3 --recompute-per-stage 1 selective --window-size 7,0"),
+                (2, f"{CP2} {TP2} {LLAMA} --bf16 --mlp-tiles 2 --loss-tiles 4 --recompute-granularity full"),
+                (8, f"{CP2} {PP2} {TP2} {SP} --fp8-opt-level O2 --fp8-comm none --loss-tiles 16 {SHARDED}"),
+            ]
         ),
     ],
 )

@@ -97,6 +97,8 @@ class Meter(TorchDispatchMode):
         outputs = [x for x in _tensors(args[0] if result is None else result) if x.is_meta]
         for x in outputs:
             self._follow(x.untyped_storage())
+        if name == "_flash_attention_backward":
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes + _attention_workspace(*args[1:3]))
         works = any(x.numel() for x in outputs) and not (operator.is_view or name.startswith(_NO_LAUNCH))
         if works and not name.startswith(("_scaled_dot_product", "_flash_attention")):
             self.counts.host_syncs += (
@@ -174,6 +176,11 @@ def _cost(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[int, 
     if name in _ONLY_WRITE or name in _TAKE_A_SHAPE:
         inputs = inputs[len(outputs) :]
     return launches, written + (written if name == "embedding" else sum(map(_distinct_bytes, inputs)))
+
+
+def _attention_workspace(q: Tensor, k: Tensor) -> int:
+    """Inside FlashAttention's backward: the queries' gradient in FP32, and keys' and values' for each query head."""
+    return q.numel() * (4 + 2 * q.itemsize * (k.shape[1] != q.shape[1]))
 
 
 def _distinct_bytes(x: Tensor) -> int:

@@ -31,6 +31,31 @@ def check_operator(name: str, tensors: Sequence[Tensor], args: Sequence[Any], kw
             raise Refusal(f"CUDA's {name} takes its input and its gain in one dtype")
     elif name == "_scaled_mm":
         check_scaled_mm(*args, **kwargs)
+    elif name == "_flash_attention_forward":
+        check_varlen_attention(*args[:7])
+
+
+def check_varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Tensor, longest_q: int, longest_k: int
+) -> None:
+    heads, edges = (q, k, v), (q_edges, k_edges)
+    if any(x.dim() != 3 for x in heads) or any(x is None for x in edges):
+        raise Refusal("variable-length attention needs [tokens, heads, width] tensors and their edges")
+    needs = {
+        "one 16-bit dtype": q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16),
+        "contiguous heads": all(x.stride(2) == 1 for x in heads),
+        "one width that is a multiple of 8, up to 256": q.shape[2] == k.shape[2] <= 256
+        and not q.shape[2] % 8,
+        "keys and values of one shape, whose heads divide the queries'": k.shape == v.shape
+        and not q.shape[1] % k.shape[1],
+        "edges that are contiguous int32 vectors of one length": q_edges.shape == k_edges.shape
+        and all(x.dtype == torch.int32 and x.dim() == 1 and x.is_contiguous() for x in edges),
+        "longest documents that can hold the tokens": all(
+            len(x) <= longest * (len(q_edges) - 1) for x, longest in ((q, longest_q), (k, longest_k))
+        ),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise Refusal(f"variable-length attention needs {', and '.join(unmet)}")
 
 
 def check_scaled_mm(

@@ -20,7 +20,7 @@ BACKEND = "nccl_stand_in"  # links take NCCL's paths on a backend with that in i
 
 
 @contextlib.contextmanager
-def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
+def as_one_rank(rank: int, world_size: int, gpu: bool = True) -> Iterator[Meter]:
     """Within it, this process is that rank, and the meta device its GPU. It must have no process group of its own."""
     meter = _Group.meter = Meter()
     if not hasattr(dist.Backend, BACKEND.upper()):
@@ -31,8 +31,10 @@ def as_one_rank(rank: int, world_size: int) -> Iterator[Meter]:
         *cuda_replacements(META),
         (torch.cuda, "Event", _Event),
         (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
-        (torch.nn.functional, "scaled_dot_product_attention", _attention),
+        (torch.nn.functional, "scaled_dot_product_attention", _attention if gpu else _cpu_attention),
     ]
+    if gpu and hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
+        replacements.append((torch.nn.functional, "rms_norm", _rms_norm))
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -123,5 +125,36 @@ def _attention(
     if mask is None and q.itemsize == 2:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]
     if mask is not None:
-        mask = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], k.shape[2])
+        mask = mask if mask.is_floating_point() else torch.where(mask, q.new_zeros(()), -torch.inf)
+        mask = mask.expand(*q.shape[:3], k.shape[2])
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, dropout, causal)[0]
+
+
+@stands_for_native_code
+def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor, eps: float) -> Tensor:
+    """Where torch has a GPU kernel for it. On meta tensors it is several operators, which keep FP32 copies."""
+    return _RMSNorm.apply(x, gain)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """It keeps and launches what that kernel does. Meta tensors have no values for the arithmetic to get wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
+        ctx.save_for_backward(x, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return x * gain
+
+    @staticmethod
+    @stands_for_native_code
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return dy * ctx.saved_tensors[0], dy.sum(tuple(range(dy.dim() - 1)))
+
+
+@stands_for_native_code
+def _cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, **options: Any
+) -> Tensor:
+    """A CPU's fused kernel has no dropout, so with that it does store the scores."""
+    if dropout:
+        return torch.ops.aten.scaled_dot_product_attention(q, k, v, mask, dropout, causal)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask)[0]

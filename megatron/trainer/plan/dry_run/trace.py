@@ -1,6 +1,8 @@
 """Steps a run's first, last and fullest stages, and counts one layer, the loss and the update by themselves."""
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,16 +71,31 @@ def trace(config: RunConfig, vocab_size: int, target: Target, ranks_per_host: in
 def trace_stage(
     config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int, stage: int
 ) -> StageTrace:
+    with _engine(config, vocab_size, target, ranks_per_host, stage) as (engine, meter):
+        return _measure(engine, meter, stage)
+
+
+def peak_memory(config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int, stage: int) -> int:
+    """A `StageTrace`'s `peak_memory_bytes`, without the work of its other counts."""
+    with _engine(config, vocab_size, target, ranks_per_host, stage) as (engine, meter):
+        _two_steps(engine, meter)
+        return meter.peak_bytes
+
+
+@contextlib.contextmanager
+def _engine(
+    config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int, stage: int
+) -> Iterator[tuple[Engine, Meter]]:
     # Graphs replay the launches that are counted here.
     config, world = config.with_fields(cuda_graph_impl="none"), config.world_size
     first_rank = stage * world // config.parallel.pipeline_model_parallel_size
-    with quiet_megatron(), as_one_rank(first_rank, world) as meter:
+    with quiet_megatron(), as_one_rank(first_rank, world, target.gpu) as meter:
         try:
             make_groups(config)
             hosts = [rank // ranks_per_host for rank in range(world)]
             with meter:
                 links = make_links(config, META, target, hosts)
-                return _measure(Engine(config, Rank(META, "nccl", links), vocab_size), meter, stage)
+                yield Engine(config, Rank(META, "nccl", links), vocab_size), meter
         except Refusal as refusal:
             raise UserError(
                 f"the dry run of stage {stage} failed in {_place(refusal)}: {refusal}"
@@ -87,12 +104,24 @@ def trace_stage(
             parallel_state.destroy_model_parallel()
 
 
-def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
+def _two_steps(engine: Engine, meter: Meter) -> int:
+    """Returns the host syncs of the second's forward and backward passes."""
     config = engine.config
     batches = [_batch(config) for _ in range(config.micro_batches(config.training.global_batch_size))]
     # Memory has reached its peak once the pipeline is full and has run on a little.
     stages = config.parallel.pipeline_model_parallel_size
     enough = batches[: 4 * stages if len(engine.chunks) > 1 else stages + 2]
+    meter.peak_bytes = meter.live_bytes
+    engine.train_step(enough, Progress(), lr=1e-4)
+    meter.restart()
+    engine.backward(enough, seed=0, iteration=1)
+    host_syncs = meter.restart().host_syncs
+    engine.update(Progress(iteration=1), lr=1e-4)
+    engine.gather.finish()
+    return host_syncs
+
+
+def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
     layers = [
         module
         for chunk in engine.chunks
@@ -106,20 +135,15 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
         arguments.update(kwargs, hidden_states=(args[0] if args else kwargs["hidden_states"]).shape)
 
     with layer.register_forward_pre_hook(note_arguments, with_kwargs=True):
-        engine.train_step(enough, Progress(), lr=1e-4)
-    meter.restart()
-    meter.peak_bytes = meter.live_bytes
-    engine.backward(enough, seed=0, iteration=1)
-    host_syncs = meter.restart().host_syncs
-    engine.update(Progress(iteration=1), lr=1e-4)
-    engine.gather.finish()
+        host_syncs = _two_steps(engine, meter)
+    is_last = stage == engine.config.parallel.pipeline_model_parallel_size - 1
     return StageTrace(
         stage=stage,
         peak_memory_bytes=meter.peak_bytes,
         host_syncs=host_syncs,
         layer=_count_layer(engine, meter, layer, arguments),
         update=_count_update(engine, meter),
-        loss_bytes_per_logit=_count_loss(engine, meter, batches[0]) if stage == stages - 1 else None,
+        loss_bytes_per_logit=_count_loss(engine, meter, _batch(engine.config)) if is_last else None,
     )
 
 

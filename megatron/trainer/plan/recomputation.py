@@ -1,0 +1,146 @@
+"""`--recompute-granularity auto`: for each stage, the fewest repeated operations with which its dry run fits."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fp8.target import Target
+from megatron.trainer.config.recomputation import FULL, NONE, SELECTIVE, repeating_flags
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.engine.memory import ways_to_save
+from megatron.trainer.model.costs import attention_flops, linears_flops
+from megatron.trainer.plan.activations import RUNTIME_BYTES
+from megatron.trainer.plan.choice import MOST_OF_MEMORY
+from megatron.trainer.plan.dry_run.trace import peak_memory
+from megatron.trainer.storage.schema import Layout
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.units import format_bytes
+
+_CPU_WORKSPACE = 0.1  # of the tensors, for the copies that a CPU's kernels make inside themselves
+
+
+@dataclass(frozen=True)
+class Question:
+    config: RunConfig
+    vocab_size: int
+    target: Target
+    ranks_per_host: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True)
+class StageChoice:
+    """If nothing fits, it is what comes nearest."""
+
+    recompute: str  # as in --recompute-per-stage
+    estimated_bytes: int  # the dry run's peak, and the allowance
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    budget_bytes: int
+    stages: list[StageChoice]
+    flags: str  # that repeat it, in place of --recompute-granularity auto
+
+    def applied_to(self, config: RunConfig) -> RunConfig:
+        words = tuple(stage.recompute for stage in self.stages)
+        return config.with_fields(
+            recompute_granularity=None, recompute_per_stage=words, memory_budget_gb=None
+        )
+
+    def describe(self) -> str:
+        names = {NONE: "nothing", SELECTIVE: "attention", FULL: "every layer", "1": "1 layer"}
+        stages = ", ".join(
+            f"{names.get(stage.recompute, f'{stage.recompute} layers')} on stage {index} "
+            f"({format_bytes(stage.estimated_bytes)})"
+            for index, stage in enumerate(self.stages)
+        )
+        advice = f"give {self.flags} in its place" if self.flags else "leave that flag out"
+        return (
+            f"--recompute-granularity auto recomputes {stages}, to stay within {format_bytes(self.budget_bytes)} "
+            f"by a dry run. To repeat this, {advice}"
+        )
+
+
+def budget_bytes(config: RunConfig, gpu_bytes: float | None) -> int:
+    """For one rank. `gpu_bytes` is its GPU's memory, or None on a CPU."""
+    if (gigabytes := config.training.memory_budget_gb) is not None:
+        return round(gigabytes * 1e9)
+    if gpu_bytes is None:
+        raise UserError(
+            "--recompute-granularity auto needs --memory-budget-gb on CPU ranks, which share their host's memory; "
+            "give what one rank's tensors may take, for example 4"
+        )
+    return round(MOST_OF_MEMORY * gpu_bytes)
+
+
+def choose(question: Question) -> Recomputation:
+    """All stages in turn. This process must have no process group."""
+    stages = range(question.config.parallel.pipeline_model_parallel_size)
+    return settle(question, [choose_for_stage(question, stage) for stage in stages])
+
+
+def choose_for_stage(question: Question, stage: int) -> StageChoice:
+    config, budget = question.config, question.budget_bytes
+    layers = config.chunk_layers[stage]
+    need = functools.cache(lambda word: needed_bytes(question, stage, word))
+
+    def word_of(count: int) -> str:
+        return {0: NONE, layers: FULL}.get(count, str(count))
+
+    # Each further layer saves memory, but for the last: backward rebuilds that one at once.
+    count = _first_within(budget, lambda count: need(word_of(count)), layers - 1)
+    words = [word_of(layers - 1), FULL] if count is None else [word_of(count)]
+    # At long lengths attention is most of a layer, so a few whole layers can cost less than all the attention.
+    words = sorted([*words, SELECTIVE], key=lambda word: repeated_flops(config, stage, word))
+    word = next((word for word in words if need(word) <= budget), None) or min([NONE, *words], key=need)
+    return StageChoice(word, need(word))
+
+
+def settle(question: Question, stages: Sequence[StageChoice]) -> Recomputation:
+    """Refuses a budget that some stage cannot meet."""
+    config, least = question.config, max(stage.estimated_bytes for stage in stages)
+    if least > question.budget_bytes:
+        budget = f"--memory-budget-gb {question.budget_bytes / 1e9:g}"
+        if config.training.memory_budget_gb is None:
+            budget = f"{format_bytes(question.budget_bytes)}, which is {MOST_OF_MEMORY:.0%} of a GPU's memory"
+        unit = 10 ** max(len(str(least)) - 3, 0)
+        fullest = [stage.estimated_bytes for stage in stages].index(least)
+        raise UserError(
+            f"no recomputation fits in {budget}: by a dry run, stage {fullest} needs at least "
+            f"{format_bytes(least)}. --memory-budget-gb {-(-least // unit) * unit / 1e9:g} would work where there "
+            f"is that much; to need less, try {', '.join(ways_to_save(config))}"
+        )
+    flags = repeating_flags([stage.recompute for stage in stages], config.chunk_layers)
+    return Recomputation(question.budget_bytes, list(stages), flags)
+
+
+def needed_bytes(question: Question, stage: int, word: str) -> int:
+    """What is held against the budget."""
+    config = question.config.with_fields(recompute_per_stage=(word,))
+    peak = peak_memory(config, question.vocab_size, question.target, question.ranks_per_host, stage)
+    return peak + (RUNTIME_BYTES if question.target.gpu else math.ceil(_CPU_WORKSPACE * peak))
+
+
+def repeated_flops(config: RunConfig, stage: int, word: str) -> int:
+    """What one rank computes a second time for a micro-batch."""
+    chunks = Layout.of(config.parallel, config.model).chunks(config.model.num_layers, stage)
+    count = 0 if word == NONE else int(word) if word.isdecimal() else None
+    linears = 0 if word == SELECTIVE else linears_flops(config)
+    return sum(attention_flops(config, layer) + linears for chunk in chunks for layer in chunk[:count])
+
+
+def _first_within(budget: int, need: Callable[[int], int], last: int) -> int | None:
+    """The least count up to `last` that fits. `need` falls nearly in a line, so most guesses are right."""
+    if need(0) <= budget:
+        return 0
+    if need(last) > budget:
+        return None
+    over, within, guesses = 0, last, 0
+    while within - over > 1:
+        share = (need(over) - budget) / (need(over) - need(within)) if guesses < 3 else 0.5
+        guess = min(over + math.ceil(share * (within - over)), within - 1)
+        over, within = (over, guess) if need(guess) <= budget else (guess, within)
+        guesses += 1
+    return within
