@@ -52,6 +52,7 @@ def trace_with_kernel_calls(flags):
     [
         (f"{CP2} --bf16 --loss-tiles 3", False),
         (f"--context-parallel-size 4 {LLAMA} 2 --fp8-opt-level O3 {DOCUMENTS} {WINDOW} --mlp-tiles 2", True),
+        ("--fp8-opt-level O2 --loss-tiles 33 --nodes 1", False),  # a bucket with FP32 and BF16 gradients
         ("--model-family bert --fp8-opt-level O1 --attention-dropout 0.1", True),
         pytest.param(f"{WINDOW} --bf16 --recompute-activations", True, marks=SLOW),
         pytest.param(f"{WINDOW} {DOCUMENTS}", False, marks=SLOW),  # the kernel takes no FP32

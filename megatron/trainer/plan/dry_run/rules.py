@@ -25,6 +25,8 @@ def check_operator(name: str, tensors: Sequence[Tensor], args: Sequence[Any], kw
         widens = dtypes[-1].itemsize == 2 and torch.float32 in args[2:]  # the out_dtype
         if len(set(dtypes[-2:] if widens else dtypes)) > 1 or dtypes[-1] in _FP8:
             raise Refusal(f"cuBLAS has no {name} of {dtypes}")
+    elif name == "_foreach_copy_" and len({x.dtype for x in args[0]}) > 1:
+        raise Refusal("an older torch's _foreach_copy_ writes all its targets as the first one's dtype")
     elif name.startswith("native_layer_norm"):
         x, gain = (args[1], args[5]) if name.endswith("backward") else (args[0], args[2])
         if gain is not None and not x.dtype == gain.dtype == args[0].dtype:
