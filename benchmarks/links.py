@@ -34,7 +34,7 @@ CASES = {
         "--context-parallel-size 2 --hidden-size 128 --num-attention-heads 2 --seq-length 512 --vocab-size 127 "
         "--position-embedding-type rope --micro-batch-size 4 --global-batch-size 32",
         "--fp8-comm cp",
-        (25, 100, 400, 1600),
+        (10, 40, 160, 640),
     ),
 }
 Timings = dict[int | None, dict[str, dict[str, float]]]  # by rate, None being unlimited
@@ -63,38 +63,32 @@ def main() -> None:
         _plot(results, args.plot)
 
 
-def _stock(link: str) -> str:
-    """Stock Megatron Core's context parallelism needs Transformer Engine, so there our BF16 run stands in."""
-    return "" if link == "cp" else STOCK
+def _variants(link: str) -> dict[str, str]:
+    """Stock Megatron Core's context parallelism needs Transformer Engine, and so a GPU."""
+    return {"FP8 link": CASES[link][1], "BF16": "", **({} if link == "cp" else {"stock BF16": STOCK})}
 
 
 def _compare_unlimited(link: str, steps: int) -> None:
     """By medians, since the sides differ here by less than a shared machine's fastest steps do."""
-    run, in_fp8, _ = CASES[link]
     with two_hosts(None) as cable:
-        timings = measure(
-            f"{_MODEL} {run}", {"FP8": in_fp8, "BF16": "", "stock": _stock(link)}, steps, cable.hosts
-        )
-    ours, bf16, stock = (timing["seconds"] for timing in timings.values())
-    print(
-        f"{link}: FP8 takes {ours / bf16:.3f} of BF16's time, and BF16 {bf16 / stock:.3f} of stock's",
-        flush=True,
-    )
+        timings = measure(f"{_MODEL} {CASES[link][0]}", _variants(link), steps, cable.hosts)
+    ours, bf16, *stock = (timing["seconds"] for timing in timings.values())
+    beside_stock = "".join(f", and BF16 {bf16 / seconds:.3f} of stock's" for seconds in stock)
+    print(f"{link}: FP8 takes {ours / bf16:.3f} of BF16's time{beside_stock}", flush=True)
 
 
 def _sweep(link: str, rounds: int) -> Timings:
-    run, in_fp8, rates = CASES[link]
-    variants = {"FP8 link": in_fp8, "BF16": "", "stock BF16": _stock(link)}
+    (run, _, rates), variants = CASES[link], _variants(link)
     timings: Timings = {}
     for rate in (None, *rates):
         with two_hosts(None if rate is None else f"{rate}mbit") as cable:
             timings[rate] = measure(f"{_MODEL} {run}", variants, rounds if rate else 8 * rounds, cable.hosts)
-        ours, bf16, stock = (timings[rate][name]["fastest"] for name in variants)
+        ours, bf16, *stock = (timings[rate][name]["fastest"] for name in variants)
         on_link = max(0.0, 1 - timings[None]["BF16"]["fastest"] / bf16)
         print(
             f"{link} {f'{rate} Mbit/s' if rate else 'unlimited':>12}: FP8 {ours:.3f} s, BF16 {bf16:.3f} s "
-            f"({on_link:.0%} of it due to the limit), stock {stock:.3f} s; "
-            f"FP8 is {min(bf16, stock) / ours:.2f}x as fast as the faster",
+            f"({on_link:.0%} of it due to the limit){''.join(f', stock {seconds:.3f} s' for seconds in stock)}; "
+            f"FP8 is {min([bf16, *stock]) / ours:.2f}x as fast as the faster",
             flush=True,
         )
     return timings
@@ -110,7 +104,8 @@ def _plot(results: dict[str, Timings], path: Path) -> None:
     ):
         rates = CASES[link][2]
         places = [*rates, 5 * rates[-1]]
-        for name, (colour, marker) in styles.items():
+        for name in timings[None]:
+            colour, marker = styles[name]
             axes.loglog(
                 places,
                 [timings[rate][name]["fastest"] for rate in (*rates, None)],

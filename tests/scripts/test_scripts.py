@@ -36,6 +36,7 @@ def test_the_readmes_commands_from_raw_text_to_training(tmp_path):
     assert len(column(tmp_path / "metrics.jsonl")) == 3
 
 
+@pytest.mark.slow
 def test_getting_started_from_raw_text_to_an_exported_model(tmp_path):
     write_corpus(tmp_path / "corpus.txt")
     commands = "".join(commands_in("docs/getting-started.md"))

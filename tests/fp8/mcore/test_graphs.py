@@ -28,7 +28,12 @@ def train(recorded, trainer):
 @pytest.mark.parametrize(
     ("world", "flags", "slots"),
     [
-        (4, f"{TP2} {SP} {PP2} --fp8-opt-level O3 --position-embedding-type rope --swiglu", 2),
+        pytest.param(
+            4,
+            f"{TP2} {SP} {PP2} --fp8-opt-level O3 --position-embedding-type rope --swiglu",
+            2,
+            marks=pytest.mark.slow,
+        ),
         (
             2,
             "--fp8-opt-level O2 --fp8-recipe delayed --overlap-grad-reduce --fp8-stats-interval 3 --num-layers 2",

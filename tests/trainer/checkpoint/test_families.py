@@ -45,6 +45,10 @@ ODD = [
 QWEN3 = f"{LLAMA} --qk-layernorm --kv-channels 32 --window-size 7,0 --window-attn-skip-freq 2 --add-proj-bias"
 
 
+# The gradient of the queries' shift mostly cancels over the tokens, so a few hundred leave it in FP8's noise.
+MANY_TOKENS = "--global-batch-size 64 --micro-batch-size 16"
+
+
 def first_step(trainer):
     batches = first_batches(trainer)
     return batches, trainer.engine.train_step(batches, trainer.progress, lr=0.0)
@@ -95,7 +99,10 @@ def test_qwen3s_fp32_gradients_are_one_ranks(layout):
         (QWEN3, f"--fp8-opt-level O3 {TP2} {SP}"),
         (QWEN3, f"--fp8-opt-level O2 {TP2} --fp8-recipe blockwise --recompute-activations"),
         (QWEN3, "--bf16"),
-        ("--qk-layernorm --position-embedding-type rope --rotary-percent 0.5", f"--fp8-opt-level O1 {TP2}"),
+        (
+            f"--qk-layernorm --position-embedding-type rope --rotary-percent 0.5 {MANY_TOKENS}",
+            f"--fp8-opt-level O1 {TP2}",
+        ),
     ],
 )
 def test_gradients_through_the_heads_norms_at_each_level(model, flags):

@@ -147,6 +147,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 """
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_layers(tmp_path):
     def peak_megabytes(layers):
         source = write_numbered(tmp_path / str(layers), layers, 256)

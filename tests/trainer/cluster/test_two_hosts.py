@@ -13,6 +13,7 @@ from tests.support.training import TINY
 from tests.trainer.cluster.jobs import ROOT, assert_success, losses, rows, run_flags
 
 
+@pytest.mark.slow
 def test_the_13b_script_on_two_hosts_gives_the_losses_of_one(jobs, tmp_path):
     flags = f"{TINY} --train-iters 4 --lr-warmup-iters 0 --eval-iters 1"
     command = [ROOT / "scripts" / "gpt13b_fp8.sh", *shlex.split(flags)]
