@@ -97,13 +97,13 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
 
     import torch
 
-    from fp8.mcore import Links
     from megatron.trainer.cluster.device_paths import gemm_mode
+    from megatron.trainer.cluster.ranks import make_links
     from megatron.trainer.config.progress import Progress
     from megatron.trainer.engine.stepping import Engine
     from megatron.trainer.model.costs import choose_gemms
 
-    links = Links.create(config.precision.fp8_links, rank.device, rank.target)
+    links = make_links(config, rank.device, rank.target)
     vocabulary = config.tokenizer.vocab_size + 1
     config = choose_gemms(config, tensor_cores=gemm_mode(config.precision, rank.target) == "native")
     engine = Engine(config, dataclasses.replace(rank, links=links), vocabulary, draw_weights=False)
