@@ -21,6 +21,8 @@ VARIANTS = {
     "pp-link": "--bf16 --fp8-comm pp",
     "dp-link": "--bf16 --fp8-comm dp",
     "cp-link": "--bf16 --fp8-comm cp",  # with --context-parallel-size
+    "ep-dispatch": "--bf16 --fp8-comm ep-dispatch",  # these two with --num-experts
+    "ep-link": "--bf16 --fp8-comm ep",
     "O1": "--fp8-opt-level O1",
     "O2": "--fp8-opt-level O2",
     "O3": "--fp8-opt-level O3",
@@ -49,7 +51,7 @@ def main(argv: list[str]) -> None:
         "--variants",
         nargs="+",
         choices=list(VARIANTS),
-        default=[name for name in VARIANTS if name != "cp-link"],
+        default=[name for name in VARIANTS if not name.startswith(("cp-", "ep-"))],
     )
     args, extra = parser.parse_known_args(argv)
     for name in ("seeds", "steps", "ranks"):

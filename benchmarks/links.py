@@ -36,6 +36,13 @@ CASES = {
         "--fp8-comm cp",
         (10, 40, 160, 640),
     ),
+    "ep": (  # likewise
+        "--num-experts 4 --expert-model-parallel-size 2 --moe-ffn-hidden-size 128 --disable-bias-linear --swiglu "
+        "--hidden-size 256 --num-attention-heads 4 --position-embedding-type rope --main-grads-dtype bf16 "
+        "--micro-batch-size 8 --global-batch-size 64",
+        "--fp8-comm ep",
+        (20, 80, 320, 1280),
+    ),
 }
 Timings = dict[int | None, dict[str, dict[str, float]]]  # by rate, None being unlimited
 

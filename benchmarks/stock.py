@@ -1,5 +1,7 @@
 """Stock Megatron Core, with its own layers, DDP and optimizer: the peer in benchmarks and the oracle in tests."""
 
+import ast
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +16,12 @@ from megatron.core.distributed import (
 from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
@@ -33,6 +37,7 @@ class StockEngine:
         run, device = engine.config, engine.rank.device
         if device.type == "cpu":
             _adapt_optimizer_to_cpu()
+            adapt_experts_to_cpu()
         self.run, self.device, self.model = run, device, _build(engine).to(device)
         config, sharded = self.model.config, run.parallel.use_distributed_optimizer
         config.finalize_model_grads_func = finalize_model_grads
@@ -103,7 +108,18 @@ def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
         bias_dropout_fusion=device.type == "cuda",
         use_cpu_initialization=True,
         perform_initialization=False,
+        **(_expert_settings(flags) if flags["num_experts"] else {}),
     )
+
+
+def _expert_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in flags.items() if name.startswith(("moe_", "expert_"))}
+    return settings | {
+        "num_moe_experts": flags["num_experts"],
+        "moe_layer_freq": ast.literal_eval(flags["moe_layer_freq"] or "1"),
+        "moe_aux_loss_coeff": flags["moe_aux_loss_coeff"] or [0.0],
+        "moe_token_dispatcher_type": "alltoall",
+    }
 
 
 def _build(engine: Engine) -> Any:
@@ -121,12 +137,18 @@ def _build(engine: Engine) -> Any:
     if shape.family == "gpt":
         model = GPTModel(
             config,
-            get_gpt_layer_local_spec(normalization=shape.normalization, qk_layernorm=shape.qk_layernorm),
+            get_gpt_layer_local_spec(normalization=shape.normalization, qk_layernorm=shape.qk_layernorm)
+            if not shape.num_experts
+            else get_gpt_decoder_block_spec(config, False, shape.normalization),
             **common,
         )
     else:
         model = BertModel(config, 2, bert_layer_local_spec, **common)
     weights = dict(ours.named_parameters())
+    count = shape.num_experts // config.expert_model_parallel_size
+    for name in [name for name in weights if ".experts." in name]:
+        for number, part in enumerate(weights.pop(name).chunk(count)):
+            weights[name.replace(".experts.", f".experts.local_experts.{number}.")] = part
     for name, param in model.named_parameters():
         param.data.copy_(weights.pop(name)[: len(param)])
     if weights:
@@ -154,6 +176,20 @@ def _forward_step(batches: Iterator[Batch], model: Any) -> tuple[Any, Callable[[
         return total / count + extra, torch.stack([total, count]).detach().double()
 
     return output, loss
+
+
+def adapt_experts_to_cpu() -> None:
+    """Its dispatcher reads the counts of tokens on a CUDA stream, and its router compiles a function."""
+
+    def read_counts(dispatcher: Any, point: str, tokens_per_expert: Any = None) -> Any:
+        for name in ("input_splits", "output_splits", "output_splits_tp"):
+            if isinstance(splits := getattr(dispatcher, name), Tensor):
+                setattr(dispatcher, name, splits.numpy())
+        return tokens_per_expert
+
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = object()
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = read_counts
+    TopKRouter._apply_expert_bias = inspect.unwrap(TopKRouter._apply_expert_bias)
 
 
 def _adapt_optimizer_to_cpu() -> None:

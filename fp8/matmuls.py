@@ -131,6 +131,13 @@ class FP8Matmuls(WeightCache):
     ) -> Tensor:
         return gemm(dy, self._cached(weight, True, training, False), dtype, out=out, target=self.target)
 
+    def weight_operand(
+        self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool
+    ) -> ScaledTensor:
+        """What `output`, or `input_grad`, multiplies by."""
+        held = weight.quantized if type(weight) is ManagedParameter and not transposed else None
+        return held or self._cached(weight, transposed, training, training and not transposed)
+
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: ScaledTensor, x_t: ScaledTensor) -> None:
         gemm(dy_t, x_t, total.dtype, out=total, accumulate=not overwrite, target=self.target)
 
@@ -222,6 +229,10 @@ class PlainMatmuls(WeightCache):
         self, dy: Tensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
     ) -> Tensor:
         return plain_gemm(dy, self._values(weight, dtype, training).T, self._target(dy), out=out)
+
+    def weight_operand(self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool) -> Tensor:
+        values = self._values(weight, dtype, training)
+        return values.T if transposed else values
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Tensor, x_t: Tensor) -> None:
         plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)

@@ -18,13 +18,19 @@ class LinkKind(NamedTuple):
 WITHIN_SAMPLE, ACROSS_SAMPLES = "within a sample", "across samples"
 
 
+_EXPERTS = "expert_tensor_and_model_parallel"
+
 # By their attributes in `fp8.mcore.Links`.
 LINKS = {
     "tp_gather": LinkKind("tensor_model_parallel", "tp", ("tp", "tp-gather")),
     "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",)),
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
+    "expert_dp": LinkKind("expert_data_parallel", "dp", ("dp",), wide_sums=True),
     "dp": LinkKind("data_parallel", "dp", ("dp",), wide_sums=True),
     "cp": LinkKind(WITHIN_SAMPLE, "cp", ("cp",), operations=("all_to_all",)),
+    # Tokens and their gradients go out to the experts on the first, and come back on the second.
+    "ep_dispatch": LinkKind(_EXPERTS, "ep", ("ep", "ep-dispatch"), operations=("all_to_all",)),
+    "ep_combine": LinkKind(_EXPERTS, "ep", ("ep",), operations=("all_to_all",)),
     "samples": LinkKind(ACROSS_SAMPLES),
     "vocab": LinkKind("tensor_model_parallel"),
     "tied": LinkKind("embedding", fp8_with=("pp",)),
@@ -33,7 +39,7 @@ LINKS = {
 # Each axis, and the link that sums along it.
 AXES = {kind.counted_as: name for name, kind in LINKS.items() if kind.counted_as != OTHER}
 COUNTED = (*AXES, OTHER)
-OPTIONAL_AXES = ("cp",)  # a run that does not use one never mentions it
+OPTIONAL_AXES = ("cp", "ep")  # a run that does not use one never mentions it
 FP8_CHOICES = tuple(dict.fromkeys(choice for kind in LINKS.values() for choice in kind.fp8_with))
 
 # The axis whose members average a gradient, and that whose members each update a shard.
@@ -42,5 +48,5 @@ GRADIENTS = SHARDS = "dp"
 SEED_AXES = ("pp", "dp")
 
 
-def axes_in_use(context_size: int) -> tuple[str, ...]:
-    return tuple(axis for axis in AXES if axis not in OPTIONAL_AXES or context_size > 1)
+def axes_in_use(context_size: int, has_experts: bool = False) -> tuple[str, ...]:
+    return tuple(axis for axis in AXES if {"cp": context_size > 1, "ep": has_experts}.get(axis, True))

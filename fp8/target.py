@@ -15,6 +15,7 @@ WIDE_ACCUMULATION = "16-bit GEMMs that accumulate in FP32"
 CUDNN_ATTENTION = "cuDNN's attention"
 FUSED_ATTENTION = "fused attention"
 VARLEN_ATTENTION = "variable-length attention"
+GROUPED_GEMM = "grouped GEMMs"
 
 
 class Target(NamedTuple):

@@ -101,6 +101,14 @@ def deliver_weight_grad(matmuls: Any, weight: Tensor, dy_t: Any, x_t: Any) -> Te
     return None
 
 
+def deliver_gradient(weight: Tensor, gradient: LazyGradient) -> Tensor | None:
+    """The same for a gradient that is computed in another way."""
+    if type(weight) is not ManagedParameter:
+        return gradient.values(weight.dtype) if weight.requires_grad else None
+    weight.deliver(gradient)
+    return None
+
+
 def deliver_vector_grad(vector: Tensor | None, parts: Tensor | None) -> Tensor | None:
     """The same for a bias or a gain, whose gradient is the sum of the rows of the FP32 `parts`."""
     if vector is None or parts is None or not vector.requires_grad:

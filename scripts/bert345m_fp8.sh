@@ -4,7 +4,7 @@
 # TP, PP, RUN_DIR, CHECKPOINT_PATH and PYTHON are as in gpt345m_fp8.sh.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-family=bert
+family=bert name=bert345m experts=''
 flags=(
     --num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 512
     --micro-batch-size 8 --global-batch-size 256 --train-iters 1000000

@@ -7,7 +7,7 @@
 #   PYTHON           an interpreter to use as it is, instead of setting up .venv
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-family=gpt
+family=gpt name=gpt345m experts=''
 flags=(
     --num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024
     --micro-batch-size 8 --global-batch-size 64 --train-iters 500000

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Runs a 345M model on this host. The calling script sets `root`, `family` and the arrays `flags` (the true
-# configuration) and `cpu_flags` (what replaces it without a GPU).
-: "${root:?}" "${family:?}" "${cpu_flags:?}"
+# Runs a small model on this host. The calling script sets `root`, `family`, `name`, any count of `experts`, and the
+# arrays `flags` (the true configuration) and `cpu_flags` (what replaces it without a GPU).
+: "${root:?}" "${family:?}" "${name:?}" "${cpu_flags:?}"
 # shellcheck source=scripts/common.sh
 source "$root/scripts/common.sh"
 
@@ -10,7 +10,7 @@ train_on_this_host() {
     if has_flag '-h|--help' "$@"; then
         exec "$PYTHON" "$root/pretrain_$family.py" --help
     fi
-    local gpus ranks out=${RUN_DIR:-$root/runs/${family}345m}
+    local gpus ranks out=${RUN_DIR:-$root/runs/$name}
     gpus=$(count_gpus)
     if ((gpus)); then
         TP=${TP:-1} PP=${PP:-1} ranks=$gpus
@@ -20,10 +20,20 @@ train_on_this_host() {
         TP=${TP:-2} PP=${PP:-2}
         require_counts TP PP
         ranks=$((TP * PP))
+        if [[ -n ${experts:-} && -n ${EP:-} ]]; then
+            require_counts EP
+            while ((ranks / PP % EP)); do ranks=$((ranks + TP * PP)); done
+        fi
         echo "No GPU was found: running TP$TP x PP$PP on $ranks CPU ranks, with a short sequence and few steps."
     fi
     flags+=(--tensor-model-parallel-size "$TP" --pipeline-model-parallel-size "$PP" --metrics-file "$out/metrics.jsonl")
     ((TP == 1)) || flags+=(--sequence-parallel)
+    if [[ -n ${experts:-} ]]; then
+        if [[ -z ${EP:-} ]]; then
+            for ((EP = experts; experts % EP || ranks / PP % EP; EP--)); do :; done
+        fi
+        flags+=(--expert-model-parallel-size "$EP")
+    fi
 
     if ! has_data "$@"; then
         echo "DATA_PATH is not set: making a short run on Python's own library source and docs."

@@ -162,6 +162,23 @@ struct DecodeSumArgs {
   double multiplier;
 };
 
+// Row r of `out` is the sum of the rows picks[r][0..count) of `x`, where a negative pick stands for zeros. The rows
+// of either may be floats, or E4M3 with a scale per segment.
+struct PickArgs {
+  Messages x, out;
+  const int64_t* picks;
+  int64_t rows, count;
+};
+
+// `out` is what `from` produces, with each row times its weight. With `from.upstream` that is the gradient of the
+// input, and `weight_grads` receives those of the weights.
+struct WeighArgs {
+  Producer from;
+  const float* weights;
+  Matrix out;
+  float* weight_grads;
+};
+
 struct AccumulateArgs {
   Matrix acc, x;
   uint64_t key;

@@ -40,6 +40,14 @@ FP8_SHARED Matrix message_at(const Messages& all, int64_t index) {
   return message;
 }
 
+// As `message_at`, for rows that may be floats.
+FP8_SHARED Matrix row_at(const Messages& all, int64_t index) {
+  Matrix row = all.first;
+  row.data = static_cast<char*>(row.data) + index * all.data_stride * element_size(row.dtype);
+  if (row.scale) row.scale += index * all.scale_stride;
+  return row;
+}
+
 // One head of the matrix that `Heads` describes, for token 0.
 struct Head {
   int part;  // 0, 1 or 2: a query, a key or a value

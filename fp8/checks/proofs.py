@@ -16,7 +16,18 @@ from torch import Tensor
 
 from fp8.cast import new_guess, new_partial_sums
 from fp8.formats import E4M3, E5M2, Format
-from fp8.kernels import casts, decoding, gradients, heads, messages, residual, statistics, update, vocabulary
+from fp8.kernels import (
+    casts,
+    decoding,
+    experts,
+    gradients,
+    heads,
+    messages,
+    residual,
+    statistics,
+    update,
+    vocabulary,
+)
 from fp8.kernels.cast_results import SETTLE, TRY
 from fp8.kernels.dispatch import kernels_for
 from fp8.kernels.launch import Kernel, flattened
@@ -229,6 +240,20 @@ def _messages(draw: _Draw, *leading: int) -> Tensor:
     return torch.cat([codes, draw.wide(*leading, block_count(300, SEGMENT) + 1).view(torch.uint8)], -1)
 
 
+def _picks(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    def rows(count: int, in_fp8: bool) -> Arguments:
+        return draw.scaled((count, 300), (1, SEGMENT))[:2] if in_fp8 else (draw(count, 300), None)
+
+    for from_fp8, to_fp8 in itertools.product((False, True), repeat=2):
+        yield draw.integers(-1, 9, 21, 1 + 2 * from_fp8), *rows(9, from_fp8), *rows(21, to_fp8)
+
+
+def _weighed(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    kind, narrow = int(example.activation), 304 if example.activation == Production.SWIGLU else 608
+    yield draw(21, 608), None, kind, draw.wide(21), draw(21, narrow), None
+    yield draw(21, 608), draw(21, narrow), kind, draw.wide(21), draw(21, 608), draw.wide(21)
+
+
 Cases = Callable[[_Draw, Example], Any]
 # kernel: (its cases, whether it must give the reference's very bits)
 PROOFS: dict[Kernel, tuple[Cases, bool]] = {
@@ -269,4 +294,6 @@ PROOFS: dict[Kernel, tuple[Cases, bool]] = {
     ),
     residual.add_residual: (_residual_sums, False),
     residual.norm_backward: (_norm_gradients, False),
+    experts.pick_rows: (_picks, True),
+    experts.weigh_activation: (_weighed, False),
 }

@@ -61,6 +61,10 @@ class Link:
             )
         return self._start("all_to_all", x, self._all_to_all(x))
 
+    def deal_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending[Tensor]:
+        """An all-to-all of a matrix's rows as they are: `sent[i]` go to member i, and `received[i]` come from it."""
+        return self._start("all_to_all", rows, self.transport.deal(rows, sent, received, "all_to_all"))
+
     def gather_messages(self, message: Tensor) -> Pending[Tensor]:
         """Gathers bytes as they are, into [size, bytes]."""
         self.transport.count_call("all_gather")

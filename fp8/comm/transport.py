@@ -64,6 +64,18 @@ class Transport:
         self.wait([work], operation, messages, peers)
         return out
 
+    def deal(self, rows: Tensor, sent: list[int], received: list[int], operation: str) -> Steps[Tensor]:
+        """Sends `sent[i]` of the rows to member i, and returns the `received[i]` that each sent here."""
+        if rows.is_cuda and not self._has_nccl:
+            return (yield from self.deal(rows.cpu(), sent, received, operation)).to(rows.device)
+        out = rows.new_empty(sum(received), rows.shape[1])
+        work = dist.all_to_all_single(out, rows, received, sent, group=self.group, async_op=True)
+        for peer, count in enumerate(sent):
+            self.count_bytes(operation, peer, count * rows.shape[1] * rows.itemsize)
+        yield
+        self.wait([work], operation, rows, range(self.size))
+        return out
+
     def gather(self, message: Tensor, out: Tensor, operation: str) -> Steps[Tensor]:
         """Fills `out`, [size, bytes], with every member's message."""
         if out.is_cuda and not self._has_nccl:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8.formats import E4M3
 from fp8.kernels.cast_results import RESULTS, Results
 from fp8.kernels.dispatch import kernels_for
-from fp8.kernels.fields import DTYPES, SOURCE, Field, matrix, readable
+from fp8.kernels.fields import DTYPES, NO_HEADS, SOURCE, Field, matrix, readable
 from fp8.kernels.heads import HEADS, Heads
 from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import (
@@ -27,7 +27,7 @@ from fp8.kernels.producers import Produced, Production
 from fp8.kernels.reference import band_sums, raise_to_amax, values
 
 _SUMS = "Tensor(g!)? partial_sums"
-_JOIN, _NO_HEADS = 0, [0] * 15  # kJoin, and an empty `Heads`, in csrc/common/api.h
+_JOIN = 0  # kJoin in csrc/common/api.h
 
 
 def _is_whole(x: Tensor | Produced | Heads) -> bool:
@@ -84,7 +84,7 @@ def _produced_layout(*args: Any) -> list[Field] | None:
         )
         return None
     inputs = [field for part in (x.x, x.upstream, x.gain, x.shift) for field in matrix(part)]
-    return None if fields is None else [*fields, x.kind, *inputs, x.mean, x.rstd, sums, *_NO_HEADS]
+    return None if fields is None else [*fields, x.kind, *inputs, x.mean, x.rstd, sums, *NO_HEADS]
 
 
 def _produced_cost(*args: Any) -> Cost:

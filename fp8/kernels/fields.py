@@ -25,6 +25,7 @@ Field = Tensor | Inside | None | int | float | tuple[float, float]
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3.dtype: 3, E5M2.dtype: 4}
 SOURCE = "Tensor x, Tensor? x_scale, int x_block_rows, int x_block_cols"  # an `Operand` in a schema
+NO_HEADS = [0] * 15  # an empty `Heads`
 
 _announced_blocks: set[tuple[int, int]] = set()
 

@@ -12,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp8.cast import quantize
 from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.comm import Link
 from fp8.formats import E4M3
 from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, plain_gemm
+from fp8.grouped_gemm import Groups, has_grouped_kernel
 from fp8.kernels import dispatch
 from fp8.kernels.operand import Operand, scale_shape
 from fp8.kernels.producers import Production
@@ -29,6 +31,7 @@ from fp8.target import (
     CUDNN_ATTENTION,
     FP8_ACCUMULATION,
     FUSED_ATTENTION,
+    GROUPED_GEMM,
     TENSOR_CORES,
     VARLEN_ATTENTION,
     WIDE_ACCUMULATION,
@@ -37,6 +40,7 @@ from fp8.target import (
 
 _EVERY_RUN = ("adamw", "add_squares", "softmax_statistics", "softmax_gradient", "add_indexed_rows")
 _FUSED_LAYER = ("cast_produced", "cast_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
+_EXPERTS = ("pick_rows", "weigh_activation")
 # BF16's rounding alone is about 55 dB from exact, and 45 through attention. A misplaced scale gives less than 20.
 _GEMM_FLOOR_DB, _ATTENTION_FLOOR_DB = 40.0, 30.0
 
@@ -56,6 +60,7 @@ class Uses(NamedTuple):
     masked: bool  # by documents, padding or a window
     causal: bool = True
     windowed: bool = False
+    expert_activation: Production | None = None  # None without experts
 
 
 def prove_fast_paths(
@@ -96,13 +101,19 @@ def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], N
     recipe = uses.recipe or Recipe()
     blocks = tuple(dict.fromkeys((recipe.activation_block, recipe.weight_block)))
     example = Example(
-        uses.dtype, blocks, recipe.gradient_format, uses.activation or Production.GELU, uses.compact_state
+        uses.dtype,
+        blocks,
+        recipe.gradient_format,
+        uses.activation or uses.expert_activation or Production.GELU,
+        uses.compact_state,
     )
+    needs = dict.fromkeys(_EVERY_RUN, True) | dict.fromkeys(_FUSED_LAYER, bool(uses.activation))
+    needs |= dict.fromkeys(_EXPERTS, bool(uses.expert_activation))
     is_native = dispatch.kernels_for(device).variant is not None
     return {
         kernel.name: functools.partial(prove, kernel, example, device) if is_native else None
         for kernel in PROOFS
-        if kernel.name in _EVERY_RUN or (uses.activation if kernel.name in _FUSED_LAYER else uses.recipe)
+        if needs.get(kernel.name, uses.recipe)
     }
 
 
@@ -127,6 +138,11 @@ def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[st
         WIDE_ACCUMULATION: (
             uses.dtype != torch.float32 and accumulates_wide(target),
             _prove_wide_gemm,
+            target,
+        ),
+        GROUPED_GEMM: (
+            bool(uses.expert_activation) and has_grouped_kernel(target, uses.dtype, False, None),
+            _prove_grouped_gemms,
             target,
         ),
         CUDNN_ATTENTION: (may_use_cudnn(target, False, length), _prove_attention, target),
@@ -191,6 +207,33 @@ def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
     for accumulate in (False, True, True):
         plain_gemm(dy.to(device).T, x.to(device).T, target, out=total, accumulate=accumulate)
     _require(total, 3 * dy.float().T @ x.float(), _GEMM_FLOOR_DB)
+
+
+def _prove_grouped_gemms(uses: Uses, target: Target, device: torch.device) -> None:
+    """In 16 bits, which layers that stay out of FP8 use too, and in FP8 with another scale for every row."""
+    assert uses.recipe is not None
+    ends, n, k = [16, 208, 256], 128, 256
+    groups = Groups(ends, torch.tensor(ends, dtype=torch.int32, device=device), uses.dtype, target)
+    block, cuts = uses.recipe.activation_block, ends[:-1]
+    shapes = (ends[-1], k), (ends[-1], n), (len(ends) * n, k)
+    # Small integers times powers of two, which every cast keeps exact.
+    x, dy, weight = (
+        (2 * _draw(seed, *shape)).round().clamp(-7, 7)
+        * 2.0 ** (torch.arange(shape[0])[:, None] % 3 + torch.arange(shape[1]) % 2)
+        for seed, shape in enumerate(shapes)
+    )
+    parts = list(zip(x.tensor_split(cuts), dy.tensor_split(cuts), weight.split(n), strict=True))
+    for in_fp8 in {False, uses.fp8_gemms and has_grouped_kernel(target, uses.dtype, True, block)}:
+        a, b, w, a_t, b_t, w_t = (
+            quantize(m.to(device), E4M3, block) if in_fp8 else m.to(device, uses.dtype)
+            for m in (x, dy, weight, x.T, dy.T, weight.T)
+        )
+        total = torch.full(weight.shape, torch.nan, dtype=uses.grad_dtype, device=device)
+        for overwrite in (True, False):
+            groups.add_weight_grad(total, overwrite, b_t, a_t)
+        _require(groups.output(a, w, True), torch.cat([x @ w.T for x, _, w in parts]), _GEMM_FLOOR_DB)
+        _require(groups.input_grad(b, w_t), torch.cat([dy @ w for _, dy, w in parts]), _GEMM_FLOOR_DB)
+        _require(total, 2 * torch.cat([dy.T @ x for x, dy, _ in parts]), _GEMM_FLOOR_DB)
 
 
 def _prove_attention(uses: Uses, target: Target, device: torch.device) -> None:

@@ -8,6 +8,8 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import (
     TransformerBlock,
@@ -24,9 +26,11 @@ from torch import nn
 
 from fp8.mcore.compat.config_fields import check_config
 from fp8.mcore.layers.attention import Attention
+from fp8.mcore.layers.experts import ExpertLayer, Experts
 from fp8.mcore.layers.fused import FusedLayer
 from fp8.mcore.layers.linear import ColumnParallelLinear, RowParallelLinear
 from fp8.mcore.layers.norm import Norm
+from fp8.mcore.layers.router import Router
 from fp8.mcore.layers.tiles import TiledMLP
 from fp8.mcore.parallel.links import Links
 from fp8.recipes import Recipe, as_recipe
@@ -55,9 +59,10 @@ def block_spec(
     casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
     where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
     `projection_bias` gives attention's output a bias even without `config.add_bias_linear`. With `mlp_tiles`
-    an MLP runs, unfused, on so many pieces of the sequence in turn, and again in backward.
+    an MLP runs, unfused, on so many pieces of the sequence in turn, and again in backward. Experts need `links`
+    that were created for them, and an owner who allocates and initializes their parameters, as the trainer does.
     """
-    check_config(config)
+    check_config(config, ["num_moe_experts"] * (links.ep_dispatch is not None))
     start, end = config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16
     inner = (
         range(start, config.num_layers - end) if config.first_last_layers_bf16 else range(config.num_layers)
@@ -75,13 +80,24 @@ def block_spec(
         config.qk_layernorm,
         mlp_tiles,
     )
-    specs = [_layer_spec(links, recipe if in_fp8(n) and n in inner else None, *options) for n in layers]
+    specs = [
+        _layer_spec(links, recipe if in_fp8(n) and n in inner else None, _has_experts(config, n), *options)
+        for n in layers
+    ]
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
+
+
+def _has_experts(config: TransformerConfig, layer: int) -> bool:
+    pattern = config.moe_layer_freq
+    return bool(
+        config.num_moe_experts and (layer % pattern == 0 if isinstance(pattern, int) else pattern[layer])
+    )
 
 
 def _layer_spec(
     links: Links,
     recipe: Recipe | str | None,
+    has_experts: bool,
     causal: bool,
     fused: bool,
     rebuild: tuple[bool, bool],
@@ -113,8 +129,15 @@ def _layer_spec(
     )
     mlp_parts = MLPSubmodules(linear_fc1=column, linear_fc2=fc2)
     kind: Any = MLP if mlp_tiles == 1 else _builder(TiledMLP, tiles=mlp_tiles)
-    if hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
-        mlp: Any = functools.partial(kind.as_mlp_submodule, submodules=mlp_parts)
+    if has_experts:
+        experts = _builder(
+            Experts, links=links, recipe=recipe, cache_weights=cache_weights, rebuild_input=rebuild[1]
+        )
+        router = _builder(Router, tensor=links.vocab, context=links.cp)
+        parts = MoESubmodules(experts, _builder(SharedExpertMLP, submodules=mlp_parts), router)
+        mlp: Any = _builder(ExpertLayer, submodules=parts)
+    elif hasattr(MLP, "as_mlp_submodule"):  # how later versions want it
+        mlp = functools.partial(kind.as_mlp_submodule, submodules=mlp_parts)
     else:
         mlp = ModuleSpec(module=kind, submodules=mlp_parts)
     return ModuleSpec(

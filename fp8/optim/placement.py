@@ -11,7 +11,8 @@ class Placement:
     """A 1-D or 2-D tensor of `shape`, cut in `parts` along `split_dim`, of which this rank holds `part`.
 
     With `stride` 2 the tensor is two stacked halves, each cut on its own (SwiGLU's gate and up projections).
-    A `duplicate` is the second copy of a tied weight, and has the first one's name.
+    A `duplicate` is the second copy of a tied weight, and has the first one's name. The whole may also be a `stack`
+    of such tensors, one below the other, as a layer's experts are. The rank then has its part of each that is `held`.
     """
 
     name: str
@@ -21,6 +22,15 @@ class Placement:
     part: int = 0
     stride: int = 1
     duplicate: bool = False
+    stack: int = 1
+    held: range = range(1)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        rows, *others = (
+            size // self.parts if dim == self.split_dim else size for dim, size in enumerate(self.shape)
+        )
+        return rows // self.stack * len(self.held), *others
 
     @property
     def col_offset(self) -> int:
@@ -28,16 +38,20 @@ class Placement:
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Cuts local rows [start, stop) into runs that are consecutive in the whole: (start, stop, row there)."""
-        if self.split_dim != 0:
-            if start < stop:
-                yield start, stop, start
+        if start >= stop:
             return
-        half = self.shape[0] // self.stride
-        run = half // self.parts
-        for index in range(self.stride):
-            first, last = max(start, index * run), min(stop, (index + 1) * run)
-            if first < last:
-                yield first, last, index * half + self.part * run + first - index * run
+        above = self.shape[0] // self.stack * self.held.start
+        if self.split_dim != 0 or self.parts == 1:
+            yield start, stop, above + start
+            return
+        run = self.shape[0] // (self.stack * self.stride * self.parts)
+        for index in range(start // run, -(-stop // run)):
+            first = max(start, index * run)
+            yield (
+                first,
+                min(stop, (index + 1) * run),
+                above + (index * self.parts + self.part) * run + first % run,
+            )
 
 
 @dataclass(frozen=True)

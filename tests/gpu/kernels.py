@@ -30,12 +30,14 @@ def check_transfers(link, device):
     for steps, sent in (
         (transport.gather(x[0], torch.empty_like(x), "gather"), x),
         (transport.exchange(x, [0], "exchange"), x),
+        (transport.deal(x, [1], [1], "deal"), x),
+        (transport.deal(x[:0], [0], [0], "deal"), x[:0]),
         (transport.reduce_scatter(x.bfloat16(), "scatter"), x[0].bfloat16()),
         (transport.all_reduce(x.int(), dist.ReduceOp.MAX, "largest"), x.int()),
     ):
         assert torch.equal(Pending(steps).wait(), sent)
     seconds = {operation: traffic.seconds for (_, operation), traffic in transport.ledger.take().items()}
-    assert len(seconds) == 4
+    assert len(seconds) == 5
     print(f"seconds waited for {dist.get_backend()}", json.dumps(seconds))
 
 
@@ -53,8 +55,8 @@ def check_a_large_recast(device):
 def failed_proofs(link, device):
     failures = []
     for flags in (
-        "O3",
-        "O1 --fp8-recipe rowwise --reset-attention-mask --window-size 511,0",
+        "O3 --num-experts 8",
+        "O1 --fp8-recipe rowwise --reset-attention-mask --window-size 511,0 --num-experts 8",
         "O2 --fp8-recipe blockwise --swiglu",
     ):
         uses = fast_paths_of(parse_run(f"{GPT_13B} --fp8-opt-level {flags}".split(), "gpt", 1))

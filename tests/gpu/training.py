@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from fp8.gemm import gemm_support
 from megatron.trainer.support.quiet import quiet_megatron
+from tests.support.experts import BALANCED, EP2, UNEVEN, fix_routing
 from tests.support.numerics import assert_same_direction
 from tests.support.training import (
     INTERLEAVED,
@@ -42,6 +43,7 @@ MODELS = {
         "gpt",
         f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24",
     ),
+    "experts": ("gpt", f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"),
     "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
 }
 RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise")]
@@ -51,7 +53,7 @@ OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
 CASES = {
     "alone": [
         *((model, flags) for model in MODELS for flags in ("--bf16", O3)),
-        *((model, f"{O1} {recipe}") for model in ("gpt", "odd") for recipe in RECIPES),
+        *((model, f"{O1} {recipe}") for model in ("gpt", "odd", "experts") for recipe in RECIPES),
         ("gpt", f"{O2} --no-fused-casts --main-grads-dtype fp8 --recompute-granularity full"),
         ("gpt", f"{O2} --fp8-output-layer"),
         ("llama", f"{O3} --mlp-tiles 2 --loss-tiles 3"),
@@ -70,12 +72,14 @@ CASES = {
         ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),
+        *(("experts", f"{EP2} {O3} {OVERLAP} {recipe}") for recipe in (RECIPES[0], RECIPES[3])),
         *((model, f"{CP2} {O3} {OVERLAP} --loss-tiles 2") for model in ("documents", "qwen3")),
         ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
         *([("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local")] if torch.cuda.device_count() >= 2 else []),
     ],
     "four": [
         *((model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")),
+        ("experts", f"{TP2} {SP} {EP2} {O3}"),
         ("qwen3", f"{TP2} {SP} {CP2} {O3} --recompute-activations"),
     ],
 }
@@ -89,8 +93,8 @@ def gradients_and_losses(trainer):
     )
     engine.backward(batches, seed=0, iteration=0)
     gradients = whole_tensors(engine, lambda state: state.read_grad(state.owns).cpu())
-    if engine.rank.device.type == "cuda" and dist.get_world_size() == 1:
-        torch.cuda.set_sync_debug_mode("error")  # forward and backward must never wait for the GPU
+    if engine.rank.device.type == "cuda" and dist.get_world_size() == 1 and not engine.state.routers:
+        torch.cuda.set_sync_debug_mode("error")  # a dense model's passes must never wait for the GPU
         try:
             engine.backward(batches, seed=0, iteration=0)
         finally:
@@ -147,6 +151,7 @@ def is_refused(flags):
 
 
 def main(folder, group):
+    fix_routing(UNEVEN)
     # Ranks share a GPU over gloo only if there are too few for NCCL.
     backend = "nccl" if torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1)) else "gloo"
     if "RANK" in os.environ:

@@ -14,12 +14,17 @@ SMALL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --lr 3e-3"
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("gpt", {}), pytest.param("bert", {"TP": "1"}, marks=pytest.mark.slow)]
+    ("script", "layout"),
+    [
+        ("gpt345m", {}),
+        pytest.param("bert345m", {"TP": "1"}, marks=pytest.mark.slow),
+        pytest.param("moe", {}, marks=pytest.mark.slow),
+    ],
 )
-def test_a_345m_script_learns_from_its_own_sample_text(tmp_path, family, layout):
+def test_a_one_host_script_learns_from_its_own_sample_text(tmp_path, script, layout):
     folder = tmp_path / "a folder; with $signs"
     folder.mkdir()
-    done = shell(f"bash scripts/{family}345m_fp8.sh {SMALL}", folder, **layout)
+    done = shell(f"bash scripts/{script}_fp8.sh {SMALL}", folder, **layout)
     assert done.returncode == 0, done.stderr
     assert "No GPU was found" in done.stdout and "Warning" not in done.stderr
     run = column(folder / "metrics.jsonl")

@@ -100,12 +100,16 @@ def whole_tensors(engine, values):
 
 
 @functools.cache
-def gradients(flags, world=1, family="gpt"):
-    """Every parameter's reduced gradient in the first step."""
-    return with_trainer(_first_gradients, flags, world, family)[0]
+def gradients(flags, world=1, family="gpt", routing=None):
+    """Every parameter's reduced gradient in the first step. `routing` is for `fix_routing`."""
+    return with_trainer(functools.partial(_first_gradients, routing=routing), flags, world, family)[0]
 
 
-def _first_gradients(trainer):
+def _first_gradients(trainer, routing=None):
+    if routing:
+        from tests.support.experts import fix_routing
+
+        fix_routing(routing)
     if trainer.engine.state.histories:  # without a history, delayed scaling would only repeat tensorwise
         size = trainer.config.training.global_batch_size
         with trainer.batches(trainer.datasets.train) as batches:

@@ -62,24 +62,46 @@ OTHER_TRAINING = """
     tensor_parallel_num_*_shards gtp_weight_remat_size overlap_moe_expert_parallel_comm delay_wgrad_compute
     enable_cuda_graph external_cuda_graph cuda_graph_impl qk_clip log_max_attention_logit
 """
+# In a model with experts, these take the place of `moe_*` above, and any other is refused.
+EXPERTS_FOLLOWED = """
+    moe_ffn_hidden_size moe_layer_freq moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_dtype
+    moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk moe_router_enable_expert_bias
+    moe_router_bias_update_rate moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff
+    moe_shared_expert_intermediate_size moe_shared_expert_gate moe_per_layer_logging
+"""
+EXPERTS_HARMLESS = """
+    moe_*grouped_gemm moe_token_dispatcher_type moe_*_fusion* moe_router_padding_for_* moe_*deepep* moe_hybridep_*
+    moe_flex_dispatcher_* moe_router_skip_muon
+"""
+EXPERTS_OTHER_TRAINING = """
+    moe_*capacity* moe_token_drop* moe_input_jitter_eps moe_router_force_* moe_layer_recompute moe_shared_expert_overlap
+    moe_enable_routing_replay moe_paged_stash* moe_use_upcycling moe_upcycling_granularity
+"""
+_EXPERT_KINDS = {
+    EXPERTS_FOLLOWED: FOLLOWED,
+    EXPERTS_HARMLESS: HARMLESS,
+    EXPERTS_OTHER_TRAINING: OTHER_TRAINING,
+}
 _KINDS = (FOLLOWED, MODEL_OPTIONS, OTHER_MODELS, OTHER_TRAINING, HARMLESS)
 
 
-def kind_of(name: str) -> str | None:
-    """The list that holds this field."""
-    return next((kind for kind in _KINDS if any(fnmatch.fnmatchcase(name, x) for x in kind.split())), None)
+def kind_of(name: str, has_experts: bool = False) -> str | None:
+    """The list that holds this field, or that stands for it."""
+    kinds = _EXPERT_KINDS if has_experts and name.startswith("moe_") else {kind: kind for kind in _KINDS}
+    return next((kinds[key] for key in kinds if any(fnmatch.fnmatchcase(name, x) for x in key.split())), None)
 
 
 def fields_in_use(values: Mapping[str, Any], *kinds: str) -> list[str]:
     """The `values` of these kinds that are not at their defaults, and such fields that no list holds."""
     defaults = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+    has_experts = bool(values.get("num_moe_experts") or values.get("num_experts"))
     return [
         name
         for name, value in values.items()
         if value is not None
         and value != (default := defaults.get(name))
         and (value or default is True)
-        and (kind_of(name) in kinds or (name in defaults and kind_of(name) is None))
+        and ((kind := kind_of(name, has_experts)) in kinds or (name in defaults and kind is None))
     ]
 
 

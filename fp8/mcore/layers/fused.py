@@ -2,6 +2,7 @@
 
 Its norms and its activation are computed inside the casts that follow them, so their 16-bit results are never
 written. The layer keeps Megatron's modules and parameter names, and for anything unusual Megatron's forward pass.
+In a layer with experts, only attention's half is fused.
 """
 
 import functools
@@ -15,7 +16,13 @@ from torch import Tensor, nn
 
 from fp8.kernels.heads import rotary_table
 from fp8.kernels.producers import Production
-from fp8.mcore.layers.fused_passes import AfterAttention, BeforeAttention, LayerPass, Rotation
+from fp8.mcore.layers.fused_passes import (
+    AfterAttention,
+    AttentionOutput,
+    BeforeAttention,
+    LayerPass,
+    Rotation,
+)
 
 tanh_gelu = functools.partial(nn.functional.gelu, approximate="tanh")
 
@@ -43,7 +50,7 @@ class FusedLayer(TransformerLayer):
         super().__init__(*args, **kwargs)
         config = self.config
         self.graphs: Any = None  # a `LayerGraphs` may put itself here
-        self.production = _production(config) if _can_fuse(config) else None
+        self.production = production_of(config) if _can_fuse(config) else None
         self._rotates = not (config.no_rope_freq and config.no_rope_freq[self.layer_number - 1])
         core = self.self_attention.core_attention
         self._skipped = tuple(module for module in self.modules() if module not in (self, core))
@@ -68,22 +75,24 @@ class FusedLayer(TransformerLayer):
 
     def _fused(self, x: Tensor, mask: Tensor | None, angles: Tensor | None) -> Tensor:
         attention, mlp, training = self.self_attention, self.mlp, self.training
-        projection, fc2, core = attention.linear_proj, mlp.linear_fc2, attention.core_attention
+        projection, core = attention.linear_proj, attention.core_attention
         table = _table(angles) if angles is not None and self._rotates else None
+        fc1: Any = None if self.is_moe_layer else mlp.linear_fc1
+        fc2: Any = None if self.is_moe_layer else mlp.linear_fc2
         layer = LayerPass(
             first_norm=self.input_layernorm.new_pass(),
             qkv=attention.linear_qkv.new_pass(),
             projection=projection.new_pass(),
             second_norm=self.pre_mlp_layernorm.new_pass(),
-            fc1=mlp.linear_fc1.new_pass(),
-            fc2=fc2.new_pass(),
+            fc1=fc1 and fc1.new_pass(),
+            fc2=fc2 and fc2.new_pass(),
             heads=attention.num_attention_heads_per_partition,
             groups=attention.num_query_groups_per_partition,
             table=None if self.config.qk_layernorm else table,
             activation=self.production,
             dropout=self.hidden_dropout if training else 0.0,
             rebuild_context=projection.rebuild_input,
-            rebuild_activation=fc2.rebuild_input,
+            rebuild_activation=fc2 and fc2.rebuild_input,
         )
         residual, *heads = BeforeAttention.apply(layer, x, *layer.parameters_before())
         if self.config.qk_layernorm:  # which comes before the rotation
@@ -93,7 +102,11 @@ class FusedLayer(TransformerLayer):
             context = tensor_parallel.checkpoint(core, False, *heads, mask)
         else:
             context = core(*heads, mask)
-        return AfterAttention.apply(layer, residual, context, *layer.parameters_after())
+        if not self.is_moe_layer:
+            return AfterAttention.apply(layer, residual, context, *layer.parameters_after())
+        x = AttentionOutput.apply(layer, residual, context, projection.weight, projection.bias)
+        add = self.mlp_bda(training, self.config.bias_dropout_fusion)
+        return add(mlp(self.pre_mlp_layernorm(x)), x, self.hidden_dropout)
 
 
 def _can_fuse(config: TransformerConfig) -> bool:
@@ -101,7 +114,7 @@ def _can_fuse(config: TransformerConfig) -> bool:
     return recomputed <= {"core_attn"} and not any(getattr(config, name, None) for name in _UNFUSED_OPTIONS)
 
 
-def _production(config: TransformerConfig) -> Production | None:
+def production_of(config: TransformerConfig) -> Production | None:
     function = config.activation_func
     if config.gated_linear_unit:
         return Production.SWIGLU if function is nn.functional.silu else None

@@ -139,6 +139,24 @@ class Rotation(torch.autograd.Function):
         return turned(dy, ctx.table, backward=True), None
 
 
+class AttentionOutput(torch.autograd.Function):
+    """The first part of `AfterAttention`, up to the residual sum, for a layer that has no dense MLP."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: LayerPass, residual: Tensor, context: Tensor, *parameters: Any) -> Tensor:
+        rows, rebuild = as_rows(context), layer.rebuild_context
+        x, kept, keep, _, _ = layer.end_branch(layer.projection, rows, rebuild, residual)
+        ctx.layer, ctx.context_shape = layer, context.shape
+        save(ctx, kept, keep, rows if rebuild else None)
+        return x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        d, *projection = ctx.layer.end_branch_backward(ctx.layer.projection, dy, *saved(ctx))
+        return None, dy, d.view(ctx.context_shape), *projection
+
+
 class AfterAttention(torch.autograd.Function):
     """From the residual stream and attention's [s, b, heads * width] to the layer's output."""
 

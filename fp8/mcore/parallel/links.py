@@ -32,6 +32,10 @@ class Links:
     target: Target | None = None  # what this rank's layers are built for, if not the device of their tensors
     cp: Link | None = None  # the ranks that hold parts of one sample; None without context parallelism
     samples: Link | None = None  # then also the ranks that read different samples
+    # These are None without experts. The members of the first two hold all of a layer's, once: EP x expert TP.
+    ep_dispatch: Link | None = None
+    ep_combine: Link | None = None
+    expert_dp: Link | None = None  # the ranks that hold the same part of the same experts
 
     @classmethod
     def create(
@@ -42,11 +46,12 @@ class Links:
         hosts: Sequence[int] | None = None,
         context_size: int = 1,
         timeout: datetime.timedelta | None = None,
+        experts: bool = False,
     ) -> "Links":
         """`fp8` names those of `mesh.FP8_CHOICES` that carry FP8. Every rank calls it, after `parallel_state` is up.
 
         A dry run gives the `target` and each rank's host; otherwise they are found out. `context_size` of Megatron's
-        data-parallel ranks share each sample.
+        data-parallel ranks share each sample. A model with `experts` needs their links too.
         """
         if unknown := set(fp8) - set(mesh.FP8_CHOICES):
             raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(mesh.FP8_CHOICES)}")
@@ -65,6 +70,8 @@ class Links:
                 group = (
                     _cut_from(links["dp"], context_size, kind.group, timeout) if context_size > 1 else None
                 )
+            elif kind.group.startswith("expert_") and not experts:
+                group = None
             else:
                 options = {"check_initialized": False} if name == "tied" else {}
                 group = getattr(parallel_state, f"get_{kind.group}_group")(**options)
@@ -78,7 +85,7 @@ class Links:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return mesh.axes_in_use(self.cp.size if self.cp else 1)
+        return mesh.axes_in_use(self.cp.size if self.cp else 1, self.ep_dispatch is not None)
 
     @property
     def readers(self) -> Link:

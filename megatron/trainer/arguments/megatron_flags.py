@@ -43,6 +43,11 @@ _IMPLEMENTATION = {
         "--no-query-key-layer-scaling --apply-query-key-layer-scaling"
     ),
     "context parallelism always trades heads for tokens, as with a2a": "--cp-comm-type=",
+    "experts always use our own all-to-all, and grouped GEMMs where torch has them": (
+        "--moe-token-dispatcher-type= --moe-flex-dispatcher-backend= --moe-enable-deepep --moe-deepep-num-sms= "
+        "--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-permute-fusion --moe-router-fusion "
+        "--moe-router-padding-for-fp8 --moe-router-padding-for-quantization --moe-shared-expert-overlap"
+    ),
     "the model is always Megatron Core's": "--use-mcore-models",
     "the data's format is read from its .idx file": "--data-impl= --no-mmap-bin-files --mmap-warmup",
     "attention masks are made only where they are needed": "--no-create-attention-mask-in-dataloader",
@@ -83,16 +88,18 @@ _NOTED = {
     for word in words.split()
 }
 
-_NO_EXPERTS = "mixture of experts is not supported"
+_DROPLESS = "no token is ever dropped or padded to a capacity; drop the flag"
 _NO_FP16 = "training in FP16 with loss scaling is not supported; use --bf16"
 _OTHER_MODEL = "it makes another model, which this trainer cannot train"
 _STATE = "choose the optimizer's precision with --fp8-opt-level"
 # flag: (the values at which it changes nothing, the way forward from any other)
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--optimizer": (("adam",), "the optimizer is AdamW; give adam"),
-    "--expert-model-parallel-size": (("1",), _NO_EXPERTS),
-    "--expert-tensor-parallel-size": (("1",), _NO_EXPERTS),
-    "--num-experts": (("0", "None"), _NO_EXPERTS),
+    "--moe-expert-capacity-factor": ((), _DROPLESS),
+    "--moe-pad-expert-input-to-capacity": ((), _DROPLESS),
+    "--moe-token-drop-policy": (("probs",), _DROPLESS),
+    "--moe-layer-recompute": ((), "use --recompute-granularity full"),
+    "--moe-use-upcycling": ((), "a dense checkpoint cannot be turned into experts"),
     "--fp8": ((), "choose what is in FP8 with --fp8-opt-level O1, O2 or O3; O2 suits most runs"),
     "--fp16": ((), _NO_FP16),
     "--fp16-lm-cross-entropy": ((), "the loss is computed in FP32; drop the flag"),
@@ -139,6 +146,8 @@ def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[list[st
     kept: list[list[str]] = []
     notices, refused = [], []
     for name, *values in _clauses(argv):
+        if re.match("--(moe-|num-experts$)", name) and values in (["None"], ["False"]):
+            continue  # as a script that prints all of Megatron's settings writes one that is off
         if name in _SPELLINGS:
             kept += _clauses([*_SPELLINGS[name].split(), *values])
         elif name in known or name == "--no-position-embedding":
@@ -199,7 +208,7 @@ def _refusal(name: str, values: list[str], known: Collection[str]) -> str | None
     if name in defaults:
         if len(values) == 1 and _same(values[0], defaults[name]):
             return None
-        return _NO_EXPERTS if name.startswith("--moe-") else _why_unsupported(name[2:].replace("-", "_"))
+        return _why_unsupported(name[2:].replace("-", "_"))
     close = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0.8)
     return (
         f"unknown flag; did you mean {close[0]}?"
@@ -211,7 +220,7 @@ def _refusal(name: str, values: list[str], known: Collection[str]) -> str | None
 def _why_unsupported(field: str) -> str:
     from fp8.mcore.compat import config_fields
 
-    kind = config_fields.kind_of(field)
+    kind = config_fields.kind_of(field, has_experts=True)
     if kind in (config_fields.MODEL_OPTIONS, config_fields.OTHER_MODELS):
         return _OTHER_MODEL
     if kind == config_fields.HARMLESS and not field.startswith(("fp8_", "fp4_", "tp_only_amax")):

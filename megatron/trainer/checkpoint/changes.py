@@ -16,7 +16,7 @@ _QUIET_FIELDS = {
     *("eval_interval", "eval_iters", "full_validation", "multiple_validation_sets", "skip_train"),
     *("exit_interval", "exit_duration_in_mins", "exit_signal_handler", "build_data_cache_only"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_linear_inputs"),
-    *("recompute_per_stage", "memory_budget_gb"),
+    *("recompute_per_stage", "memory_budget_gb", "moe_per_layer_logging"),
     *("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler", "fp8_weight_cache"),
 }
 

@@ -15,6 +15,10 @@ _FREE = {"family", "seq_length", "attention_dropout", "hidden_dropout", "init_me
 _FREE |= {"make_vocab_size_divisible_by", "group_query_attention"}  # --num-query-groups says it all
 _BEHAVIOUR = {"norm_epsilon", "openai_gelu", "window_size", "window_attn_skip_freq"}
 _BEHAVIOUR |= {"rotary_base", "rotary_percent", "use_rope_scaling", "rope_scaling_factor"}
+_BEHAVIOUR |= {
+    f"moe_router_{name}" for name in ("topk", "score_function", "pre_softmax", "topk_scaling_factor")
+}
+_BEHAVIOUR |= {"moe_router_num_groups", "moe_router_group_topk"}
 
 
 def check_model(
@@ -66,9 +70,12 @@ def _in_effect(model: ModelConfig) -> dict[str, Any]:
         "bert_binary_head": model.family != "bert",
         **dict.fromkeys(("rotary_base", "rotary_percent", "use_rope_scaling"), not rope),
         "rope_scaling_factor": not (rope and model.use_rope_scaling),
+        "ffn_hidden_size": all(model.expert_layers),
+        **{name: not model.num_experts for name in vars(model) if name.startswith("moe_")},
     }
     values = dataclasses.asdict(model) | {"window_size": model.window and ",".join(map(str, model.window))}
     values["window_attn_skip_freq"] = str([*map(int, model.windowed_layers)]).replace(" ", "")
+    values["moe_layer_freq"] = str([*map(int, model.expert_layers)]).replace(" ", "")
     return {name: value for name, value in values.items() if name not in _FREE and not idle.get(name)}
 
 

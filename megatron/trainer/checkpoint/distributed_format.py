@@ -1,6 +1,7 @@
 """Megatron's `torch_dist` format: data files of chunks, and a pickled index that places each chunk.
 
-A key in the index holds one tensor of all layers, stacked: `[layers, rows, columns]`.
+A key in the index holds one tensor of all layers, stacked: `[layers, rows, columns]`. Experts are stacked too,
+after the layers. Where only some layers have experts, each layer has keys of its own.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from megatron.trainer.checkpoint.megatron_args import MARKER, common_state
 from megatron.trainer.checkpoint.pickles import as_dict, as_sizes, read_pickle
 from megatron.trainer.checkpoint.stored import Contents, Piece, Place, StoredTensor
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.model.parameters import LINEARS, Shape, stack_name
+from megatron.trainer.model.parameters import Role, Shape, stack_name, stored_parameters
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, FileRecord, Sink, path_inside, reading, write_file
 from megatron.trainer.storage.manifest import Description
@@ -61,12 +62,50 @@ class DataFile:
     chunks: list[Chunk]
 
 
-def write_data_file(directory: Path, rank: int, blocks: Iterable[Block]) -> DataFile:
-    chunks = []
+class _Keys:
+    def __init__(self, model: ModelConfig) -> None:
+        self._model, self._stacks_layers, self._has_experts = (
+            model,
+            model.expert_pattern == 1,
+            model.expert_layers,
+        )
+
+    def stacked(self, name: str) -> tuple[str, Shape, Shape]:
+        """A tensor's key, its place along the leading axes there, and their sizes."""
+        axes = []
+        if self._stacks_layers and (layer := schema.layer_of(name)) is not None:
+            name = schema.with_layer(name, None)
+            axes.append((layer, self._model.num_layers))
+        if (expert := schema.expert_of(name)) is not None:
+            name = schema.with_expert(name, None)
+            axes.append((expert, self._model.num_experts))
+        return name, tuple(place for place, _ in axes), tuple(size for _, size in axes)
+
+    def spellings(self, name: str) -> list[str]:
+        """Stock local layers call the norm before experts a part of fc1, and Transformer Engine's do not."""
+        is_both = ".pre_mlp_layernorm." in name and self._has_experts[schema.layer_of(name) or 0]
+        return [schema.with_fused_norms(name), *[name] * is_both]
+
+    def of_extra_states(self) -> Iterator[str]:
+        """Stock modules, local or Transformer Engine's, insist on finding these. Ours are all empty."""
+        model, stack = self._model, stack_name(self._model)
+        modules = [
+            e.name.removesuffix(".weight") for e in stored_parameters(model, 0) if e.role == Role.LINEAR
+        ]
+        for layer, has_experts in enumerate(self._has_experts):
+            parts = ["self_attention.core_attention", *["pre_mlp_layernorm"] * has_experts]
+            modules += [f"{stack}.layers.{layer}.{part}" for part in parts]
+        for module in (*modules, f"{stack}.final_layernorm", *["output_layer"] * (model.family == "bert")):
+            key, place, sizes = self.stacked(module)
+            yield f"{key}._extra_state/shard_{'.'.join(map(str, place or (0,)))}_{'.'.join(map(str, sizes or (1,)))}"
+
+
+def write_data_file(directory: Path, model: ModelConfig, rank: int, blocks: Iterable[Block]) -> DataFile:
+    chunks, keys = [], _Keys(model)
     with Sink(directory / f"__{rank}_0.distcp") as sink:
         for block in blocks:
             box, start = Box(block.offset, tuple(block.data.shape)), sink.size
-            stacked = () if schema.layer_of(block.name) is None else (1,)
+            stacked = (1,) * len(keys.stacked(block.name)[1])
             bands = functools.partial(_bands, block.data)
             write_archive(sink, Streamed(block.data.dtype, stacked + box.size, bands))
             chunks.append(
@@ -89,14 +128,15 @@ def write_index(
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     entries: dict[str, Any] = {}
-    places = {}
-    for file in files:
-        for chunk in file.chunks:
-            key, layer = schema.with_fused_norms(chunk.name), schema.layer_of(chunk.name)
-            shape, offset, size, dtype = chunk.shape, chunk.box.offset, chunk.box.size, DTYPES[chunk.dtype]
-            if layer is not None:
-                key = schema.with_layer(key, None)
-                shape, offset, size = (description.model.num_layers, *shape), (layer, *offset), (1, *size)
+    places, keys = {}, _Keys(description.model)
+    for file, chunk in ((file, chunk) for file in files for chunk in file.chunks):
+        for name in keys.spellings(chunk.name):
+            (key, place, sizes), dtype = keys.stacked(name), DTYPES[chunk.dtype]
+            shape, offset, size = (
+                sizes + chunk.shape,
+                place + chunk.box.offset,
+                (1,) * len(place) + chunk.box.size,
+            )
             if key not in entries:
                 entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), [])
             elif entries[key].properties.dtype != dtype:
@@ -110,7 +150,7 @@ def write_index(
         with Sink(directory / name) as sink:
             write_archive(sink, value)
         records[name] = sink.record
-    for key in _extra_state_keys(description.model):
+    for key in keys.of_extra_states():
         entries[key] = dcp.BytesStorageMetadata()
         places[dcp.MetadataIndex(key)] = _StorageInfo(_EXTRA_STATE, 0, records[_EXTRA_STATE].size)
     records[INDEX] = write_file(
@@ -119,17 +159,6 @@ def write_index(
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     records[BACKENDS] = write_file(directory / BACKENDS, json.dumps(backends).encode())
     return records
-
-
-def _extra_state_keys(model: ModelConfig) -> Iterator[str]:
-    """Stock modules, local or Transformer Engine's, insist on finding these. Ours are all empty."""
-    stack, layers = stack_name(model), model.num_layers
-    for module in (*LINEARS, "self_attention.core_attention"):
-        for layer in range(layers):
-            yield f"{stack}.layers.{module}._extra_state/shard_{layer}_{layers}"
-    yield f"{stack}.final_layernorm._extra_state/shard_0_1"
-    if model.family == "bert":
-        yield "output_layer._extra_state/shard_0_1"
 
 
 def read_contents(directory: Path) -> Contents:
@@ -151,7 +180,9 @@ def read_contents(directory: Path) -> Contents:
         else:
             common = as_dict(Place(directory, COMMON).open().value)
         contents = Contents({}, common, [])
-        for key, entry in as_dict(index["state_dict_metadata"]).items():
+        for key, entry in (entries := as_dict(index["state_dict_metadata"])).items():
+            if (fused := schema.with_fused_norms(key)) != key and fused in entries:
+                continue  # the same bytes under a second name
             # Megatron-LM's own optimizer state is flat buffers, which mean nothing under another layout.
             is_foreign = MARKER not in common and key.startswith(_NOT_WEIGHTS)
             if entry.name.endswith("TensorStorageMetadata") and not is_foreign and "_extra_state" not in key:
@@ -162,15 +193,18 @@ def read_contents(directory: Path) -> Contents:
 def _add_tensors(contents: Contents, key: str, entry: dict[str, Any], places: dict[Any, Place]) -> None:
     shape, dtype = as_sizes(entry["size"]), DTYPES[entry["properties"].state[0].name]
     name = schema.with_separate_norms(key)
-    stacked = int(".layers." in key and schema.layer_of(key) is None)
+    renamings: list[Any] = [schema.with_layer] * (".layers." in key and schema.layer_of(key) is None)
+    renamings += [schema.with_expert] * (".experts.experts." in key)
+    stacked = len(renamings)
     for chunk in map(as_dict, entry["chunks"]):
         offset, size = as_sizes(chunk["offsets"]), as_sizes(chunk["sizes"])
-        if not len(shape) == len(offset) == len(size) or (stacked and size[0] != 1):
+        if not len(shape) == len(offset) == len(size) or size[:stacked] != (1,) * stacked:
             raise ValueError(f"{key} of shape {list(shape)} has a chunk of shape {list(size)}")
         if 0 in size:
             continue
-        place = places[key, offset]
-        logical = schema.with_layer(name, offset[0]) if stacked else name
+        place, logical = places[key, offset], name
+        for rename, number in zip(renamings, offset, strict=False):
+            logical = rename(logical, number)
         tensor = contents.tensors.setdefault(logical, StoredTensor(shape[stacked:], dtype))
         box = Box(offset[stacked:], size[stacked:])
         tensor.pieces.append(Piece(box, functools.partial(_locate, place, logical, box.size)))
@@ -180,6 +214,6 @@ def _add_tensors(contents: Contents, key: str, entry: dict[str, Any], places: di
 def _locate(place: Place, name: str, size: Shape) -> Extent:
     archive = place.open()
     extent = archive.extent(archive.value)
-    if extent.shape not in (size, (1, *size)):
+    if extent.shape not in (size, (1, *size), (1, 1, *size)):
         raise Damaged(f"{archive.path} has a chunk of {name} of shape {list(extent.shape)}, not {list(size)}")
     return dataclasses.replace(extent, shape=size, stride=extent.stride[-len(size) :])

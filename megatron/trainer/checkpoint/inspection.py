@@ -84,7 +84,9 @@ def _described(description: Description) -> dict[str, Any]:
         "layout": str(description.layout),
         "precision": precision_name(description.precision) if description.precision else None,
         "model": f"{model.family.upper()}, {model.num_layers} layers, hidden {model.hidden_size}, "
-        f"{model.num_attention_heads} heads in {model.num_query_groups} groups, sequence {model.seq_length}",
+        f"{model.num_attention_heads} heads in {model.num_query_groups} groups, sequence {model.seq_length}"
+        + f", {model.num_experts} experts"
+        * bool(model.num_experts),
         "vocab_size": description.vocab_size,
         "tokenizer": description.tokenizer.get("tokenizer_type"),
     }

@@ -16,7 +16,10 @@ _RATIO = torch.float8_e4m3fn
 
 
 def blocks_to_save(
-    states: Iterable[StateBlock], histories: Mapping[str, Tensor], with_moments: bool
+    states: Iterable[StateBlock],
+    histories: Mapping[str, Tensor],
+    buffers: Mapping[str, Tensor],
+    with_moments: bool,
 ) -> Iterator[Block]:
     for state in states:
         if not state.primary:
@@ -29,6 +32,8 @@ def blocks_to_save(
             yield Block(prefix + state.name, tuple(state.shape), tuple(state.offset), data.detach())
     for module, history in histories.items():
         yield Block(schema.AMAX_HISTORY + module, tuple(history.shape), (0, 0), history)
+    for name, buffer in buffers.items():
+        yield Block(name, tuple(buffer.shape), (0,), buffer)
 
 
 @torch.no_grad()

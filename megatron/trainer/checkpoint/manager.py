@@ -96,6 +96,8 @@ class Checkpoints:
         def load() -> None:
             blocks = state.blocks()
             live_state.load_blocks(checkpoint, blocks, self._description.vocab_size, with_moments)
+            for name, buffer in state.buffers().items():
+                buffer.copy_(checkpoint.tensors[name].read())
             if progress:
                 live_state.load_histories(checkpoint, state.amax_histories())
 
@@ -115,7 +117,10 @@ class Checkpoints:
             self._description, iteration=progress.iteration, progress=dataclasses.asdict(progress)
         )
         histories = {name: h for name, h in state.amax_histories().items() if name in self._own_histories}
-        blocks = list(live_state.blocks_to_save(state.blocks(), histories, not self._flags.no_save_optim))
+        buffers = state.buffers() if state.links.stage.rank == 0 else {}
+        blocks = list(
+            live_state.blocks_to_save(state.blocks(), histories, buffers, not self._flags.no_save_optim)
+        )
         if not self._flags.async_save:
             self._saver.save(description, blocks)
             return

@@ -18,7 +18,6 @@ MARKER = "megatron_fp8_format_version"
 
 # Arguments that change the model under another name than a field of Megatron Core's config has.
 _UNSUPPORTED = (
-    "num_experts",
     "quick_geglu",
     "rotary_seq_len_interpolation_factor",
     "squared_relu",
@@ -37,6 +36,11 @@ def common_state(description: Description) -> dict[str, Any]:
         "window_size": model.window,
         "window_attn_skip_freq": model.window_attn_skip_freq and [*map(int, model.windowed_layers)],
         "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
+        "num_experts": model.num_experts or None,
+        "moe_ffn_hidden_size": model.moe_ffn_hidden_size or None,
+        "moe_layer_freq": model.expert_pattern,
+        "expert_model_parallel_size": layout.expert,
+        "expert_tensor_parallel_size": layout.expert_tensor or layout.tensor,
         "add_position_embedding": True,
         "padded_vocab_size": description.vocab_rows,
         "ckpt_format": description.format,
@@ -65,8 +69,10 @@ def model_from_args(args: Mapping[str, Any], family: str, directory: Path) -> Mo
         values.pop("num_query_groups", None)  # Megatron-LM leaves its default of 1 there
     if isinstance(window := values.get("window_size"), tuple | list):
         values["window_size"] = ",".join(map(str, window))
-    if "window_attn_skip_freq" in values:
-        values["window_attn_skip_freq"] = str(values["window_attn_skip_freq"])
+    if not values.get("num_experts"):
+        values = {name: value for name, value in values.items() if not name.startswith("moe_")}
+    for pattern in values.keys() & {"window_attn_skip_freq", "moe_layer_freq"}:
+        values[pattern] = str(values[pattern])
     if values.get("layernorm_zero_centered_gamma"):
         values["apply_layernorm_1p"] = True
     if "layernorm_epsilon" in values:
@@ -85,5 +91,8 @@ def layout_from_args(args: Mapping[str, Any]) -> Layout:
         "pipeline": "pipeline_model_parallel_size",
         "virtual": "virtual_pipeline_model_parallel_size",
         "data": "data_parallel_size",
+        "expert": "expert_model_parallel_size",
     }
+    if args.get("num_experts") and args.get("expert_tensor_parallel_size") != args.get(names["tensor"]):
+        names["expert_tensor"] = "expert_tensor_parallel_size"
     return typed(Layout, {ours: args[theirs] for ours, theirs in names.items() if args.get(theirs)})

@@ -1,4 +1,5 @@
 """Megatron's `torch` format: `mp_rank_XX_YYY/model_optim_rng.pt` for tensor rank XX of stage YYY.
+Under expert parallelism the name ends with the expert rank, and a file numbers its experts from 0.
 
 A file holds a state dict for each model chunk, whose layers are numbered from 0. The moments and amax
 histories lie beside them under the same names and cut the same way, so any DP size can load them.
@@ -18,12 +19,12 @@ from megatron.trainer.checkpoint.megatron_args import common_state
 from megatron.trainer.checkpoint.pickles import as_dict
 from megatron.trainer.checkpoint.stored import Contents, Piece, Place, Readable, StoredTensor
 from megatron.trainer.model.parameters import (
-    LINEARS,
     OUTPUT_WEIGHT,
     WORD_EMBEDDINGS,
+    Role,
     Shape,
-    stack_name,
-    weight_shapes,
+    entry_of,
+    stored_parameters,
 )
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, FileRecord, Sink, reading
@@ -33,20 +34,35 @@ from megatron.trainer.support.errors import UserError
 
 _FILE = "model_optim_rng.pt"
 _TRAINING_STATE = "megatron_fp8_state"
-_RANK_FOLDER = re.compile(r"mp_rank_(\d{2,3})(?:_(\d{3}))?")
+_RANK_FOLDER = re.compile(r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?")
+_GROUPED = re.compile(
+    r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$"
+)  # as Transformer Engine names experts
 
 
-def file_name(layout: Layout, rank: int, stage: int) -> str:
-    return f"mp_rank_{rank:02d}" + (f"_{stage:03d}" if layout.pipeline > 1 else "") + f"/{_FILE}"
+def file_name(layout: Layout, rank: int, stage: int, group: int = 0) -> str:
+    return (
+        f"mp_rank_{rank:02d}"
+        + f"_{stage:03d}" * (layout.pipeline > 1)
+        + f"_{group:03d}" * (layout.expert > 1)
+        + f"/{_FILE}"
+    )
 
 
 def rank_parts(
-    description: Description, tensors: Mapping[str, Readable], rank: int, layers: range
+    description: Description, tensors: Mapping[str, Readable], rank: int, group: int, layers: range
 ) -> Iterator[tuple[str, Shape, list[Box]]]:
-    """For each tensor of a model chunk: its name, its shape as padded for this layout, and a rank's part."""
-    model, ranks = description.model, description.layout.tensor
-    for weight, shape in weight_shapes(model, description.vocab_rows, layers):
-        boxes = schema.rank_boxes(weight, shape, rank, ranks, model.swiglu)
+    """For each tensor of a model chunk: its name, its shape as padded for this layout, and a rank's part.
+
+    `group` is the expert rank. Experts that are not cut as TP cuts the rest stay whole.
+    """
+    model, layout = description.model, description.layout
+    for entry in stored_parameters(model, description.vocab_rows, layers):
+        weight, shape = entry.name, entry.shape
+        if entry.expert is not None and entry.expert * layout.expert // model.num_experts != group:
+            continue
+        cut = (0, 1) if entry.expert is not None and layout.expert_tensor else (rank, layout.tensor)
+        boxes = schema.rank_boxes(weight, shape, *cut, model.swiglu and cut[1] > 1)
         for name in (weight, *(prefix + weight for prefix in schema.MOMENTS)):
             if name in tensors:
                 yield name, shape, boxes
@@ -55,35 +71,45 @@ def rank_parts(
 
 
 def write_rank_file(
-    directory: Path, description: Description, tensors: Mapping[str, Readable], rank: int, stage: int
+    directory: Path,
+    description: Description,
+    tensors: Mapping[str, Readable],
+    rank: int,
+    stage: int,
+    group: int,
 ) -> tuple[str, FileRecord]:
     chunks = description.layout.chunks(description.model.num_layers, stage)
     state: dict[str, Any] = common_state(description) | {_TRAINING_STATE: {}}
     for index, layers in enumerate(chunks):
         key = "model" if len(chunks) == 1 else f"model{index}"
-        entries = _chunk_state(description, tensors, rank, layers)
+        entries = _chunk_state(description, tensors, rank, group, layers)
         state[key] = {name: value for name, value in entries.items() if schema.is_weight(name)}
         state[_TRAINING_STATE][key] = {name: entries[name] for name in entries if name not in state[key]}
-    name = file_name(description.layout, rank, stage)
+    name = file_name(description.layout, rank, stage, group)
     with Sink(directory / name) as sink:
         write_archive(sink, state)
     return name, sink.record
 
 
 def _chunk_state(
-    description: Description, tensors: Mapping[str, Readable], rank: int, layers: range
+    description: Description, tensors: Mapping[str, Readable], rank: int, group: int, layers: range
 ) -> dict[str, Streamed | None]:
     model, ranks = description.model, description.layout.tensor
     # A state dict has no key map, so the names must be those of the layers that will load it.
     fused = description.arguments.get("transformer_impl") == "transformer_engine"
     state: dict[str, Streamed | None] = {}
-    for name, _, boxes in rank_parts(description, tensors, rank, layers):
-        layer = schema.layer_of(name)
+    is_sparse = model.expert_layers
+    for name, _, boxes in rank_parts(description, tensors, rank, group, layers):
+        layer, expert = schema.layer_of(name), schema.expert_of(name)
         local = name if layer is None else schema.with_layer(name, layer - layers.start)
-        state[schema.with_fused_norms(local) if fused else local] = _streamed(tensors[name], boxes)
-    for layer in range(len(layers)):
-        for module in LINEARS:
-            state[f"{stack_name(model)}.layers.{layer}.{module}._extra_state"] = None
+        if expert is not None:
+            local = schema.with_expert(local, expert % (model.num_experts // description.layout.expert))
+        is_alone = ".pre_mlp_layernorm." in name and is_sparse[layer or 0]
+        state[schema.with_fused_norms(local) if fused and not is_alone else local] = _streamed(
+            tensors[name], boxes
+        )
+        if (entry := entry_of(name)) and entry.role == Role.LINEAR:
+            state[local.removesuffix("weight") + "_extra_state"] = None
     if layers.stop == model.num_layers:
         state["output_layer._extra_state"] = None
         if layers.start > 0 and not model.untie_embeddings_and_output_weights:
@@ -105,12 +131,16 @@ def read_contents(directory: Path) -> Contents:
     layout = _layout_of(directory)
     places = {key: Place(directory, file_name(layout, *key)) for key in layout.ranks()}
     files = {key: _read_file(place) for key, place in places.items()}
-    contents = Contents({}, files[0, 0][0], list(places.values()))
+    contents = Contents({}, files[0, 0, 0][0], list(places.values()))
     first_layer = 0
     with reading(directory):
-        for index in range(len(files[0, 0][1])):
+        for index in range(len(files[0, 0, 0][1])):
             for stage in range(layout.pipeline):
-                shards = [files[rank, stage][1][index] for rank in range(layout.tensor)]
+                groups = [
+                    [files[rank, stage, group][1][index] for group in range(layout.expert)]
+                    for rank in range(layout.tensor)
+                ]
+                shards = list(map(_with_all_experts, groups))
                 first_layer += _add_chunk(contents.tensors, shards, first_layer)
     return contents
 
@@ -121,7 +151,24 @@ def _layout_of(directory: Path) -> Layout:
     if not found:
         raise Damaged(f"{directory} holds neither .metadata nor mp_rank_XX folders")
     ranks = 1 + max(int(match[1]) for match in found)
-    return Layout(ranks, max(max(2, 1 + int(match[2])) if match[2] else 1 for match in found))
+    second, third = (max(max(2, 1 + int(match[i])) if match[i] else 1 for match in found) for i in (2, 3))
+    if second > 1 and third == 1:  # only the file says whether its second number is a stage
+        archive = Place(directory, file_name(Layout(pipeline=2), 0, 0)).open()
+        with reading(archive.path):
+            if (as_dict(as_dict(archive.value).get("args") or {}).get("expert_model_parallel_size") or 1) > 1:
+                second, third = third, second
+    return Layout(ranks, second, expert=third)
+
+
+def _with_all_experts(groups: list[dict[str, Extent]]) -> dict[str, Extent]:
+    """One tensor rank's model chunk, from that of each expert rank."""
+    numbers = {name: expert for name in groups[0] if (expert := schema.expert_of(name)) is not None}
+    count = max(numbers.values(), default=0) + 1
+    return groups[0] | {
+        schema.with_expert(name, group * count + expert): chunk[name]
+        for group, chunk in enumerate(groups)
+        for name, expert in numbers.items()
+    }
 
 
 def _read_file(place: Place) -> tuple[dict[str, Any], list[dict[str, Extent]]]:
@@ -140,9 +187,11 @@ def _read_file(place: Place) -> tuple[dict[str, Any], list[dict[str, Extent]]]:
                 )
             chunks.append(
                 {
-                    schema.with_separate_norms(name): archive.extent(value)
+                    schema.with_separate_norms(
+                        _GROUPED.sub(r".experts.local_experts.\2.\1", name)
+                    ): archive.extent(value)
                     for name, value in entries.items()
-                    if value is not None and not name.endswith("_extra_state")
+                    if value is not None and "_extra_state" not in name
                 }
             )
     return state, chunks
@@ -171,7 +220,7 @@ def _add_chunk(tensors: dict[str, StoredTensor], shards: list[dict[str, Extent]]
 
 
 def _is_gated(shard: dict[str, Extent], name: str) -> bool:
-    """Whether the layer of `name` has SwiGLU, which shows in its shapes even if the file has no `args`."""
-    layer = re.search(r"\w+\.layers\.\d+", name)
-    up, down = (shard.get(f"{layer and layer[0]}.mlp.linear_fc{index}.weight") for index in (1, 2))
+    """Whether the MLP of `name` has SwiGLU, which shows in its shapes even if the file has no `args`."""
+    mlp = re.search(r"\w+\.layers\.\d+.*(?=linear_fc)", name)
+    up, down = (shard.get(f"{mlp and mlp[0]}linear_fc{index}.weight") for index in (1, 2))
     return up is not None and down is not None and up.shape[0] == 2 * down.shape[1]

@@ -10,7 +10,7 @@ from megatron.trainer.checkpoint import distributed_format, megatron_args, per_r
 from megatron.trainer.checkpoint.pickles import as_dict
 from megatron.trainer.checkpoint.stored import Contents, Place, StoredTensor
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Shape, weight_shapes
+from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Role, Shape, stored_parameters
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, Segment, exists, path_inside, reading, segments_of
 from megatron.trainer.storage.folder import iteration_of
@@ -81,9 +81,12 @@ class Checkpoint:
     def check_tensors(self, model: ModelConfig, vocab_size: int) -> None:
         """Refuses, by name, a tensor that is missing, incomplete, misshapen or not the model's."""
         expected, has_moments = set(), self.has_moments
-        for weight, shape in weight_shapes(model, vocab_size):
+        for entry in stored_parameters(model, vocab_size):
+            weight, shape = entry.name, entry.shape
             first = schema.EXP_AVG_RATIO if schema.EXP_AVG_RATIO + weight in self.tensors else schema.EXP_AVG
-            for prefix in ("", first, schema.EXP_AVG_SQ) if has_moments else ("",):
+            for prefix in (
+                ("", first, schema.EXP_AVG_SQ) if has_moments and entry.role != Role.BUFFER else ("",)
+            ):
                 self._check_tensor(prefix + weight, shape)
             expected.add(weight)
         extra = {name for name in self.tensors if schema.is_weight(name)} - expected

@@ -15,6 +15,11 @@ from megatron.trainer.support.errors import UserError
 _TARGETS = {
     "--target-tensor-parallel-size": ("tensor_model_parallel_size", "TP size; as saved if left out"),
     "--target-pipeline-parallel-size": ("pipeline_model_parallel_size", "PP size; as saved if left out"),
+    "--target-expert-model-parallel-size": ("expert_model_parallel_size", "EP size; as saved if left out"),
+    "--target-expert-tensor-parallel-size": (
+        "expert_tensor_parallel_size",
+        "expert TP size; if left out it follows TP, unless it was saved with another",
+    ),
     "--target-num-layers-per-virtual-pipeline-stage": (
         "num_layers_per_virtual_pipeline_stage",
         "interleave the stages, in chunks of this many layers",
@@ -29,6 +34,8 @@ _TARGETS = {
     ),
 }
 
+_ALIASES = {"--target-expert-model-parallel-size": ["--target-expert-parallel-size"]}
+
 
 def main(argv: list[str]) -> None:
     args = vars(_parser().parse_args(argv))
@@ -41,6 +48,10 @@ def main(argv: list[str]) -> None:
     saved = checkpoint.described()
     sizes = {field: args[field] for field, _ in _TARGETS.values() if args[field] is not None}
     layout = _target_layout(saved, sizes)
+    if args["ckpt_format"] == "torch" and layout.expert_tensor:
+        raise UserError(
+            f"--ckpt-format torch cuts experts as TP does; give --target-expert-tensor-parallel-size {layout.tensor}"
+        )
     description = dataclasses.replace(
         saved,
         layout=layout,
@@ -59,12 +70,14 @@ def main(argv: list[str]) -> None:
 
 def _target_layout(saved: Description, sizes: dict[str, int]) -> Layout:
     layout = saved.layout
-    values: dict[str, int] = {
+    values: dict[str, int | None] = {
+        "expert_model_parallel_size": layout.expert,
+        "expert_tensor_parallel_size": layout.expert_tensor,
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
     }
     # Without any flag about the pipeline, the stages stay exactly as they were.
-    if sizes.keys() <= {"tensor_model_parallel_size"}:
+    if not any("pipeline" in field for field in sizes):
         if layout.virtual > 1:
             values["num_virtual_stages_per_pipeline_rank"] = layout.virtual
         if layout.stage_layers:
@@ -85,7 +98,7 @@ def _parser() -> Parser:
     parser = Parser(prog="megatron-fp8 reshape", description=(__doc__ or "").partition(": ")[2])
     parser.add_argument("--save-dir", required=True, metavar="DIR", help="a new or empty folder")
     for name, (field, text) in _TARGETS.items():
-        parser.add_argument(name, dest=field, type=int, metavar="N", help=text)
+        parser.add_argument(name, *_ALIASES.get(name, ()), dest=field, type=int, metavar="N", help=text)
     parser.add_argument(
         "--ckpt-format", choices=FORMATS, default="torch_dist", help="format to write (default: torch_dist)"
     )

@@ -60,7 +60,11 @@ class Saver:
         rank = self._team.rank
         records: dict[str, FileRecord] = {}  # filled on rank 0
         written = self._each(
-            lambda: distributed_format.write_data_file(directory, rank, blocks) if blocks else None
+            lambda: (
+                distributed_format.write_data_file(directory, description.model, rank, blocks)
+                if blocks
+                else None
+            )
         )
         files = [file for file in written if file]
         self._first(lambda: records.update(distributed_format.write_index(directory, description, files)))

@@ -28,7 +28,9 @@ def write_checkpoint(
             )
         else:
             files = [
-                distributed_format.write_data_file(staging, number, _rank_blocks(description, tensors, *at))
+                distributed_format.write_data_file(
+                    staging, description.model, number, _rank_blocks(description, tensors, *at)
+                )
                 for number, at in enumerate(ranks)
             ]
             records = distributed_format.write_index(staging, description, files)
@@ -55,10 +57,11 @@ def capture_tokenizer(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, b
 
 
 def _rank_blocks(
-    description: Description, tensors: Mapping[str, Readable], rank: int, stage: int
+    description: Description, tensors: Mapping[str, Readable], rank: int, stage: int, group: int
 ) -> Iterator[Block]:
     for layers in description.layout.chunks(description.model.num_layers, stage):
-        for name, shape, boxes in per_rank_format.rank_parts(description, tensors, rank, layers):
-            if rank == 0 or schema.split_axis(name) is not None:
+        for name, shape, boxes in per_rank_format.rank_parts(description, tensors, rank, group, layers):
+            is_expert, is_cut = schema.expert_of(name) is not None, boxes != [schema.Box.whole(shape)]
+            if (rank == 0 or is_cut) and (group == 0 or is_expert):
                 for band in (band for box in boxes for band in box.bands()):
                     yield Block(name, shape, band.offset, tensors[name].read(band))

@@ -37,17 +37,19 @@ def fast_paths_of(config: RunConfig) -> Uses:
     model, precision = config.model, config.precision
     own_gemms = precision.fp8_gemms and not precision.uses_te
     gelu = Production.GELU_TANH if model.openai_gelu else Production.GELU
+    activation = Production.SWIGLU if model.swiglu else gelu
     return Uses(
         dtype=torch.bfloat16 if precision.bf16 else torch.float32,
         grad_dtype=torch.float32 if precision.main_grads_dtype == "fp32" else torch.bfloat16,
         compact_state=precision.compact_state,
         recipe=make_recipe(precision) if precision.uses_fp8 else None,
         fp8_gemms=own_gemms,
-        activation=(Production.SWIGLU if model.swiglu else gelu) if own_gemms else None,
+        activation=activation if own_gemms else None,
         head_width=model.kv_channels,
         grouped_queries=model.num_query_groups < model.num_attention_heads,
         length=model.seq_length,
         masked=model.family == "bert" or config.has_documents or model.window is not None,
         causal=model.family == "gpt",
         windowed=model.window is not None,
+        expert_activation=activation if model.num_experts else None,
     )

@@ -110,6 +110,8 @@ def make_groups(config: RunConfig) -> None:
         tensor_model_parallel_size=parallel.tensor_model_parallel_size,
         pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
         virtual_pipeline_model_parallel_size=parallel.virtual_stages(config.model.num_layers),
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=parallel.expert_parts if config.model.num_experts else None,
         distributed_timeout_minutes=_timeout_minutes(config),
         create_gloo_process_groups=False,
     )
@@ -120,7 +122,13 @@ def make_links(
 ) -> Links:
     timeout = datetime.timedelta(minutes=_timeout_minutes(config))
     return Links.create(
-        config.precision.fp8_links, device, target, hosts, config.parallel.context_parallel_size, timeout
+        config.precision.fp8_links,
+        device,
+        target,
+        hosts,
+        config.parallel.context_parallel_size,
+        timeout,
+        bool(config.model.num_experts),
     )
 
 

@@ -6,15 +6,15 @@ import html
 import io
 import itertools
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from megatron.trainer.compare.runs import Curve, Group
-from megatron.trainer.compare.table import Table, links_of, printable
+from megatron.trainer.compare.table import Table, expert_fields, links_of, printable
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart, and two more. The baseline is black.
 _COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#882255", "#999999")
@@ -29,10 +29,13 @@ p { color: #555 } img { width: 100% }
 
 
 def render(groups: Sequence[Group], field: str, format: str) -> bytes:
-    figure = Figure(figsize=(12, 5.6 + 0.25 * len(groups)), layout="constrained")
-    rows: Any = figure.subfigures(2, 1, height_ratios=[4, 1.6 + 0.25 * len(groups)])
-    _draw_curves(rows[0], groups, field)
-    _draw_costs(rows[1], groups)
+    heights = [4, *[2.6] * bool(expert_fields(groups)), 1.6 + 0.25 * len(groups)]
+    figure = Figure(figsize=(12, sum(heights)), layout="constrained")
+    curves, *experts, costs = cast(Any, figure.subfigures(len(heights), 1, height_ratios=heights))
+    _draw_curves(curves, groups, field)
+    for row in experts:
+        _draw_experts(row, groups)
+    _draw_costs(costs, groups)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     image = io.BytesIO()
@@ -56,15 +59,9 @@ def page(groups: Sequence[Group], table: Table) -> str:
 def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
     losses, gaps = figure.subplots(1, 2)
     baseline, lines = groups[0].curve(field), []
-    # All curves are averaged over the same steps, or a longer run would look smoother.
-    last = max(max(run["iteration"]) for group in groups for run in group.runs)
-    thinned = functools.partial(_thinned, width=max(1, -(-last // _POINTS)))
+    thinned = _thinner(groups)
     for index, group in enumerate(groups):
-        style = {
-            "color": _colour(index),
-            "linestyle": ("-", "--", ":")[max(index - 1, 0) // len(_COLOURS) % 3],
-            "linewidth": 1.3,
-        }
+        style = _style(index)
         lines += losses.plot(*thinned(group.curve("lm_loss") or group.curve(field)), **style)
         own = group.curve(field)
         gap = {step: own[step] / base - 1 for step, base in baseline.items() if base and step in own}
@@ -86,6 +83,20 @@ def _draw_curves(figure: Any, groups: Sequence[Group], field: str) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)
     losses.legend(lines, [_label(group) for group in groups], frameon=False, ncols=1 + len(groups) // 7)
+
+
+def _draw_experts(figure: Any, groups: Sequence[Group]) -> None:
+    fields, thinned = expert_fields(groups), _thinner(groups)
+    for axes, (title, field) in zip(
+        figure.subplots(1, len(fields), squeeze=False)[0], fields.items(), strict=True
+    ):
+        for index, group in enumerate(groups):
+            axes.plot(*thinned(group.curve(field)), **_style(index))
+        axes.set(
+            title=title.capitalize() + ", over an even load" * (field == "expert_load_max"), xlabel="step"
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axes.grid(alpha=0.25)
 
 
 def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
@@ -112,6 +123,17 @@ def _draw_costs(figure: Any, groups: Sequence[Group]) -> None:
     wire.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     seconds.set_yticks(places, [_label(group) for group in groups])
     seconds.invert_yaxis()
+
+
+def _thinner(groups: Sequence[Group]) -> Callable[[Curve], tuple[list[float], list[float]]]:
+    """All curves are averaged over the same steps, or a longer run would look smoother."""
+    last = max(max(run["iteration"]) for group in groups for run in group.runs)
+    return functools.partial(_thinned, width=max(1, -(-last // _POINTS)))
+
+
+def _style(index: int) -> dict[str, Any]:
+    line = ("-", "--", ":")[max(index - 1, 0) // len(_COLOURS) % 3]
+    return {"color": _colour(index), "linestyle": line, "linewidth": 1.3}
 
 
 def _thinned(curve: Curve, width: int) -> tuple[list[float], list[float]]:

@@ -16,6 +16,13 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "peak memory": ("peak_memory_bytes", format_bytes),
     **{f"{link}/step": (link, format_bytes) for link in COUNTED},
 }
+# Only for runs with experts.
+EXPERT_FIELDS = {
+    "balance loss": "load_balancing_loss",
+    "sample balance loss": "seq_load_balancing_loss",
+    "z-loss": "z_loss",
+    "busiest expert": "expert_load_max",
+}
 
 
 @dataclass(frozen=True)
@@ -42,12 +49,19 @@ def links_of(groups: Sequence[Group]) -> list[str]:
     ]
 
 
+def expert_fields(groups: Sequence[Group]) -> dict[str, str]:
+    return {
+        title: field for title, field in EXPERT_FIELDS.items() if any(group.curve(field) for group in groups)
+    }
+
+
 def tabulate(groups: Sequence[Group]) -> Table:
     """Against the first group, at the last step that all have reached. Those that diverged have no loss."""
     sound = [group for group in groups if group.diverged_at is None]
     field, steps = _common_steps(sound) if sound else ("lm_loss", [])
     unused = set(OPTIONAL_AXES) - set(links_of(groups))
     columns = {title: column for title, column in _COLUMNS.items() if column[0] not in unused}
+    columns |= {title: (field, "{:.3g}".format) for title, field in expert_fields(groups).items()}
     rows, baseline = [["run", "seeds", "loss", "gap", "spread", *columns]], None
     notes = [note for group in groups for note in group.notes]
     for group in groups:

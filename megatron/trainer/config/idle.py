@@ -19,6 +19,7 @@ def idle_flags(config: "RunConfig") -> list[str]:
     unread = {name for names in TOKENIZER_INPUTS.values() for name in names} - {
         *TOKENIZER_INPUTS.get(kind or "", ())
     }
+    fields = {field.name: field for part in config.parts().values() for field in dataclasses.fields(part)}
     # whether it is there, what is needed, and the fields that need it
     needs: list[tuple[object, str, str]] = [
         (
@@ -37,6 +38,20 @@ def idle_flags(config: "RunConfig") -> list[str]:
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_start_in_bf16"),
         (precision.first_last_layers_bf16, "--first-last-layers-bf16", "num_layers_at_end_in_bf16"),
         (rope, "--position-embedding-type rope", "rotary_base rotary_percent use_rope_scaling"),
+        (model.num_experts, "--num-experts", " ".join(name for name in fields if name.startswith("moe_"))),
+        (model.num_experts or parallel.expert_parts == 1, "--num-experts", "expert_tensor_parallel_size"),
+        (
+            model.moe_router_enable_expert_bias,
+            "--moe-router-enable-expert-bias",
+            "moe_router_bias_update_rate",
+        ),
+        (model.moe_router_group_topk, "--moe-router-group-topk", "moe_router_num_groups"),
+        (model.moe_router_score_function == "softmax", "softmax scores", "moe_router_pre_softmax"),
+        (
+            model.moe_shared_expert_intermediate_size,
+            "--moe-shared-expert-intermediate-size",
+            "moe_shared_expert_gate",
+        ),
         (model.window, "--window-size", "window_attn_skip_freq"),
         (model.use_rope_scaling, "--use-rope-scaling", "rope_scaling_factor"),
         (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),
@@ -75,7 +90,6 @@ def idle_flags(config: "RunConfig") -> list[str]:
         (kind == "HuggingFaceTokenizer", "a Hugging Face tokenizer", "tokenizer_hf_include_special_tokens"),
     ]
     # With --use-checkpoint-args every model field counts as given, so a default value is not worth a notice.
-    fields = {field.name: field for part in config.parts().values() for field in dataclasses.fields(part)}
     notices = [
         f"{spelling(fields[name])} has no effect without {other}"
         for met, other, names in needs
@@ -89,6 +103,13 @@ def idle_flags(config: "RunConfig") -> list[str]:
         )
     if "cp" in precision.fp8_links and parallel.context_parallel_size == 1:
         notices.append("--fp8-comm cp has no effect without --context-parallel-size")
+    if not model.num_experts and any(link.startswith("ep") for link in precision.fp8_links):
+        notices.append("--fp8-comm ep has no effect without --num-experts")
+    is_balanced = any(list(config.balance.loss_weights.values())[:2]) or model.moe_router_enable_expert_bias
+    if model.num_experts > model.moe_router_topk and not (is_balanced or training.skip_train):
+        notices.append(
+            "nothing evens out the experts' load; --moe-aux-loss-coeff 0.01 is usual for a new model"
+        )
     if training.recompute_per_stage and training.recompute_granularity:
         notices.append("--recompute-granularity has no effect beside --recompute-per-stage")
     return notices

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megatron.trainer.config.experts import check_experts
 from megatron.trainer.config.flags import Freezable, flag, flag_name
 from megatron.trainer.config.layer_pattern import layer_pattern
 from megatron.trainer.support.errors import UserError
@@ -59,6 +60,37 @@ class ModelConfig(Freezable):
         None,
         "N leaves every Nth layer without the window; a list such as [0]*4+[1]*8 has 1 for each layer with it",
     )
+    num_experts: int = flag(0, "replace the MLP with a mixture of so many experts", at_least=0, below=2**13)
+    moe_ffn_hidden_size: int = flag(
+        0, "width of an expert; --ffn-hidden-size if left out", at_least=1, below=2**26
+    )
+    moe_layer_freq: str | None = flag(
+        None,
+        "N gives experts to every Nth layer from the first; a list such as [0]*3+[1]*9 has 1 for each that has them",
+    )
+    moe_router_topk: int = flag(2, "experts for each token", at_least=1)
+    moe_router_score_function: str = flag(
+        "softmax", "how the router scores experts", choices=["softmax", "sigmoid"]
+    )
+    moe_router_pre_softmax: bool = flag(
+        False, "take the softmax over all experts, instead of over the chosen ones"
+    )
+    moe_router_topk_scaling_factor: float | None = flag(
+        None, "multiplies the chosen experts' weights", at_least=0
+    )
+    moe_router_num_groups: int | None = flag(
+        None, "equal groups of experts, for --moe-router-group-topk", at_least=1
+    )
+    moe_router_group_topk: int | None = flag(
+        None, "a token's experts come from at most so many groups", at_least=1
+    )
+    moe_router_enable_expert_bias: bool = flag(
+        False, "balance the experts with a bias on their sigmoid scores"
+    )
+    moe_shared_expert_intermediate_size: int | None = flag(
+        None, "width of an MLP beside the experts that every token takes", at_least=1, below=2**26
+    )
+    moe_shared_expert_gate: bool = flag(False, "multiply that MLP's output by a learned gate")
 
     def __post_init__(self) -> None:
         self.seq_length = self.seq_length or self.max_position_embeddings
@@ -79,6 +111,9 @@ class ModelConfig(Freezable):
         if self.swiglu and self.openai_gelu:
             raise UserError("--swiglu and --openai-gelu both choose the activation; give one of them")
         _ = self.window, self.windowed_layers
+        if self.num_experts:
+            self.moe_ffn_hidden_size = self.moe_ffn_hidden_size or self.ffn_hidden_size
+            check_experts(self)
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -99,6 +134,31 @@ class ModelConfig(Freezable):
         if isinstance(pattern, int):
             pattern = [(layer + 1) % pattern for layer in range(self.num_layers)]
         return [bool(self.window and has_it) for has_it in pattern]
+
+    @property
+    def expert_pattern(self) -> int | list[int]:
+        """`moe_layer_freq` as Megatron Core takes it."""
+        return (
+            layer_pattern("--moe-layer-freq", self.moe_layer_freq or "1", self.num_layers)
+            if self.num_experts
+            else 1
+        )
+
+    @property
+    def expert_layers(self) -> list[bool]:
+        pattern = self.expert_pattern
+        if isinstance(pattern, int):
+            pattern = [layer % pattern == 0 for layer in range(self.num_layers)]
+        return [bool(self.num_experts and has_them) for has_them in pattern]
+
+    @property
+    def active_ffn_size(self) -> int:
+        """The width of all the MLPs that a token passes through in a layer, on average."""
+        sparse = self.moe_router_topk * self.moe_ffn_hidden_size + (
+            self.moe_shared_expert_intermediate_size or 0
+        )
+        extra = sum(self.expert_layers) * (sparse - self.ffn_hidden_size) if self.num_experts else 0
+        return self.ffn_hidden_size + extra // self.num_layers
 
     def padded_vocab_size(self, vocab_size: int, tensor_parallel_size: int) -> int:
         multiple = self.make_vocab_size_divisible_by * tensor_parallel_size

@@ -8,6 +8,7 @@ from megatron.trainer.support.errors import Problems, UserError
 
 TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CP_FLAG = "--context-parallel-size"
+EP_FLAG, ETP_FLAG = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
@@ -50,6 +51,21 @@ class ParallelConfig(Freezable):
     )
     distributed_timeout_minutes: float = flag(10, "how long a rank waits for another", at_least=0.01)
     context_parallel_size: int = flag(1, "ranks that share each sample's tokens (CP)", at_least=1)
+    expert_model_parallel_size: int = flag(
+        1, "ranks that divide a layer's experts among them (EP)", at_least=1
+    )
+    expert_tensor_parallel_size: int | None = flag(
+        None, "ranks that share each expert; TP if left out", at_least=1
+    )
+
+    @property
+    def expert_parts(self) -> int:
+        return self.expert_tensor_parallel_size or self.tensor_model_parallel_size
+
+    @property
+    def expert_ranks(self) -> int:
+        """That hold a layer's experts once. They are any ranks of a stage, whatever their TP, CP and DP ranks."""
+        return self.expert_model_parallel_size * self.expert_parts
 
     @property
     def model_ranks(self) -> int:
@@ -115,7 +131,11 @@ class ParallelConfig(Freezable):
         size = self.tensor_model_parallel_size
         split = {
             "--num-attention-heads": model.num_attention_heads,
-            "--ffn-hidden-size": model.ffn_hidden_size,
+            "--ffn-hidden-size": model.ffn_hidden_size * (not all(model.expert_layers)),
+            "--moe-shared-expert-intermediate-size": (
+                model.num_experts and model.moe_shared_expert_intermediate_size
+            )
+            or 0,
         }
         if model.num_query_groups != model.num_attention_heads:
             split["--num-query-groups"] = model.num_query_groups
@@ -129,7 +149,24 @@ class ParallelConfig(Freezable):
             self.virtual_stages(model.num_layers)
         with problems.collecting():
             self._check_context(model)
+        with problems.collecting():
+            self._check_experts(model)
         problems.raise_all()
+
+    def _check_experts(self, model: ModelConfig) -> None:
+        size = self.expert_model_parallel_size
+        if not model.num_experts:
+            if size > 1:
+                raise UserError(f"{EP_FLAG} {size} needs --num-experts")
+            return
+        if model.num_experts % size:
+            raise UserError(
+                f"{EP_FLAG} {size} does not divide --num-experts {model.num_experts}; "
+                f"{_divisors(model.num_experts)} would work"
+            )
+        require_multiple("--moe-ffn-hidden-size", model.moe_ffn_hidden_size, ETP_FLAG, self.expert_parts)
+        if model.add_bias_linear and self.expert_parts > 1:
+            raise UserError(f"experts with biases cannot be cut; give {ETP_FLAG} 1, or --disable-bias-linear")
 
     def _check_context(self, model: ModelConfig) -> None:
         size, tp = self.context_parallel_size, self.tensor_model_parallel_size

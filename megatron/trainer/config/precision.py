@@ -37,7 +37,7 @@ class PrecisionConfig(Freezable):
     )
     fp8_comm: tuple[str, ...] = flag(
         (),
-        "links that carry FP8; tp-gather is the all-gather half of tp",
+        "links that carry FP8; tp-gather is the all-gather half of tp, and ep-dispatch the outward half of ep",
         choices=[*mesh.FP8_CHOICES, "none"],
     )
     fp8_param_gather: bool = flag(False, "hold and gather the layers' weights in FP8, as O3 does")

@@ -11,10 +11,11 @@ from typing import Any
 from megatron.trainer.config import recomputation
 from megatron.trainer.config.checkpoint import CheckpointConfig
 from megatron.trainer.config.data import DataConfig, TokenizerConfig
+from megatron.trainer.config.experts import BalanceConfig
 from megatron.trainer.config.flags import Freezable, build
 from megatron.trainer.config.idle import idle_flags
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.config.parallel import PP_FLAG, ParallelConfig
+from megatron.trainer.config.parallel import EP_FLAG, ETP_FLAG, PP_FLAG, ParallelConfig
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.schedule import ScheduleConfig
 from megatron.trainer.config.training import LoggingConfig, TrainingConfig
@@ -39,6 +40,7 @@ class RunConfig(Freezable):
     world_size: int = 1
     notices: list[str] = dataclasses.field(default_factory=list)  # for the user, from one rank
     given: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # the user's own fields
+    balance: BalanceConfig = dataclasses.field(default_factory=BalanceConfig)
 
     @classmethod
     def parts(cls) -> dict[str, type]:
@@ -89,6 +91,11 @@ class RunConfig(Freezable):
     def shards(self) -> int:
         """DP x CP: the ranks that average a gradient, and that share a sharded optimizer's state."""
         return self.data_parallel_size * self.parallel.context_parallel_size
+
+    @property
+    def expert_shards(self) -> int:
+        """The same for experts: the ranks that hold the same part of the same ones."""
+        return self.shards * self.parallel.tensor_model_parallel_size // self.parallel.expert_ranks
 
     @property
     def rank_seq_length(self) -> int:
@@ -151,12 +158,10 @@ class RunConfig(Freezable):
         )
         if self.needs_wide_gradients(self.micro_batches(self.largest_batch) * training.mlp_tiles):
             self.precision.main_grads_dtype = "fp32"
-        if (
-            parallel.context_parallel_size > 1
-            and self.precision.fp8_opt_level
-            and not self.given.get("fp8_comm")
-        ):
-            self.precision.fp8_comm += ("cp",)
+        if self.precision.fp8_opt_level and not self.given.get("fp8_comm"):
+            self.precision.fp8_comm += ("cp",) * (parallel.context_parallel_size > 1) + ("ep",) * bool(
+                self.model.num_experts
+            )
         parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
@@ -171,7 +176,7 @@ class RunConfig(Freezable):
 
     def _checks(self, has_batch: bool) -> list[Callable[[], None]]:
         checks = [lambda: self.parallel.check(self.model), self._check_pairs, self._check_graphs]
-        return checks + [self._check_batches, self._check_recomputation] * has_batch
+        return checks + [self._check_batches, self._check_recomputation, self._check_experts] * has_batch
 
     def _check_pairs(self) -> None:
         model, training, parallel = self.model, self.training, self.parallel
@@ -206,6 +211,28 @@ class RunConfig(Freezable):
             faults[text] = curve.warmup_samples + curve.anneal_samples > curve.decay_samples
         Problems([text for text, applies in faults.items() if applies]).raise_all()
 
+    def _check_experts(self) -> None:
+        parallel, tp = self.parallel, self.parallel.tensor_model_parallel_size
+        faults = {
+            f"{EP_FLAG} {parallel.expert_model_parallel_size} x {ETP_FLAG} {parallel.expert_parts} does not divide the "
+            f"{self.shards * tp} ranks of a pipeline stage; launch a multiple of "
+            f"{parallel.expert_ranks * parallel.pipeline_model_parallel_size} ranks, or lower those sizes": (
+                self.shards * tp % parallel.expert_ranks
+            ),
+            "under TP, --num-experts needs --sequence-parallel, which gives each token to one rank": (
+                tp > 1 and not parallel.sequence_parallel
+            ),
+            "--num-experts needs --transformer-impl local": self.precision.uses_te,
+            "--mlp-tiles is for dense models; with --num-experts, use --recompute-granularity": self.training.mlp_tiles
+            > 1,
+            f"--ckpt-format torch has a file for each TP rank, so it needs {ETP_FLAG} {tp}; use torch_dist": (
+                self.checkpoint.save
+                and self.checkpoint.ckpt_format == "torch"
+                and parallel.expert_parts != tp
+            ),
+        }
+        Problems([text for text, applies in faults.items() if applies and self.model.num_experts]).raise_all()
+
     def _check_recomputation(self) -> None:
         training = self.training
         if training.recompute_per_stage:
@@ -233,6 +260,7 @@ class RunConfig(Freezable):
             ),
             "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
             "no --qk-layernorm": not model.qk_layernorm,
+            "no --num-experts": not model.num_experts,
             "no recomputation": not any(
                 self.on_stage(stage).training.recompute_granularity
                 for stage in range(parallel.pipeline_model_parallel_size)

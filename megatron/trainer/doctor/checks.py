@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8.comm import Link
 from fp8.mcore import P2PCommunicator
+from fp8.mcore.parallel.dispatcher import Routes
 from megatron.trainer.doctor.patterns import Pattern
 from megatron.trainer.doctor.sites import Site
 
@@ -23,7 +24,7 @@ _RAGGED = 333  # values for each member, which fill neither a scale's block nor 
 def check_site(site: Site) -> dict[str, str | None]:
     """Each check by name, with what was wrong on this rank. A wrong result stops nothing, so ranks stay in step."""
     results: dict[str, str | None] = {}
-    run = {"pp": _sends, "cp": _trades}.get(site.name, _collectives)
+    run = {"pp": _sends, "cp": _trades, "ep": _round_trips}.get(site.name, _collectives)
     # Two groups that swapped messages must not pass.
     group = dist.get_global_rank(site.fp8.transport.group, 0)
     for link in (site.fp8, site.plain):
@@ -77,6 +78,22 @@ def _trades(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
         arrived.flatten(),
         torch.cat([pattern.of(peer).chunk(link.size)[link.rank] for peer in range(link.size)]),
     )
+
+
+def _round_trips(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
+    """Through the dispatcher, to one expert on each member but the last, and with more tokens for some."""
+    # A pattern is exact in FP8 wherever its blocks are cut, since its values span fewer powers of two than E4M3's.
+    values = new_pattern(0).of(link.rank)
+    tokens = (
+        values[: len(values) // _RAGGED * _RAGGED].view(-1, _RAGGED)
+        if len(values) >= _RAGGED
+        else values[None]
+    )
+    chosen = (torch.arange(len(tokens), device=tokens.device) ** 2 + link.rank) % (link.size - 1)
+    routes = Routes(chosen[:, None], chosen.bincount(minlength=link.size), link, link, parts=1, unit=1)
+    marked = routes.send(tokens).wait() * (1 << link.rank % 4)
+    expected = tokens * (1 << chosen % 4)[:, None]
+    yield "dispatch and combine", routes.bring_back(marked).wait().flatten(), expected.flatten()
 
 
 def _sends(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:

@@ -76,6 +76,7 @@ def _message_sizes(config: RunConfig) -> dict[str, int]:
         // model.hidden_size
         * (heads + 2 * groups * key_copies(groups, cp))
         * model.kv_channels,
+        "ep": activation // tp * model.moe_router_topk * parallel.expert_parts,
         "pp": activation // tp if parallel.sequence_parallel else activation,
         mesh.GRADIENTS: min(config.bucket_size, layer * max(parallel.stage_layers(model.num_layers))),
     }

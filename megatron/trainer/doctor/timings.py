@@ -60,7 +60,7 @@ def time_site(site: Site, world: Link, repeats: int) -> dict[str, Timing]:
             lambda link: ends[link].send_forward_recv_forward(whole, True, whole.shape),
             whole.nbytes,
         )
-    elif site.name == "cp":
+    elif site.name in ("cp", "ep"):
         operations["all-to-all"] = lambda link: link.all_to_all(whole.view(link.size, -1)).wait(), ring
     elif not site.scatters:
         whole.zero_()  # it is summed in place again and again

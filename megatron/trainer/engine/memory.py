@@ -71,7 +71,7 @@ def ways_to_save(config: RunConfig) -> list[str]:
     activations = {
         f"a --micro-batch-size below {training.micro_batch_size}": training.micro_batch_size > 1,
         "a larger --context-parallel-size": is_long,
-        "--mlp-tiles 4": is_long and training.mlp_tiles == 1,
+        "--mlp-tiles 4": is_long and training.mlp_tiles == 1 and not config.model.num_experts,
         "--sequence-parallel": parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel,
         "--no-fp8-weight-cache": config.precision.fp8_weight_cache
         and (config.precision.fp8_gemms or config.precision.fp8_opt_level == "O2"),
@@ -97,6 +97,8 @@ def _smaller_state(config: RunConfig) -> list[str]:
     options = {
         "--fp8-opt-level O3": config.precision.fp8_opt_level != "O3",
         "--use-distributed-optimizer": config.shards > 1 and not config.parallel.use_distributed_optimizer,
+        "a larger --expert-model-parallel-size": config.model.num_experts
+        > config.parallel.expert_model_parallel_size,
         "or more ranks with a larger --tensor-model-parallel-size or --pipeline-model-parallel-size": True,
     }
     return [text for text, helps in options.items() if helps]

@@ -74,7 +74,25 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         use_cpu_initialization=True,
         perform_initialization=False,
         **(te_layers.fp8_settings(config.precision) if te_fp8 else {}),
+        **(_expert_settings(config) if model.num_experts else {}),
     )
+
+
+def _expert_settings(config: RunConfig) -> dict[str, Any]:
+    model, balance = config.model, config.balance
+    *kinds, _ = weights = balance.loss_weights
+    return {
+        **{name: value for name, value in vars(model).items() if name.startswith("moe_")},
+        "num_moe_experts": model.num_experts,
+        "moe_layer_freq": model.expert_pattern,
+        "moe_router_load_balancing_type": kinds,
+        "moe_aux_loss_coeff": [weights[kind] for kind in kinds],
+        "moe_z_loss_coeff": balance.moe_z_loss_coeff,
+        "moe_router_bias_update_rate": balance.moe_router_bias_update_rate,
+        "moe_router_dtype": balance.moe_router_dtype,
+        "expert_model_parallel_size": config.parallel.expert_model_parallel_size,
+        "expert_tensor_parallel_size": config.parallel.expert_parts,
+    }
 
 
 def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch.device) -> list[Any]:

@@ -19,6 +19,7 @@ from megatron.trainer.config.progress import Progress
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.loader import Batch
 from megatron.trainer.engine import losses
+from megatron.trainer.engine.balance import Balancer
 from megatron.trainer.engine.initialization import initialize
 from megatron.trainer.engine.memory import check_state_fits
 from megatron.trainer.engine.models import build_chunks
@@ -50,7 +51,7 @@ class Engine:
         self.chunks = build_chunks(config, links, vocab_size, device)
         self.state = ModelState(self.chunks, config, vocab_size, links, device)
         self.reducer, self.gather = GradientReducer(self.state, config), WeightGather(self.state)
-        self.optimizer = Optimizer(self.state, config.training)
+        self.optimizer, self.balancer = Optimizer(self.state, config.training), Balancer(self.state, config)
         for chunk in self.chunks if config.parallel.overlap_param_gather else ():
             self.gather.wait_before_use(chunk)
         shared = self.chunks[0].config
@@ -98,6 +99,7 @@ class Engine:
             if self.graphs is not None:
                 self.graphs.close()  # they add to the old addresses
         self.reducer.begin_step((seed, iteration))
+        self.balancer.begin_step()
         if self.config.training.calculate_per_token_loss:
             batches = losses.weighing_tokens_equally(batches, self.rank.links.stage)
         sums = self._run(batches, training=True)
@@ -115,7 +117,8 @@ class Engine:
         """Returns the losses and `grad_norm`. If that is over `most_norm` or not finite, nothing was updated."""
         sums = self.backward(batches, progress.seed, progress.iteration)
         norm = self.update(progress, lr, embedding_lr, most_norm)
-        return {**self._means(sums), "grad_norm": norm}
+        balance = self.balancer.end_step(len(batches), takes(norm, most_norm))
+        return {**self._means(sums), "grad_norm": norm, **balance}
 
     def update(
         self, progress: Progress, lr: float, embedding_lr: float | None = None, most_norm: float = math.inf

@@ -2,6 +2,7 @@
 
 A name is the module's path with the layer's number in the whole model, as in `decoder.layers.7.mlp.linear_fc1.weight`.
 A shape is the whole logical one: QKV's rows go query group by query group, and SwiGLU's are all gates, then all ups.
+A model holds the experts of a layer as one parameter, one below the other. A checkpoint has a tensor for each.
 """
 
 import dataclasses
@@ -16,8 +17,8 @@ from megatron.trainer.config.model import ModelConfig
 
 Shape = tuple[int, ...]
 WORD_EMBEDDINGS, OUTPUT_WEIGHT = "embedding.word_embeddings.weight", "output_layer.weight"
-# A LINEAR is the weight of a layer's GEMM, which can be FP8. Any other matrix is a MATRIX.
-Role = Enum("Role", ["LINEAR", "MATRIX", "GAIN", "BIAS"])
+# A LINEAR is the weight of a layer's GEMM, which can be FP8. Any other matrix is a MATRIX. A BUFFER has no gradient.
+Role = Enum("Role", ["LINEAR", "MATRIX", "GAIN", "BIAS", "BUFFER"])
 # When the TP ranks each have only a part of a gradient: with sequence parallelism, or because they hold other heads.
 Partial = Enum("Partial", ["NEVER", "BY_TOKENS", "BY_HEADS"])
 
@@ -37,17 +38,34 @@ class Parameter:
     shape: Shape = ()
     stride: int = 1  # stacked parts, each of which TP cuts on its own
     layer: int | None = None
+    experts: int = (
+        0  # how many lie one below the other. They are cut by EP and expert TP, and summed over expert DP
+    )
+    expert: int | None = None  # which one of those this is, as it is stored
 
     @property
     def is_matrix(self) -> bool:
         return self.role in (Role.LINEAR, Role.MATRIX)
 
     @property
+    def is_expanded(self) -> bool:
+        """Whether its rows are an MLP's first linear's, which SwiGLU doubles."""
+        return self.sides[0].endswith(" expanded")
+
+    @property
     def has_vocab_rows(self) -> bool:
         return self.sides[0] == "vocabulary"
 
-    def local_shape(self, tp: int) -> Shape:
-        return tuple(size // tp if axis == self.tp_axis else size for axis, size in enumerate(self.shape))
+    def local_shape(self, tp: int, ep: int = 1) -> Shape:
+        rows, *others = (size // tp if axis == self.tp_axis else size for axis, size in enumerate(self.shape))
+        return rows // ep, *others
+
+    def of_expert(self, number: int) -> "Parameter":
+        name, shape = (
+            self.name.replace(".experts.", f".experts.local_experts.{number}."),
+            self.local_shape(1, self.experts),
+        )
+        return dataclasses.replace(self, name=name, shape=shape, experts=0, expert=number)
 
     def is_summed_over_tp(self, sequence_parallel: bool) -> bool:
         return self.partial == Partial.BY_HEADS or (self.partial == Partial.BY_TOKENS and sequence_parallel)
@@ -68,6 +86,15 @@ def _column(module: str, outputs: str, bias: str) -> list[Parameter]:
 def _row(module: str, inputs: str, bias: str) -> list[Parameter]:
     weight = Parameter(f"{module}.weight", Role.LINEAR, ("hidden", inputs), tp_axis=1, writes_residual=True)
     return [weight, Parameter(f"{module}.bias", Role.BIAS, ("hidden",), bias, partial=Partial.BY_TOKENS)]
+
+
+def _mlp(module: str, width: str, needs: str) -> list[Parameter]:
+    entries = [
+        *_column(f"{module}.linear_fc1", f"{width} expanded", "biases"),
+        *_row(f"{module}.linear_fc2", width, "biases"),
+    ]
+    own: dict[str, Any] = {"experts": 1, "partial": Partial.NEVER} if width == "expert" else {}
+    return [dataclasses.replace(entry, needs=f"{needs} {entry.needs or ''}", **own) for entry in entries]
 
 
 def _dense(module: str, outputs: str, needs: str, by: Partial = Partial.NEVER) -> list[Parameter]:
@@ -94,8 +121,19 @@ _LAYER = [
     *_norm("self_attention.q_layernorm", "head", "qk_norms", Partial.BY_HEADS),
     *_norm("self_attention.k_layernorm", "head", "qk_norms", Partial.BY_HEADS),
     *_norm("pre_mlp_layernorm"),
-    *_column("mlp.linear_fc1", "expanded", "biases"),
-    *_row("mlp.linear_fc2", "ffn", "biases"),
+    *_mlp("mlp", "ffn", "dense"),
+    Parameter("mlp.router.weight", Role.MATRIX, ("experts", "hidden"), "sparse", partial=Partial.BY_TOKENS),
+    Parameter("mlp.router.bias", Role.BIAS, ("experts",), "sparse biases", partial=Partial.BY_TOKENS),
+    Parameter("mlp.router.expert_bias", Role.BUFFER, ("experts",), "sparse expert_bias"),
+    *_mlp("mlp.experts", "expert", "sparse"),
+    Parameter(
+        "mlp.shared_experts.gate_weight",
+        Role.MATRIX,
+        ("one", "hidden"),
+        "sparse shared gate",
+        partial=Partial.BY_TOKENS,
+    ),
+    *_mlp("mlp.shared_experts", "shared", "sparse shared"),
 ]
 _FINAL_NORM = _norm("final_layernorm")
 _LAST = [
@@ -107,7 +145,6 @@ _LAST = [
     Parameter("output_layer.bias", Role.BIAS, ("vocabulary",), "bert", tp_axis=0),
 ]
 _BY_NAME = {entry.name: entry for entry in (*_FIRST, *_LAYER, *_FINAL_NORM, *_LAST)}
-LINEARS = tuple(entry.name.removesuffix(".weight") for entry in _LAYER if entry.role == Role.LINEAR)
 
 
 def parameters(model: ModelConfig, vocab_rows: int, layers: range | None = None) -> Iterator[Parameter]:
@@ -117,25 +154,43 @@ def parameters(model: ModelConfig, vocab_rows: int, layers: range | None = None)
     parts: list[tuple[str, list[Parameter], Any]] = [("", _FIRST, None)] * (layers.start == 0)
     parts += [(f"{stack}.layers.{layer}.", _LAYER, layer) for layer in layers]
     parts += [(f"{stack}.", _FINAL_NORM, None), ("", _LAST, None)] * (layers.stop == model.num_layers)
+    is_sparse = model.expert_layers
     for prefix, entries, layer in parts:
+        if layer is not None:
+            features |= {"sparse": is_sparse[layer], "dense": not is_sparse[layer]}
         for entry in entries:
             if all(features[need] for need in (entry.needs or "").split()):
-                shape = tuple(sizes[side] for side in entry.sides)
-                stride = 2 if model.swiglu and entry.sides[0] == "expanded" else 1
-                yield dataclasses.replace(
-                    entry, name=prefix + entry.name, shape=shape, stride=stride, layer=layer
+                experts, (rows, *others) = (
+                    entry.experts * model.num_experts,
+                    (sizes[side] for side in entry.sides),
                 )
+                yield dataclasses.replace(
+                    entry,
+                    name=prefix + entry.name,
+                    shape=(rows * (experts or 1), *others),
+                    stride=1 + (model.swiglu and entry.is_expanded),
+                    layer=layer,
+                    experts=experts,
+                )
+
+
+def stored_parameters(
+    model: ModelConfig, vocab_rows: int, layers: range | None = None
+) -> Iterator[Parameter]:
+    """The same, with each expert apart."""
+    for entry in parameters(model, vocab_rows, layers):
+        yield from map(entry.of_expert, range(entry.experts)) if entry.experts else (entry,)
 
 
 def weight_shapes(
     model: ModelConfig, vocab_rows: int, layers: range | None = None
 ) -> Iterator[tuple[str, Shape]]:
-    return ((entry.name, entry.shape) for entry in parameters(model, vocab_rows, layers))
+    return ((entry.name, entry.shape) for entry in stored_parameters(model, vocab_rows, layers))
 
 
 def entry_of(name: str) -> Parameter | None:
     """What the table says of a name without a model, as when a stranger's file is read."""
-    return _BY_NAME.get(re.sub(r"^(de|en)coder\.(layers\.\d+\.)?", "", name))
+    return _BY_NAME.get(re.sub(r"^(de|en)coder\.(layers\.\d+\.)?|local_experts\.\d+\.", "", name))
 
 
 def stack_name(model: ModelConfig) -> str:
@@ -143,7 +198,12 @@ def stack_name(model: ModelConfig) -> str:
 
 
 def linear_shapes(model: ModelConfig, tp: int = 1) -> list[Shape]:
-    """A rank's [outputs, inputs] of one layer's linears: the attention's projection, QKV, and the MLP's two."""
+    """A rank's [outputs, inputs] of one layer's linears: the attention's projection, QKV, and the MLP's two.
+
+    Experts count as one MLP that does as much work for a token.
+    """
+    if model.num_experts:
+        model = dataclasses.replace(model, num_experts=0, ffn_hidden_size=model.active_ffn_size)
     return [entry.local_shape(tp) for entry in parameters(model, 0, range(1)) if entry.role == Role.LINEAR]
 
 
@@ -155,16 +215,20 @@ def flops_per_token(model: ModelConfig, vocab_size: int) -> float:
 
 
 def _sizes(model: ModelConfig, vocab_rows: int) -> dict[str, int]:
+    shared = model.moe_shared_expert_intermediate_size or 0
+    widths = {"ffn": model.ffn_hidden_size, "expert": model.moe_ffn_hidden_size, "shared": shared}
     return {
         "vocabulary": vocab_rows,
         "hidden": model.hidden_size,
         "positions": model.max_position_embeddings,
+        "one": 1,
         "two": 2,
         "head": model.kv_channels,
         "queries": model.num_attention_heads * model.kv_channels,
         "qkv": (model.num_attention_heads + 2 * model.num_query_groups) * model.kv_channels,
-        "ffn": model.ffn_hidden_size,
-        "expanded": model.ffn_hidden_size * (1 + model.swiglu),
+        "experts": model.num_experts,
+        **widths,
+        **{f"{name} expanded": width * (1 + model.swiglu) for name, width in widths.items()},
     }
 
 
@@ -178,5 +242,8 @@ def _features(model: ModelConfig) -> dict[str, bool]:
         "qkv_bias": model.add_bias_linear or model.add_qkv_bias,
         "proj_bias": model.add_bias_linear or model.add_proj_bias,
         "qk_norms": model.qk_layernorm,
+        "expert_bias": model.moe_router_enable_expert_bias,
+        "shared": bool(model.moe_shared_expert_intermediate_size),
+        "gate": model.moe_shared_expert_gate,
         "head": model.untie_embeddings_and_output_weights,
     }

@@ -17,7 +17,15 @@ def layer_bytes(stage: Stage, in_fp8: bool, whole: bool = False) -> int:
     total = stream + stage.tokens * _attention_bytes(stage, in_fp8)
     if config.training.mlp_tiles > 1 and not whole:  # it keeps its input as it came
         return total + _stream_values(stage) * (wide - operand)
-    return total + stage.tokens * _mlp_bytes(stage, in_fp8)
+    return total + stage.tokens * _mlp_bytes(stage, in_fp8) + _routed_bytes(stage, operand)
+
+
+def _routed_bytes(stage: Stage, operand: int) -> int:
+    """What experts add to the average layer: a copy of a token for each, and the router's input and scores."""
+    model, wide = stage.config.model, stage.dtype.itemsize
+    tokens = stage.routed_tokens * model.hidden_size * operand + _stream_values(stage) * (wide - operand)
+    scores = stage.tokens // stage.tp * model.num_experts * 8
+    return (tokens + scores) * len(stage.expert_layers) // len(stage.layers)
 
 
 def _attention_bytes(stage: Stage, in_fp8: bool) -> int:
@@ -44,6 +52,7 @@ def _attention_bytes(stage: Stage, in_fp8: bool) -> int:
 def _mlp_bytes(stage: Stage, in_fp8: bool) -> int:
     """For one token."""
     config, wide, fused = stage.config, stage.dtype.itemsize, _is_fused(stage, in_fp8)
+    fused |= bool(stage.expert_layers)  # whose activation is one kernel in any precision
     *_, (expanded, _), (_, ffn) = linear_shapes(config.model, stage.tp)
     total = (expanded + 2 * ffn * (config.model.swiglu and not fused)) * wide
     if in_fp8 and config.precision.recompute_linear_inputs:
@@ -82,6 +91,9 @@ def scratch_bytes(stage: Stage) -> int:
     backward, model = layer_bytes(stage, in_fp8=False), stage.config.model
     if (tiles := stage.config.training.mlp_tiles) > 1:
         backward += stage.tokens * _mlp_bytes(stage, in_fp8=False) // tiles
+    elif stage.expert_layers:  # tokens on their way, and the gradients of all experts before they are added
+        backward += 3 * stage.routed_tokens * model.hidden_size * stage.dtype.itemsize
+        backward += 2 * max(p.size for p in stage.matrices if p.entry.experts)
     elif model.swiglu:  # the gate's two results are gone before their gradients come
         backward -= stage.tokens * 2 * model.ffn_hidden_size // stage.tp * stage.dtype.itemsize
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)

@@ -1,6 +1,7 @@
 """Other ways to run the same model and global batch: in another precision, or under another layout."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ _LAYOUT_FIELDS = (
     "recompute_per_stage",
     "memory_budget_gb",
     CP,
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
 )
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16)
 _CHUNKS = (1, 2, 4, 5)
@@ -56,7 +59,11 @@ def best_layouts(config: RunConfig, vocab_size: int, cluster: Cluster, count: in
     for grid in _grids(config, cluster) if count else ():
         # Recomputation only ever costs time, so it is tried where nothing else fits.
         for recompute in ({}, {"recompute_granularity": "full"}):
-            if fitting := list(_fitting(base, grid | recompute, vocab_size, cluster)):
+            if fitting := [
+                layout
+                for experts in _expert_sizes(config, cluster.world_size // grid[PP], cluster.gpus_per_node)
+                for layout in _fitting(base, grid | experts | recompute, vocab_size, cluster)
+            ]:
                 found.append(min(fitting, key=_seconds))
                 break
     return sorted(found, key=_seconds)[:count]
@@ -80,6 +87,17 @@ def _grids(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
         most = max(given, config.model.seq_length // _LEAST_TOKENS)
         for cp in (size for size in range(1, most + 1) if world % (tp * pp * size) == 0):
             yield grid | ({CP: cp} if max(cp, given) > 1 else {})
+
+
+def _expert_sizes(config: RunConfig, stage_ranks: int, host_ranks: int) -> list[dict[str, Any]]:
+    """Experts stay whole, which sends the fewest bytes. They are spread over a host, or as widely as can be."""
+    count = config.model.num_experts
+    sizes = {math.gcd(count, stage_ranks, host_ranks), math.gcd(count, stage_ranks)}
+    return (
+        [{"expert_model_parallel_size": size, "expert_tensor_parallel_size": 1} for size in sorted(sizes)]
+        if count
+        else [{}]
+    )
 
 
 def _fitting(

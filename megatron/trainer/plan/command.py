@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 
 from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import as_flags, build, flag
-from megatron.trainer.config.parallel import CP_FLAG, PP_FLAG, TP_FLAG, ParallelConfig
+from megatron.trainer.config.parallel import CP_FLAG, EP_FLAG, PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
 from megatron.trainer.model.costs import choose_gemms
@@ -92,6 +93,9 @@ def main(argv: list[str]) -> None:
 
 def _count_nodes(cluster: Cluster, parallel: ParallelConfig) -> None:
     model_ranks, context = parallel.model_ranks, f" x {CP_FLAG}" * (parallel.context_parallel_size > 1)
+    if parallel.expert_model_parallel_size > 1:
+        model_ranks = math.lcm(model_ranks, parallel.expert_ranks * parallel.pipeline_model_parallel_size)
+        context += f" and {EP_FLAG}"
     enough = next(n for n in range(1, model_ranks + 1) if n * cluster.gpus_per_node % model_ranks == 0)
     cluster.nodes = cluster.nodes or enough
     if cluster.world_size % model_ranks:
@@ -123,6 +127,9 @@ def _remarks(config: RunConfig, cluster: Cluster) -> list[str]:
         is None,
         "the figures are for a step at the full --global-batch-size": bool(config.training.rampup_batch_size),
         "attention's time is for samples of one document; shorter documents take less": config.has_documents,
+        "every expert is taken to get the same share of the tokens; a busier rank needs more memory and time": bool(
+            config.model.num_experts
+        ),
         "a TP group spans hosts, where its frequent collectives are slow": cluster.nodes > 1
         and cluster.gpus_per_node % config.parallel.tensor_model_parallel_size > 0,
     }

@@ -51,6 +51,10 @@ class Groups:
     def all_to_all(self, values: int, width: int) -> Sent:
         return self._direct * message_bytes(values // self.size, width)
 
+    def deal(self, nbytes: int) -> Sent:
+        """Each member gives each other `nbytes`."""
+        return self._direct * nbytes
+
     def reduce_scatter(self, values: int, width: int) -> Sent:
         chunk = message_bytes(values // self.size, width)
         return self.gather(chunk) if self._nccl and not self._sums_itself(width) else self._exchange * chunk
@@ -81,6 +85,7 @@ class Grid:
     ranks_per_host: int
     nccl: bool
     cp: int = 1  # neighbours within `dp`
+    experts: int = 0  # neighbours within a stage that hold its experts once, if it has any
 
     def hosts(self, stage: int) -> tuple[int, ...]:
         count = self.tp * self.dp
@@ -93,17 +98,21 @@ class StageGroups:
     data: Groups
     whole: Groups
     context: Groups
+    experts: Groups
+    expert_data: Groups
 
 
 @functools.lru_cache(maxsize=256)
 def stage_groups(grid: Grid, stage: int) -> StageGroups:
     hosts = grid.hosts(stage)
-    data = [hosts[first :: grid.tp] for first in range(grid.tp)]
+    data, run = [hosts[first :: grid.tp] for first in range(grid.tp)], grid.experts or 1
     return StageGroups(
         tensor=Groups((hosts[first : first + grid.tp] for first in range(0, len(hosts), grid.tp)), grid.nccl),
         data=Groups(data, grid.nccl, wide_sums=True),
         whole=Groups([hosts], grid.nccl),
         context=Groups((own[i : i + grid.cp] for own in data for i in range(0, grid.dp, grid.cp)), grid.nccl),
+        experts=Groups((hosts[first : first + run] for first in range(0, len(hosts), run)), grid.nccl),
+        expert_data=Groups((hosts[first::run] for first in range(run)), grid.nccl, wide_sums=True),
     )
 
 

@@ -32,6 +32,8 @@ def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) ->
         + f"CP{parallel.context_parallel_size} x " * (parallel.context_parallel_size > 1)
         + f"DP{config.data_parallel_size}"
         + ", sequence parallel" * parallel.sequence_parallel
+        + f", experts over EP{parallel.expert_model_parallel_size} x TP{parallel.expert_parts}"
+        * bool(model.num_experts)
         + f", {chunks} interleaved chunks" * bool(chunks),
         "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, as {plan.micro_batches} "
         f"micro-batches of {training.micro_batch_size}; pipeline bubble {plan.bubble_fraction:.1%}",

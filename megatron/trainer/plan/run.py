@@ -64,6 +64,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         ranks_per_host=cluster.gpus_per_node,
         nccl=parallel.distributed_backend != "gloo",
         cp=parallel.context_parallel_size,
+        experts=parallel.expert_ranks * bool(config.model.num_experts),
     )
     micro_batches = config.micro_batches(batch_size)
     stages = [Stage(config, vocab_size, i, cluster.kind.fp8_tflops is not None) for i in range(grid.pp)]
@@ -80,7 +81,9 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         for stage, state in zip(stages, states, strict=True)
     ]
     traffic = [stage_traffic(stage, grid, exact) for stage in stages]
-    links = dict.fromkeys(mesh.axes_in_use(grid.cp), Sent()) | {mesh.OTHER: bookkeeping(grid)}
+    links = dict.fromkeys(mesh.axes_in_use(grid.cp, bool(grid.experts)), Sent()) | {
+        mesh.OTHER: bookkeeping(grid, config.model)
+    }
     for part in traffic:
         own = part.by_link(micro_batches)
         links = {name: sent + own[name] for name, sent in links.items()}

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.model.parameters import LINEARS, parameters
+from megatron.trainer.model.parameters import Role, parameters
 from megatron.trainer.storage.schema import Layout
 
 
@@ -56,14 +56,16 @@ def _stage_bytes(config: RunConfig, vocab_size: int) -> list[int]:
     layout = Layout.of(config.parallel, model)
     rows = model.padded_vocab_size(vocab_size, layout.tensor)
     wide, compact = (4, 2) if config.checkpoint.no_save_optim else (4 + 8, 2 + 3)
-    history = 2 * len(LINEARS) * precision.fp8_amax_history_len * 4
-    has_histories = precision.fp8_gemms and precision.scaling.delayed
+    history = 2 * precision.fp8_amax_history_len * 4 * (precision.fp8_gemms and precision.scaling.delayed)
     plain, totals = precision.plain_layers(model.num_layers), [0] * layout.pipeline
     for stage in range(layout.pipeline):
-        for layers in layout.chunks(model.num_layers, stage):
-            totals[stage] += has_histories * len(set(layers) - plain) * history + sum(
-                math.prod(entry.shape) * (compact if entry.is_matrix and precision.compact_state else wide)
-                for entry in parameters(model, rows, layers)
+        for entry in (
+            e for layers in layout.chunks(model.num_layers, stage) for e in parameters(model, rows, layers)
+        ):
+            width = compact if entry.is_matrix and precision.compact_state else wide
+            totals[stage] += math.prod(entry.shape) * (4 if entry.role == Role.BUFFER else width)
+            totals[stage] += history * (
+                entry.role == Role.LINEAR and not entry.experts and entry.layer not in plain
             )
     return totals
 

@@ -11,9 +11,9 @@ from fp8.kernels.operand import scale_shape
 from fp8.mcore.parallel.context import key_copies
 from fp8.scaling import Block
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Shape, linear_shapes
+from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Role, Shape
 from megatron.trainer.state.buckets import split_rows
-from megatron.trainer.state.model_state import stage_parameters
+from megatron.trainer.state.model_state import placement_of, stage_parameters
 from megatron.trainer.state.storage import GRADIENT_BLOCK, Storage, storage_of
 from megatron.trainer.storage.schema import Layout
 
@@ -50,9 +50,12 @@ class Stage:
         self.is_first, self.is_last = index == 0, index == parallel.pipeline_model_parallel_size - 1
         self.vocab_rows = model.padded_vocab_size(vocab_size, self.tp) // self.tp
         self.dtype = torch.bfloat16 if precision.bf16 else torch.float32
-        self.sharded = parallel.use_distributed_optimizer and self.dp > 1
+        self.sharded = parallel.use_distributed_optimizer
         self.chunks = Layout.of(parallel, model).chunks(model.num_layers, index)
         self.layers = [layer for chunk in self.chunks for layer in chunk]
+        self.expert_layers = set(self.layers) & {
+            n for n, is_sparse in enumerate(model.expert_layers) if is_sparse
+        }
         plain = precision.plain_layers(model.num_layers)
         self.fp8_layers = set(self.layers) - plain if precision.fp8_gemms and has_fp8_cores else set()
         self.has_fp8_head = (
@@ -60,7 +63,8 @@ class Stage:
         )
         entries = (entry for _, entry in stage_parameters(config, vocab_size, index))
         self.parameters = [
-            Held(entry, entry.local_shape(self.tp), storage_of(entry, config)) for entry in entries
+            Held(entry, placement_of(entry, config).local_shape, storage_of(entry, config))
+            for entry in entries
         ]
         self.matrices = [held for held in self.parameters if held.entry.is_matrix]
 
@@ -99,26 +103,41 @@ class Stage:
             model.num_attention_heads // self.tp + 2 * groups * key_copies(groups, self.cp)
         ) * model.kv_channels
 
+    @property
+    def routed_tokens(self) -> int:
+        """That a rank sends to experts in one layer, and receives if their load is even."""
+        return self.tokens // self.tp * self.config.model.moe_router_topk * self.config.parallel.expert_parts
+
+    def sharers(self, held: Held) -> int:
+        """The ranks that sum its gradient."""
+        return self.config.expert_shards if held.entry.experts else self.dp
+
     @functools.cached_property
-    def shards(self) -> list[tuple[Held, list[range]]]:
-        """Each matrix, with the rows that are reduced to each data-parallel rank."""
-        cuts = split_rows(
-            [(p.shape[0], p.shape[1], p.storage.rows_per_scale) for p in self.matrices], self.dp
-        )
-        return list(zip(self.matrices, cuts, strict=True))
+    def shards(self) -> dict[Held, list[range]]:
+        """Each matrix, with the rows that are reduced to each of its sharers."""
+        cuts: dict[Held, list[range]] = {}
+        for of_experts in (False, True):
+            if matrices := [p for p in self.matrices if bool(p.entry.experts) == of_experts]:
+                sizes = [(p.shape[0], p.shape[1], p.storage.rows_per_scale) for p in matrices]
+                cuts |= dict(zip(matrices, split_rows(sizes, self.sharers(matrices[0])), strict=True))
+        return cuts
 
     def state_bytes(self) -> list[int]:
-        """The weights, gradients, masters, moments, scales and histories of each data-parallel rank."""
-        totals = [self._unsharded_bytes()] * self.dp
-        for parameter, shards in self.shards if self.sharded else ():
-            row = parameter.shape[1] * _owned_bytes(parameter.storage)
-            totals = [total + len(rows) * row for total, rows in zip(totals, shards, strict=True)]
-        return totals
+        """The weights, gradients, masters, moments, scales and histories of each of the stage's ranks."""
+        sums = {False: [0] * self.dp, True: [0] * max(self.config.expert_shards, 1)}
+        for parameter, shards in self.shards.items() if self.sharded else ():
+            row, own = (
+                parameter.shape[1] * _owned_bytes(parameter.storage),
+                sums[bool(parameter.entry.experts)],
+            )
+            own[:] = [total + len(rows) * row for total, rows in zip(own, shards, strict=True)]
+        ranks, common = self.tp * self.dp, self._unsharded_bytes()
+        return [common + sum(own[rank * len(own) // ranks] for own in sums.values()) for rank in range(ranks)]
 
     def even_state_bytes(self) -> int:
         """The mean of `state_bytes`, without the work of cutting every matrix."""
-        owned = sum(p.size * _owned_bytes(p.storage) for p in self.matrices)
-        return self._unsharded_bytes() + (owned // self.dp if self.sharded else 0)
+        owned = sum(p.size * _owned_bytes(p.storage) / self.sharers(p) for p in self.matrices)
+        return self._unsharded_bytes() + int(owned) * self.sharded
 
     def weight_cache_bytes(self) -> int:
         """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second."""
@@ -126,11 +145,13 @@ class Stage:
         if not precision.fp8_weight_cache:
             return 0
         block = precision.scaling.weight_block
-        layer = sum(
-            _cast_bytes(shape, block, precision.fp8_param_gather) for shape in linear_shapes(model, self.tp)
-        )
         head = _cast_bytes((self.vocab_rows, model.hidden_size), block, held=False)
-        return layer * len(self.fp8_layers) + head * self.has_fp8_head
+        layers = sum(_cast_bytes(p.shape, block, precision.fp8_param_gather) for p in self._fp8_linears)
+        return layers + head * self.has_fp8_head
+
+    @property
+    def _fp8_linears(self) -> list[Held]:
+        return [p for p in self.matrices if p.entry.role == Role.LINEAR and p.entry.layer in self.fp8_layers]
 
     def converted_weight_bytes(self) -> int:
         """The BF16 copies of FP16 weights, which layers without FP8 GEMMs keep for the length of a step."""
@@ -148,8 +169,12 @@ class Stage:
 
     @property
     def delayed_scales(self) -> int:
-        """One for the input and one for the gradient of each of a layer's four linears."""
-        return 8 * len(self.fp8_layers) if self.config.precision.scaling.delayed else 0
+        """One for the input and one for the gradient of each linear, but for the experts'."""
+        return (
+            2 * sum(not p.entry.experts for p in self._fp8_linears)
+            if self.config.precision.scaling.delayed
+            else 0
+        )
 
 
 def _bytes(shape: tuple[int, ...], dtype: torch.dtype, block: Block) -> int:

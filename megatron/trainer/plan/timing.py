@@ -46,7 +46,8 @@ def _micro_batch(stage: Stage, sent: StageTraffic, cluster: Cluster) -> dict[str
         pipeline = max(0, pipeline - compute)
     tensor = _link(sent.layers, stage, cluster, "tp") + _link(sent.ends, stage, cluster)
     context = {"cp": _link(sent.context, stage, cluster, "cp")} if stage.cp > 1 else {}
-    return {"compute": compute, "tp": tensor, "pp": pipeline, **context}
+    experts = {"ep": _link(sent.experts, stage, cluster, "ep")} if stage.config.model.num_experts else {}
+    return {"compute": compute, "tp": tensor, "pp": pipeline, **context, **experts}
 
 
 def _compute(stage: Stage, cluster: Cluster) -> float:

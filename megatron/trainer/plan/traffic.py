@@ -8,11 +8,14 @@ import torch
 from fp8 import mesh
 from fp8.comm.codec import Envelope
 from fp8.formats import E4M3
-from fp8.optim import Placement
+from fp8.mcore.layers.router import LOSSES
+from fp8.mcore.parallel import dispatcher
+from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS
 from megatron.trainer.plan.groups import FP8, Grid, Groups, Sent, between_stages, message_bytes, stage_groups
-from megatron.trainer.plan.stages import Stage
+from megatron.trainer.plan.stages import Held, Stage
 from megatron.trainer.state.buckets import plan_buckets
+from megatron.trainer.state.model_state import placement_of
 from megatron.trainer.state.parameter_state import ParameterState
 
 
@@ -23,6 +26,7 @@ class StageTraffic:
     ends: Sent  # the embedding, the head and the loss
     pipeline: Sent
     context: Sent
+    experts: Sent  # if their load is even
     # for each step
     gradients: Sent
     weights: Sent
@@ -34,6 +38,7 @@ class StageTraffic:
             "pp": self.pipeline * micro_batches,
             "dp": self.gradients + self.weights,
             "cp": self.context * micro_batches,
+            "ep": self.experts * micro_batches,
             "other": self.ends * micro_batches + self.replicas,
         }
 
@@ -41,24 +46,33 @@ class StageTraffic:
 def stage_traffic(stage: Stage, grid: Grid, exact: bool = True) -> StageTraffic:
     """Unless `exact`, shards are taken to be even and unpadded, which is far quicker for many ranks."""
     groups = stage_groups(grid, stage.index)
-    gradients, weights = _data_parallel(stage, groups.data, exact)
+    dense, sparse = (
+        _data_parallel(
+            stage, [p for p in stage.parameters if bool(p.entry.experts) == of_experts], sharers, exact
+        )
+        for of_experts, sharers in enumerate((groups.data, groups.expert_data))
+    )
     return StageTraffic(
         layers=_layers(stage, groups.tensor),
         ends=_ends(stage, groups.tensor),
         pipeline=_pipeline(stage, grid),
-        gradients=gradients,
-        weights=weights,
+        gradients=dense[0] + sparse[0],
+        weights=dense[1] + sparse[1],
         replicas=_replicas(stage, grid),
         context=_context(stage, groups.context),
+        experts=_experts(stage, groups.experts),
     )
 
 
-def bookkeeping(grid: Grid) -> Sent:
-    """FP64 numbers that all ranks add up in each step: the gradient's norm, the losses, and the metrics' tally."""
+def bookkeeping(grid: Grid, model: ModelConfig) -> Sent:
+    """FP64 numbers that all ranks add up in each step: the norm, the losses, the experts' load and the metrics."""
     operations = {kind.counted_as: len(kind.operations) for kind in mesh.LINKS.values()}
-    tally = 5 + 4 * sum(operations[name] for name in (*mesh.axes_in_use(grid.cp), mesh.OTHER))
+    tally = 5 + 4 * sum(
+        operations[name] for name in (*mesh.axes_in_use(grid.cp, bool(grid.experts)), mesh.OTHER)
+    )
     world = Groups([tuple(host for stage in range(grid.pp) for host in grid.hosts(stage))], grid.nccl)
-    return sum((world.all_reduce(count, 8) for count in (1, 4, tally)), Sent())
+    load = sum(model.expert_layers) * (len(LOSSES) + model.num_experts)
+    return sum((world.all_reduce(count, 8) for count in (1, 4, tally, load)), Sent())
 
 
 def _tiles(stage: Stage, count: int) -> Counter[int]:
@@ -81,12 +95,17 @@ def _width(stage: Stage, link: str) -> int:
 
 def _layers(stage: Stage, tensor: Groups) -> Sent:
     total, tiles = Sent(), stage.config.training.mlp_tiles
-    kinds = Counter((layer in stage.fp8_layers, layer in stage.recomputed) for layer in stage.layers)
-    for (in_fp8, recomputed), count in kinds.items():
+    without_mlp = set() if stage.config.model.moe_shared_expert_intermediate_size else stage.expert_layers
+    kinds = Counter(
+        (n in stage.fp8_layers, n in stage.recomputed, n not in without_mlp) for n in stage.layers
+    )
+    for (in_fp8, recomputed, has_mlp), count in kinds.items():
         passes = 2 + recomputed  # forward and backward
         total += _half_layer(stage, tensor, stage.tokens, in_fp8, passes) * count
         for rows, times in _tiles(stage, tiles).items():  # backward runs each tile forward again
-            total += _half_layer(stage, tensor, rows, in_fp8, passes + (tiles > 1)) * (times * count)
+            total += _half_layer(stage, tensor, rows, in_fp8, passes + (tiles > 1)) * (
+                times * count * has_mlp
+            )
     return total
 
 
@@ -112,6 +131,19 @@ def _context(stage: Stage, context: Groups) -> Sent:
     return (there + back) * sum(2 + stage.repeats_attention(layer) for layer in stage.layers)
 
 
+def _experts(stage: Stage, group: Groups) -> Sent:
+    model = stage.config.model
+    there, back = (
+        dispatcher.message_bytes(model.hidden_size) if width == FP8 else model.hidden_size * width
+        for width in (_width(stage, "ep_dispatch"), _width(stage, "ep_combine"))
+    )
+    # Forward, a token's FP32 weight goes out with it, after the counts; backward, the weight's gradient returns.
+    tokens = stage.routed_tokens * (there + back + 4) // group.size
+    counts = 8 * model.num_experts // stage.config.parallel.expert_model_parallel_size
+    forwards = sum(1 + (layer in stage.recomputed) for layer in stage.expert_layers)
+    return group.deal((tokens + counts) * forwards + tokens * len(stage.expert_layers))
+
+
 def _ends(stage: Stage, tensor: Groups) -> Sent:
     model, width, tokens = stage.config.model, stage.dtype.itemsize, stage.tokens
     values, split = tokens * model.hidden_size, stage.config.parallel.sequence_parallel
@@ -134,40 +166,44 @@ def _pipeline(stage: Stage, grid: Grid) -> Sent:
     return (forward + backward) * message_bytes(values, _width(stage, "pp"))
 
 
-def _data_parallel(stage: Stage, data: Groups, exact: bool) -> tuple[Sent, Sent]:
-    if stage.dp == 1:
+def _data_parallel(stage: Stage, parameters: list[Held], data: Groups, exact: bool) -> tuple[Sent, Sent]:
+    if data.size == 1 or not parameters:
         return Sent(), Sent()
-    matrices = stage.matrices
+    matrices = [p for p in parameters if p.entry.is_matrix]
     in_fp8 = "dp" in stage.config.precision.fp8_links
-    gradients = data.all_reduce(stage.num_parameters - sum(p.size for p in matrices), 4)
+    gradients = data.all_reduce(sum(p.size for p in parameters if not p.entry.is_matrix), 4)
     if exact:
-        buckets = _buckets(stage)
+        buckets = _buckets(stage, matrices)
     else:
         held = sum(p.size * p.storage.weight.itemsize for p in matrices)
         buckets = [
-            (sum(p.size for p in matrices) // stage.dp, min(p.grad_bytes for p in matrices), held // stage.dp)
+            (
+                sum(p.size for p in matrices) // data.size,
+                min(p.grad_bytes for p in matrices),
+                held // data.size,
+            )
         ]
     reduce = data.reduce_scatter if stage.sharded else data.all_reduce
     for length, width, _ in buckets:
-        gradients += reduce(length * stage.dp, FP8 if in_fp8 else width)
+        gradients += reduce(length * data.size, FP8 if in_fp8 else width)
     if not stage.sharded:
         return gradients, Sent()
     amaxes = sum(p.storage.weight == E4M3.dtype and p.storage.weight_block is None for p in matrices)
     return gradients, data.gather(sum(nbytes for *_, nbytes in buckets)) + data.all_reduce(amaxes, 4)
 
 
-def _buckets(stage: Stage) -> list[tuple[int, int, int]]:
+def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
     """A rank's part of each of the optimizer's buckets: values of the gradient, their width, and bytes of weights."""
     meta = torch.device("meta")
     shards = {
         ParameterState(
-            p.entry, Placement("", p.entry.shape, parts=stage.tp), p.storage, range(0), stage.dtype, meta
-        ): cut
-        for p, cut in stage.shards
+            p.entry, placement_of(p.entry, stage.config), p.storage, range(0), stage.dtype, meta
+        ): stage.shards[p]
+        for p in matrices
     }
     # One FP32 gradient, such as a tiled head's, widens its whole bucket.
     widths = {p.storage: p.grad_bytes for p in stage.matrices}
-    buckets = plan_buckets(shards, stage.dp, stage.config.bucket_size)
+    buckets = plan_buckets(shards, stage.sharers(matrices[0]), stage.config.bucket_size)
     return [
         (
             bucket.length,

@@ -40,7 +40,9 @@ class Console:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
         lines = {
             "model": f"{model.family.upper()}, {format_count(parameters)} parameters: {model.num_layers} layers, "
-            f"hidden {model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size}",
+            f"hidden {model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size}"
+            + f", {model.moe_router_topk} of {model.num_experts} experts for a token"
+            * bool(model.num_experts),
             "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, "
             f"{training.micro_batch_size} at a time",
             "device": f"{name}, {config.world_size} rank{'s' * (config.world_size > 1)} over {self._rank.backend}",
@@ -72,6 +74,11 @@ class Console:
                 if math.isfinite(row["grad_norm"])
                 else "skipped: the gradient is not finite",
                 *([f"params norm {row['params_norm']:.3f}"] if "params_norm" in row else []),
+                *(
+                    [f"expert load {row['expert_load_min']:.2f} to {row['expert_load_max']:.2f}"]
+                    if "expert_load_max" in row
+                    else []
+                ),
                 f"lr {row['lr']:.2e}",
                 f"{rate * self._config.model.seq_length:,.0f} tokens/s",
                 *([f"{row['tflops_per_rank']:.3g} TFLOP/s per rank"] if "tflops_per_rank" in row else []),
@@ -123,10 +130,14 @@ class Console:
         chunks = parallel.virtual_stages(self._config.model.num_layers)
         extras = {
             "sequence parallel": parallel.sequence_parallel,
+            f"experts over EP{parallel.expert_model_parallel_size} x TP{parallel.expert_parts}": "ep"
+            in links.axes,
             f"{chunks} interleaved chunks": chunks is not None,
             "sharded optimizer": parallel.use_distributed_optimizer and links.dp.size > 1,
         }
-        sizes = {axis: links.along(axis).size for axis in links.axes} | {"dp": links.readers.size}
+        sizes = {axis: links.along(axis).size for axis in links.axes if axis != "ep"} | {
+            "dp": links.readers.size
+        }
         layout = " x ".join(f"{axis.upper()}{size}" for axis, size in sizes.items())
         return ", ".join([layout, *(text for text, is_on in extras.items() if is_on)])
 
@@ -150,8 +161,12 @@ class Console:
             plain["tp"] = "Transformer Engine's own and not counted"
         elif links.tp_gather.fp8 and config.parallel.sequence_parallel:
             plain["tp"] = f"FP8 gathers and {self._wide()} reductions"
+        if links.ep_dispatch is not None and links.ep_dispatch.fp8:
+            plain["ep"] = f"FP8 to the experts and {self._wide()} back"
+        sizes = {axis: links.along(axis).size for axis in plain}
+        sizes[mesh.GRADIENTS] = max(link.size for link in (links.dp, links.expert_dp) if link)
         return ", ".join(
-            f"{axis} {'unused' if links.along(axis).size == 1 else 'FP8' if links.along(axis).fp8 else text}"
+            f"{axis} {'unused' if sizes[axis] == 1 else 'FP8' if links.along(axis).fp8 else text}"
             for axis, text in plain.items()
         )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,9 +13,10 @@ from fp8 import mesh
 from fp8.comm import Link
 from fp8.matmuls import FP8Matmuls
 from fp8.mcore import Links
+from fp8.mcore.layers.router import Router
 from fp8.optim import Placement, StateBlock
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, parameters
+from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role, parameters
 from megatron.trainer.state.buckets import plan_buckets, split_rows
 from megatron.trainer.state.parameter_state import ParameterState
 from megatron.trainer.state.storage import storage_of
@@ -32,41 +34,58 @@ class ModelState:
         links: Links,
         device: torch.device,
     ) -> None:
-        self.links, self.device, shards = links, device, links.along(mesh.SHARDS)
-        self.is_sharded = config.parallel.use_distributed_optimizer and shards.size > 1
+        self.links, self.device, self.is_sharded = links, device, config.parallel.use_distributed_optimizer
         table = dict(stage_parameters(config, vocab_size, links.pp.rank))
+        expert_rank = links.ep_dispatch.rank if links.ep_dispatch else 0
+        places = {
+            name: placement_of(entry, config, links.vocab.rank, expert_rank, name != entry.name)
+            for name, entry in table.items()
+        }
         found = [
             (module, attribute, with_separate_norms(f"{prefix}.{attribute}"), param)
             for prefix, module in named_modules(chunks)
             for attribute, param in module.named_parameters(recurse=False)
         ]
         built = {name: tuple(param.shape) for _, _, name, param in found}
-        if (
-            odd := built.items()
-            ^ {name: entry.local_shape(links.vocab.size) for name, entry in table.items()}.items()
-        ):
+        if odd := built.items() ^ {name: place.local_shape for name, place in places.items()}.items():
             raise AssertionError(f"the model and its table of parameters disagree on {sorted(odd)}")
+
         storages = {name: storage_of(table[name], config) for name in built}
-        matrices = [name for name in built if table[name].is_matrix]
-        sizes = [(built[name][0], built[name][1], storages[name].rows_per_scale) for name in matrices]
-        cuts = dict(zip(matrices, split_rows(sizes, shards.size), strict=True))
+        matrices: defaultdict[Link, list[str]] = defaultdict(list)
+        for name in filter(lambda name: table[name].is_matrix, built):
+            matrices[self.sharers(table[name])].append(name)
+        cuts: dict[str, list[range]] = {}
+        for link, names in matrices.items():
+            sizes = [(built[name][0], built[name][1], storages[name].rows_per_scale) for name in names]
+            cuts |= dict(zip(names, split_rows(sizes, link.size), strict=True))
         states = {}
         for module, attribute, name, param in found:
-            entry, tp = table[name], links.vocab
-            parts, part = (1, 0) if entry.tp_axis is None else (tp.size, tp.rank)
-            placement = Placement(
-                entry.name, entry.shape, entry.tp_axis, parts, part, entry.stride, name != entry.name
+            entry = table[name]
+            owns = (
+                cuts[name][self.sharers(entry).rank]
+                if self.is_sharded and name in cuts
+                else range(len(param))
             )
-            owns = cuts[name][shards.rank] if self.is_sharded and name in cuts else range(len(param))
-            states[name] = ParameterState(entry, placement, storages[name], owns, param.dtype, device)
+            states[name] = ParameterState(entry, places[name], storages[name], owns, param.dtype, device)
             vars(states[name].param).update(vars(param))  # Megatron's own marks
             setattr(module, attribute, states[name].param)
         self.states = list(states.values())
         is_tied = not config.model.untie_embeddings_and_output_weights
         self.tied = [state for state in self.states if is_tied and state.entry.name == WORD_EMBEDDINGS]
-        self.buckets = plan_buckets(
-            {states[name]: cut for name, cut in cuts.items()}, shards.size, config.bucket_size
+        buckets = {
+            bucket: link
+            for link, names in matrices.items()
+            if link.size > 1
+            for bucket in plan_buckets(
+                {states[name]: cuts[name] for name in names}, link.size, config.bucket_size
+            )
+        }
+        order = {state: index for index, state in enumerate(self.states)}
+        # Each with its link, in the order in which a forward pass needs them.
+        self.buckets = dict(
+            sorted(buckets.items(), key=lambda item: min(map(order.__getitem__, item[0].states)))
         )
+        self.routers = {name: module for name, module in named_modules(chunks) if isinstance(module, Router)}
         matmuls = ((name, getattr(module, "matmuls", None)) for name, module in named_modules(chunks))
         self.matmuls = {name: part for name, part in matmuls if isinstance(part, FP8Matmuls)}
         self.histories = {name: amax for name, part in self.matmuls.items() if (amax := part.history(device))}
@@ -86,12 +105,22 @@ class ModelState:
     def amax_histories(self) -> dict[str, torch.Tensor]:
         return {name: amax.history for name, amax in self.histories.items()}
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """What is part of the model and has no gradient. All ranks of a stage hold the same."""
+        biases = {f"{name}.expert_bias": router.expert_bias for name, router in self.routers.items()}
+        return {name: bias for name, bias in biases.items() if bias is not None}
+
+    def sharers(self, entry: Parameter) -> Link:
+        """Its members sum this parameter's gradient, and share its state if that is sharded."""
+        return (
+            self.links.expert_dp if entry.experts and self.links.expert_dp else self.links.along(mesh.SHARDS)
+        )
+
     def replicas(self, state: ParameterState) -> list[Link]:
         """The links whose members hold the same rows of this state."""
-        is_shard = self.is_sharded and state.entry.is_matrix
-        return [self.links.vocab] * (state.entry.tp_axis is None) + [self.links.along(mesh.SHARDS)] * (
-            not is_shard
-        )
+        entry = state.entry
+        is_shard, is_whole = self.is_sharded and entry.is_matrix, entry.tp_axis is None and not entry.experts
+        return [self.links.vocab] * is_whole + [self.sharers(entry)] * (not is_shard)
 
     @property
     def num_parameters(self) -> int:
@@ -118,7 +147,26 @@ def stage_parameters(config: RunConfig, vocab_size: int, stage: int) -> Iterator
         held = dataclasses.replace(model, untie_embeddings_and_output_weights=True) if has_copy else model
         for entry in parameters(held, model.padded_vocab_size(vocab_size, layout.tensor), layers):
             is_copy = has_copy and entry.name == OUTPUT_WEIGHT
-            yield entry.name, dataclasses.replace(entry, name=WORD_EMBEDDINGS) if is_copy else entry
+            if entry.role != Role.BUFFER:
+                yield entry.name, dataclasses.replace(entry, name=WORD_EMBEDDINGS) if is_copy else entry
+
+
+def placement_of(
+    entry: Parameter, config: RunConfig, tensor_rank: int = 0, expert_rank: int = 0, duplicate: bool = False
+) -> Placement:
+    """`expert_rank` counts within EP x expert TP."""
+    parts, part, held = config.parallel.tensor_model_parallel_size, tensor_rank, range(1)
+    if entry.experts:
+        parts, count = (
+            config.parallel.expert_parts,
+            entry.experts // config.parallel.expert_model_parallel_size,
+        )
+        group, part = divmod(expert_rank, parts)
+        held = range(group * count, (group + 1) * count)
+    cut = (1, 0) if entry.tp_axis is None else (parts, part)
+    return Placement(
+        entry.name, entry.shape, entry.tp_axis, *cut, entry.stride, duplicate, entry.experts or 1, held
+    )
 
 
 def named_modules(chunks: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -37,7 +37,7 @@ class ParameterState:
         device: torch.device,
     ) -> None:
         self.entry, self.placement, self.storage, self.owns = entry, placement, storage, owns
-        shape = entry.local_shape(placement.parts)
+        shape = placement.local_shape
         self.weight = _allocate(shape, storage.weight, storage.weight_block, device)
         self.grad = _allocate(shape, storage.grad, GRADIENT_BLOCK, device)
         if isinstance(self.weight, ScaledTensor):
@@ -116,12 +116,19 @@ class ParameterState:
             )
 
     def blocks(self, primary: bool) -> Iterator[StateBlock]:
+        """Each lies within one of a checkpoint's tensors, of which every expert has its own."""
         place = self.placement
+        height = place.shape[0] // place.stack
         for start, stop, row in place.spans(self.owns.start, self.owns.stop):
-            owned = slice(start - self.owns.start, stop - self.owns.start)
-            offset = (row, place.col_offset)[: len(place.shape)]
-            state = self.master[owned], self.exp_avg[owned], self.exp_avg_sq[owned]
-            yield StateBlock(place.name, place.shape, offset, *state, primary)
+            while start < stop:
+                number, top = divmod(row, height)
+                count, first = min(stop - start, height - top), start - self.owns.start
+                stored = self.entry.of_expert(number) if self.entry.experts else self.entry
+                owned = slice(first, first + count)
+                state = self.master[owned], self.exp_avg[owned], self.exp_avg_sq[owned]
+                offset = (top, place.col_offset)[: len(place.shape)]
+                yield StateBlock(stored.name, stored.shape, offset, *state, primary)
+                start, row = start + count, row + count
 
     def read_master(self) -> None:
         """Does what an update does after changing the master, for a master that was written from outside."""
@@ -156,7 +163,8 @@ class ParameterState:
             yield from (held.data, held.scale) if isinstance(held, ScaledTensor) else (held,)
 
     def _key(self, *parts: int | str) -> int:
-        return key_of(self.placement.name, self.placement.part, *parts)
+        place = self.placement
+        return key_of(place.name, place.held.start * place.parts + place.part, *parts)
 
 
 def _allocate(shape: Shape, dtype: torch.dtype, block: Block, device: torch.device) -> Tensor | ScaledTensor:

@@ -31,9 +31,13 @@ class GradientReducer:
 
     def __init__(self, held: ModelState, config: RunConfig) -> None:
         self._states, self._links, self._tied = held.states, held.links, held.tied
-        self._sharded = held.is_sharded
-        self._link, self._bucket_size = held.links.along(mesh.GRADIENTS), config.bucket_size
-        self._buckets = held.buckets if self._link.size > 1 else []
+        self._sharded, self._sharers = (
+            held.is_sharded,
+            {state: held.sharers(state.entry) for state in held.states},
+        )
+        # An expert's gradient has tokens from all data-parallel ranks, however few ranks sum it.
+        self._mean, self._bucket_size = 1 / held.links.along(mesh.GRADIENTS).size, config.bucket_size
+        self._buckets = held.buckets
         self._overlap = self._eager = config.parallel.overlap_grad_reduce
         self._partial = [
             s for s in held.states if s.entry.is_summed_over_tp(config.parallel.sequence_parallel)
@@ -73,8 +77,12 @@ class GradientReducer:
             self._launch(bucket)
         while self._in_flight:
             self._finish_oldest()
-        links, vectors = self._links, [state for state in self._states if not state.entry.is_matrix]
-        self._sum_vectors(vectors, self._link, 1 / self._link.size)
+        links = self._links
+        for link in dict.fromkeys(self._sharers.values()):
+            states = [state for state, sharers in self._sharers.items() if sharers is link]
+            self._sum_vectors([state for state in states if not state.entry.is_matrix], link, self._mean)
+            if link.size == 1 and self._mean != 1:
+                self._take_means(states)
         self._sum_vectors([state for state in self._partial if not state.entry.is_matrix], links.vocab, 1)
         self._sum_owned_rows([state for state in self._partial if state.entry.is_matrix], links.vocab)
         if links.tied is not None:
@@ -87,7 +95,7 @@ class GradientReducer:
                     f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
                     "but the last under no_sync(), and call begin_step() before each step"
                 )
-        state.add_grad(grad, (*self._key, self._link.rank))
+        state.add_grad(grad, (*self._key, self._sharers[state].rank))
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied and not state.param.more_to_come:
             if self._buckets_of[state]:
@@ -107,13 +115,13 @@ class GradientReducer:
         self._hasten()
         if len(self._in_flight) == BUCKETS_IN_FLIGHT:
             self._finish_oldest()
-        link = self._link
+        link = self._buckets[bucket]
         reduce = link.reduce_scatter if self._sharded else link.all_reduce
-        self._in_flight.append((bucket, reduce(bucket.staged_gradients(), 1 / link.size)))
+        self._in_flight.append((bucket, reduce(bucket.staged_gradients(), self._mean)))
 
     def _finish_oldest(self) -> None:
         bucket, reduction = self._in_flight.popleft()
-        parts = [bucket.pieces[self._link.rank]] if self._sharded else bucket.pieces
+        parts = [bucket.pieces[self._buckets[bucket].rank]] if self._sharded else bucket.pieces
         # By dtype: the CUDA kernel of an older torch writes all targets as the first one's type (pytorch 173383).
         copies: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for part, pieces in zip(reduction.wait(), parts, strict=True):
@@ -125,6 +133,13 @@ class GradientReducer:
                     piece.state.write_grad(piece.rows, part[piece.span], self._key)
         for pairs in copies.values():
             torch._foreach_copy_([target for target, _ in pairs], [mean for _, mean in pairs])
+
+    def _take_means(self, states: Sequence[ParameterState]) -> None:
+        for state in states:
+            if isinstance(state.grad, Tensor):
+                state.grad.mul_(self._mean)
+            else:
+                state.write_grad(state.owns, state.read_grad(state.owns).mul_(self._mean), self._key)
 
     @staticmethod
     def _sum_vectors(states: Sequence[ParameterState], link: Link, multiplier: float) -> None:

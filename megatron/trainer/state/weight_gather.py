@@ -8,8 +8,7 @@ import torch
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from fp8 import mesh
-from fp8.comm import Pending
+from fp8.comm import Link, Pending
 from fp8.comm.pending import Steps
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.state.reducer import BUCKETS_IN_FLIGHT
@@ -19,8 +18,8 @@ class WeightGather:
     """Weights travel as the bytes that they are held in: FP8 ones with their scales, and nothing is rounded."""
 
     def __init__(self, held: ModelState) -> None:
-        self._held, self._link = held, held.links.along(mesh.SHARDS)
-        buckets = held.buckets if held.is_sharded else []
+        buckets = held.buckets if held.is_sharded else {}
+        self._held, self._links = held, list(buckets.values())
         # For each bucket and rank, views of the bytes that the rank contributes.
         self._views = [
             [
@@ -50,9 +49,12 @@ class WeightGather:
         """Rebuilds this rank's rows of the weights after the masters have changed, and begins to send them."""
         self.finish()
         states = self._held.states
-        if self._held.is_sharded and (amaxes := [state.amax for state in states if state.amax is not None]):
-            self._link.raise_to_largest(largest := torch.stack(amaxes))
-            torch._foreach_copy_(amaxes, list(largest))
+        for link in dict.fromkeys(self._links):
+            if amaxes := [
+                s.amax for s in states if s.amax is not None and self._held.sharers(s.entry) is link
+            ]:
+                link.raise_to_largest(largest := torch.stack(amaxes))
+                torch._foreach_copy_(amaxes, list(largest))
         for state in states:
             state.cast_weight()
             for cache in state.param.caches:
@@ -69,20 +71,20 @@ class WeightGather:
     def _finish_through(self, last: int) -> None:
         while True:
             while len(self._in_flight) < BUCKETS_IN_FLIGHT and self._started < len(self._views):
-                self._in_flight.append(Pending(self._gather(self._views[self._started])))
+                self._in_flight.append(
+                    Pending(self._gather(self._views[self._started], self._links[self._started]))
+                )
                 self._started += 1
             if self._started - len(self._in_flight) > last:
                 return
             self._in_flight.popleft().wait()
 
-    def _gather(self, views: list[list[Tensor]]) -> Steps[None]:
+    def _gather(self, views: list[list[Tensor]], link: Link) -> Steps[None]:
         sizes = [[len(view) for view in part] for part in views]
         longest = max(views, key=lambda part: sum(map(len, part)))
-        padding = longest[0].new_zeros(sum(map(len, longest)) - sum(sizes[self._link.rank]))
-        messages = yield from self._link.gather_messages(
-            torch.cat([*views[self._link.rank], padding])
-        ).steps()
-        others = [rank for rank, part in enumerate(views) if part and rank != self._link.rank]
+        padding = longest[0].new_zeros(sum(map(len, longest)) - sum(sizes[link.rank]))
+        messages = yield from link.gather_messages(torch.cat([*views[link.rank], padding])).steps()
+        others = [rank for rank, part in enumerate(views) if part and rank != link.rank]
         if others:
             torch._foreach_copy_(
                 [view for rank in others for view in views[rank]],

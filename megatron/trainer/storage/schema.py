@@ -3,6 +3,7 @@
 A weight has its name in `model.parameters`. The rest of the state has that name after a prefix.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _FUSED_NORMS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
     ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
 }
+_EXPERT = re.compile(r"\.local_experts\.(\d+)\.")
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
@@ -70,30 +72,37 @@ class Layout:
     data: int = 1
     stage_layers: list[int] | None = None  # if the stages are uneven
     context: int = 1
+    expert: int = 1
+    expert_tensor: int | None = None  # if it differs from `tensor`
 
     @classmethod
     def of(cls, parallel: ParallelConfig, model: ModelConfig, data: int = 1) -> "Layout":
         layers = parallel.stage_layers(model.num_layers)
         virtual = parallel.virtual_stages(model.num_layers) or 1
-        uneven = layers if len(set(layers)) > 1 else None
+        uneven, tensor = layers if len(set(layers)) > 1 else None, parallel.tensor_model_parallel_size
         return cls(
-            parallel.tensor_model_parallel_size,
+            tensor,
             len(layers),
             virtual,
             data,
             uneven,
             parallel.context_parallel_size,
+            parallel.expert_model_parallel_size,
+            parallel.expert_parts if model.num_experts and parallel.expert_parts != tensor else None,
         )
 
     def __str__(self) -> str:
         uneven = f" ({'+'.join(map(str, self.stage_layers))} layers)" if self.stage_layers else ""
         interleaved = f" (interleaved, {self.virtual} chunks a stage)" if self.virtual > 1 else ""
         context = f" x CP{self.context}" * (self.context > 1)
-        return f"TP{self.tensor} x PP{self.pipeline}{uneven}{interleaved}{context} x DP{self.data}"
+        experts = f", experts over EP{self.expert} x TP{self.expert_tensor or self.tensor}"
+        experts *= bool(self.expert > 1 or self.expert_tensor)
+        return f"TP{self.tensor} x PP{self.pipeline}{uneven}{interleaved}{context} x DP{self.data}{experts}"
 
-    def ranks(self) -> list[tuple[int, int]]:
-        """Every (tensor rank, stage)."""
-        return [(rank, stage) for stage in range(self.pipeline) for rank in range(self.tensor)]
+    def ranks(self) -> list[tuple[int, int, int]]:
+        """Every (tensor rank, stage, expert rank)."""
+        places = itertools.product(range(self.pipeline), range(self.expert), range(self.tensor))
+        return [(rank, stage, group) for stage, group, rank in places]
 
     def chunks(self, num_layers: int, stage: int) -> list[range]:
         """The layers of each model chunk on a stage. Interleaving deals chunks to the stages in turn."""
@@ -126,7 +135,7 @@ def rank_boxes(name: str, shape: Shape, rank: int, ranks: int, gated: bool) -> l
     if axis is None:
         return [Box.whole(shape)]
     # Each rank needs its share of the gates and the matching share of the ups.
-    halves = 2 if gated and (entry := _entry(name)) and entry.sides[0] == "expanded" else 1
+    halves = 2 if gated and (entry := _entry(name)) and entry.is_expanded else 1
     step = shape[axis] // (ranks * halves)
     size = (*shape[:axis], step, *shape[axis + 1 :])
     starts = ((half * ranks + rank) * step for half in range(halves))
@@ -141,6 +150,17 @@ def layer_of(name: str) -> int | None:
 def with_layer(name: str, layer: int | None) -> str:
     """The name in another layer, or with `None` the name of all layers' tensors stacked."""
     return re.sub(r"\.layers\.(\d+\.)?", ".layers." if layer is None else f".layers.{layer}.", name, count=1)
+
+
+def expert_of(name: str) -> int | None:
+    match = _EXPERT.search(name)
+    return int(match[1]) if match else None
+
+
+def with_expert(name: str, expert: int | None) -> str:
+    """The name for another expert, or with `None` the name of all experts' tensors stacked."""
+    part = "experts." if expert is None else f"local_experts.{expert}."
+    return re.sub(r"(?<=\.experts\.)(experts\.|local_experts\.\d+\.)", part, name, count=1)
 
 
 def with_fused_norms(name: str) -> str:

@@ -33,7 +33,7 @@ class NonFiniteFinder:
                 stage = index * links.pp.size + links.pp.rank
                 # In every other step a fused layer's MLP is one operation, so it is named as one.
                 layers = (module for module in chunk.modules() if isinstance(module, FusedLayer))
-                within = {part for layer in layers for part in layer.mlp.children()}
+                within = {part for layer in layers if not layer.is_moe_layer for part in layer.mlp.children()}
                 for name, module in named_modules([chunk]):
                     if module in within:
                         continue

@@ -13,6 +13,7 @@ SUITES = (
     "test_against_reference.py",
     "test_cast.py",
     "test_adamw.py",
+    "test_expert_kernels.py",
     "test_fused.py",
     "test_guess.py",
     "test_layer_kernels.py",

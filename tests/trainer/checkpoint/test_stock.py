@@ -28,16 +28,16 @@ SIZES = {"num_layers": 4, "hidden_size": 64, "num_attention_heads": 4}
 NULL_TOKENIZER = "--tokenizer-type NullTokenizer --vocab-size 300"
 
 
-def stock_model(llama, tp=1, pp=1):
+def stock_model(llama, tp=1, pp=1, ep=1, **experts):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
     from megatron.core.transformer.transformer_config import TransformerConfig
 
     from fp8.mcore import enable_cpu_ranks
 
     enable_cpu_ranks()
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     torch.manual_seed(parallel_state.get_pipeline_model_parallel_rank())
     gated = {
@@ -55,10 +55,14 @@ def stock_model(llama, tp=1, pp=1):
         pipeline_model_parallel_size=pp,
         pipeline_dtype=torch.float32,
         use_cpu_initialization=True,
+        expert_model_parallel_size=ep,
+        **experts,
     )
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=config.normalization),
+        get_gpt_decoder_block_spec(config, False, config.normalization)
+        if experts
+        else get_gpt_layer_local_spec(normalization=config.normalization),
         vocab_size=384 if tp == 1 else 512,
         max_sequence_length=32,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -72,8 +76,8 @@ def stock_model(llama, tp=1, pp=1):
 def stock_logits(model):
     future = torch.ones(1, 1, 32, 32, dtype=torch.bool).triu(1)
     local = model(TOKENS, torch.arange(32).expand(2, 32), future).contiguous()
-    parts = [torch.empty_like(local) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, local)
+    parts = [torch.empty_like(local) for _ in range(model.pg_collection.tp.size())]
+    dist.all_gather(parts, local, group=model.pg_collection.tp)
     return torch.cat(parts, -1)[..., :301]
 
 

@@ -14,6 +14,10 @@ LAYERS, HIDDEN, TOKENS = 2, 256, 8 * 128
 MODEL = f"--num-layers {LAYERS} --hidden-size {HIDDEN} --seq-length 128 --micro-batch-size 4 --train-iters 2"
 SHARDED = f"{MODEL} --vocab-size 127 --position-embedding-type rope --seq-length 8"
 LONG = f"{SHARDED} --hidden-size 32 --seq-length 512 --global-batch-size 96 --context-parallel-size 2"
+SPARSE = (
+    f"{SHARDED} --hidden-size 128 --seq-length 256 --global-batch-size 64 --num-layers 1 --main-grads-dtype bf16 "
+    "--num-experts 2 --expert-model-parallel-size 2 --moe-ffn-hidden-size 16 --kv-channels 8"
+)
 RUNS = {
     "bf16-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --bf16"),
     "fp8-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --fp8-opt-level O2"),
@@ -24,6 +28,8 @@ RUNS = {
     "o3-dp4": (4, f"{SHARDED} --fp8-opt-level O3 --fp8-recipe blockwise --micro-batch-size 2"),
     "bf16-cp": (2, f"{LONG} --bf16"),
     "fp8-cp": (2, f"{LONG} --bf16 --fp8-comm cp"),
+    "bf16-ep": (2, f"{SPARSE} --bf16"),
+    "fp8-ep": (2, f"{SPARSE} --bf16 --fp8-comm ep"),
 }
 ACTIVATION = 2 * TOKENS * HIDDEN  # a step's activations at one point, in BF16
 # Over two ranks each gather or scatter sends one activation, and an all-reduce two. A layer makes four
@@ -81,8 +87,15 @@ def test_fp8_halves_the_context_parallel_bytes_that_the_kernel_counts(sent):
     assert 0.5 <= sent["fp8-cp"]["kernel"] / sent["bf16-cp"]["kernel"] <= 0.53
 
 
+def test_fp8_halves_the_bytes_to_and_from_experts_that_the_kernel_counts(sent):
+    # Each token goes to the other rank's expert, and so does its gradient. Both come back.
+    assert sent["bf16-ep"]["ep"] == pytest.approx(4 * 2 * (64 * 256 * 128), rel=0.01)
+    print(f"ep: {sent['fp8-ep']['kernel'] / sent['bf16-ep']['kernel']:.4f}")
+    assert 0.5 <= sent["fp8-ep"]["kernel"] / sent["bf16-ep"]["kernel"] <= 0.56
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_the_four_parts_add_up_to_what_the_kernel_counted(sent, run):
     *parts, (_, kernel) = sent[run].items()
-    assert [name for name, _ in parts] == ["tp", "pp", "dp", *["cp"] * run.endswith("cp"), "other"]
+    assert [name for name, _ in parts] == ["tp", "pp", "dp", *{"cp", "ep"} & {run[-2:]}, "other"]
     assert sum(count for _, count in parts) == pytest.approx(kernel, rel=0.05)

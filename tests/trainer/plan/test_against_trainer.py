@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from megatron.trainer.arguments.parsing import parse_run
 from megatron.trainer.support.quiet import quiet_megatron
+from tests.support.experts import DEEPSEEK, EP2, EXPERTS
 from tests.support.ranks import run_ranks
 from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, first_batches, train, with_trainer
 
@@ -55,6 +56,14 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
             f"{TP2} {SP} {PP2} --fp8-opt-level O1 --fp8-recipe rowwise --fp8-comm tp-gather "
             "--first-last-layers-bf16 --recompute-granularity full --recompute-method block",
         ),
+        (
+            "gpt",
+            4,
+            2,
+            f"{LLAMA} {DEEPSEEK} --moe-router-num-groups 1 --moe-router-group-topk 1 --moe-router-topk 12 {EP2} "
+            "--fp8-opt-level O3 --fp8-recipe delayed --recompute-granularity full --ddp-bucket-size 30000",
+        ),
+        ("gpt", 4, 2, f"{LLAMA} {EXPERTS} {TP2} {SP} --bf16 --fp8-comm ep-dispatch"),
         ("gpt", 4, 2, f"{CP4} {LLAMA} --fp8-opt-level O3 --reset-attention-mask --recompute-activations"),
         pytest.param(
             "gpt",

@@ -186,3 +186,39 @@ def test_the_peak_memory_is_within_a_twentieth_of_a_real_runs(precision):
     flags = f"{TINY} --num-layers 24 --hidden-size 256 --seq-length 256 --global-batch-size 4 {precision}"
     (real,) = run_ranks(1, peak_of_a_real_step, shlex.split(flags))
     assert plan(f"{flags} --gpus-per-node 1")["trace"]["peak_memory_bytes"] == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no grouped GEMM")
+@pytest.mark.parametrize(
+    "precision", ["--fp8-opt-level O3", "--fp8-opt-level O2 --fp8-recipe rowwise", "--bf16"]
+)
+def test_a_layer_with_64_experts_asks_no_more_than_one_with_8(precision):
+    model = (
+        f"{SMALL} {LLAMA} 2 --disable-bias-linear --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.01"
+    )
+    few, many = (
+        plan(f"{model} {precision} --num-layers 1 --num-experts {2 * local} --moe-ffn-hidden-size 128")[
+            "trace"
+        ]["layer"]
+        for local in (8, 64)
+    )
+    print({name: few[name] for name in ("launches", "gemms", "collectives", "python_calls")})
+    assert all(few[name] == many[name] for name in ("launches", "gemms", "collectives", "python_calls"))
+    assert few["host_syncs"] == many["host_syncs"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(
+            f"--fp8-opt-level O3 --fp8-recipe blockwise --disable-bias-linear {TP2} {SP}",
+            marks=HAS_BLOCK_SCALES,
+        ),
+        "--fp8-opt-level O1 --gpu L40S --moe-router-score-function sigmoid --moe-router-enable-expert-bias",
+    ],
+)
+def test_without_a_grouped_kernel_the_experts_run_one_by_one(flags):
+    layer = plan(f"{SMALL} --num-layers 1 --num-experts 8 --expert-model-parallel-size 2 {flags}")["trace"][
+        "layer"
+    ]
+    assert layer["gemms"] >= 4 * 6 and layer["host_syncs"] == 1

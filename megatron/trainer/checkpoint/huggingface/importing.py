@@ -66,6 +66,11 @@ def import_model(name: str, target: Folder, notify: Callable[[str], None]) -> Pa
     patterns = ["model*.safetensors", files.WEIGHTS_INDEX, files.GENERATION, "tokenizer.json", *COMPANIONS]
     directory = files.fetch(name, patterns)
     weights = files.Weights(directory)
+    if any(tensor.endswith(".experts.gate_up_proj") for tensor in weights.shapes):
+        raise UserError(
+            f"{name} holds each layer's experts as one tensor; load it in transformers and save it again with "
+            "save_pretrained's default, save_original_format=True"
+        )
     if model.family == "bert":
         model = replace(model, bert_binary_head="cls.seq_relationship.weight" in weights.shapes)
     if not model.untie_embeddings_and_output_weights and (head := _own_head(family, weights)):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megatron.trainer.checkpoint.huggingface.families.family import Family
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.model.parameters import Parameter, Role, Shape, parameters, weight_shapes
+from megatron.trainer.model.parameters import Parameter, Role, Shape, stored_parameters, weight_shapes
+from megatron.trainer.storage.schema import with_expert
 
 TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
 
@@ -64,7 +65,7 @@ def embedding_name(family: Family) -> str:
 
 
 def pairings(family: Family, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
-    return (_pairing(family, model, entry) for entry in parameters(model, vocab_size))
+    return (_pairing(family, model, entry) for entry in stored_parameters(model, vocab_size))
 
 
 def zero_pairings(family: Family, model: ModelConfig, vocab_size: int) -> Iterator[Pairing]:
@@ -80,9 +81,12 @@ def zero_pairings(family: Family, model: ModelConfig, vocab_size: int) -> Iterat
 
 def _pairing(family: Family, model: ModelConfig, entry: Parameter) -> Pairing:
     name, layer = entry.name, entry.layer
-    module, _, leaf = name.rpartition(".")
+    module, _, leaf = with_expert(name, None).rpartition(".")
     modules = family.modules[module if layer is None else module.split(".", 3)[3]]
-    theirs = [f"{part.format(layer)}.{leaf}" for part in ([modules] if isinstance(modules, str) else modules)]
+    theirs = [
+        f"{part.format(layer, entry.expert)}.{leaf}"
+        for part in ([modules] if isinstance(modules, str) else modules)
+    ]
     if name == "output_layer.bias":
         theirs = ["cls.predictions.bias"]
     return Pairing(

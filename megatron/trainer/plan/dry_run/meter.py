@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Under a dispatch mode, torch looks every operator up with the first of these.
 _NATIVE: set[CodeType] = {simple_registry.find_torch_dispatch_rule.__code__}
 
-_GEMMS = (*PLAIN_GEMMS, "_scaled_mm", cublaslt.NAME)
+_GEMMS = (*PLAIN_GEMMS, "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", cublaslt.NAME)
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "set_", "resize_", "is_same_size")
 _ONLY_WRITE = ("copy_", "fill_", "zero_", "bernoulli_", "_foreach_copy_", "_foreach_zero_")
 _TAKE_A_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from fp8.kernels import dispatch
 from fp8.mcore.compat.cpu import cuda_replacements
+from fp8.mcore.parallel.dispatcher import Routes
 from megatron.trainer.plan.dry_run.meter import Meter, stands_for_native_code
 from megatron.trainer.plan.dry_run.rules import check_collective
 
@@ -30,6 +33,12 @@ def as_one_rank(rank: int, world_size: int, gpu: bool = True) -> Iterator[Meter]
     replacements: list[tuple[Any, str, Any]] = [
         *cuda_replacements(META),
         (torch.cuda, "Event", _Event),
+        (Routes, "_on_host", _even_counts),
+        (
+            MoEAuxLossAutoScaler,
+            "main_loss_backward_scale",
+            None,
+        ),  # which a real run in this process must not inherit
         (sys, "excepthook", sys.excepthook),  # to which a process group adds its rank
         (torch.nn.functional, "scaled_dot_product_attention", _attention if gpu else _cpu_attention),
     ]
@@ -115,6 +124,13 @@ class _Event:
         if not (self.is_recorded and end.is_recorded):
             raise RuntimeError("both events must be recorded before they are compared")
         return 0.0
+
+
+@stands_for_native_code
+def _even_counts(routes: Routes, counts: Tensor) -> np.ndarray:
+    """Meta tensors have no routing, so every expert gets the same share of every rank's tokens."""
+    places = counts.cpu()[0].numel()
+    return np.tile(np.diff(np.arange(places + 1) * len(routes._pairs) // places), 2).reshape(counts.shape)
 
 
 @stands_for_native_code

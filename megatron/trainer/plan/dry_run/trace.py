@@ -128,6 +128,7 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
         for module in chunk.modules()
         if isinstance(module, TransformerLayer)
     ]
+    layers = [layer for layer in layers if layer.is_moe_layer] or layers
     layer = layers[len(layers) // 2]
     arguments: dict[str, Any] = {}
 

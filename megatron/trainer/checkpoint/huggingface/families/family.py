@@ -13,7 +13,7 @@ Config = Mapping[str, Any]
 class Family:
     model_type: str
     base_prefix: str  # which a model that was saved without its head lacks
-    # Our module: theirs, or several that are stacked in this order. {} is the layer's number.
+    # Our module: theirs, or several that are stacked in this order. The {}s are the layer and the expert.
     modules: Mapping[str, str | list[str]]
     fields: Mapping[str, tuple[str, Any]]  # a field of its config: ours, and its default
     fixed: Mapping[str, tuple[Any, ...]]  # a field: the values that we can follow, its default first
@@ -33,6 +33,7 @@ class Unfollowable(Exception):
     """Its text goes on from "MODEL has"."""
 
 
-def plain_attention(model: ModelConfig, *allowed: str) -> dict[str, bool]:
+def plain_layers(model: ModelConfig, *allowed: str) -> dict[str, bool]:
     needs = {"no --window-size": model.window is None, "no --qk-layernorm": not model.qk_layernorm}
+    needs["no --num-experts"] = not model.num_experts
     return {need: met for need, met in needs.items() if need.removeprefix("no ") not in allowed}

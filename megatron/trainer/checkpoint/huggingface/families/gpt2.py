@@ -1,13 +1,13 @@
 """GPT-2."""
 
-from megatron.trainer.checkpoint.huggingface.families.family import Family, plain_attention
+from megatron.trainer.checkpoint.huggingface.families.family import Family, plain_layers
 from megatron.trainer.config.model import ModelConfig
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
 def classic_layers(model: ModelConfig) -> dict[str, bool]:
-    return plain_attention(model) | {
+    return plain_layers(model) | {
         "--position-embedding-type learned_absolute": model.position_embedding_type == "learned_absolute",
         "--normalization LayerNorm": model.normalization == "LayerNorm",
         "no --swiglu": not model.swiglu,

@@ -6,7 +6,7 @@ from megatron.trainer.checkpoint.huggingface.families.family import (
     Config,
     Family,
     Unfollowable,
-    plain_attention,
+    plain_layers,
 )
 from megatron.trainer.config.model import ModelConfig
 
@@ -56,7 +56,7 @@ def write_layers(model: ModelConfig, architecture: str) -> dict[str, Any]:
 
 
 def llama_layers(model: ModelConfig, *allowed: str) -> dict[str, bool]:
-    return plain_attention(model, *allowed) | {
+    return plain_layers(model, *allowed) | {
         "pretrain_gpt.py": model.family == "gpt",
         "--position-embedding-type rope": model.position_embedding_type == "rope",
         "--rotary-percent 1": model.rotary_percent == 1,

@@ -1,0 +1,134 @@
+"""The three products of many linear layers of one shape, such as a rank's experts.
+
+Their weights are one [groups * n, k] matrix, one below the other, and their tokens one [tokens, k] matrix, group after
+group. A transposed operand is the transpose of that whole matrix, so the usual casts make all operands.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.cast import quantize
+from fp8.formats import E4M3
+from fp8.gemm import gemm, plain_gemm
+from fp8.kernels.operand import SEGMENT, WHOLE, block_count
+from fp8.scaled_tensor import ScaledTensor
+from fp8.scaling import Block
+from fp8.target import GROUPED_GEMM, TENSOR_CORES, Target
+
+Operand = Tensor | ScaledTensor
+_ALIGNMENT, _MOST_GROUPS = 16, 1023  # of torch's kernels
+
+
+def token_unit(block: Block) -> int:
+    """Each group needs a multiple of so many tokens, and at least one: torch's kernel may not write an empty sum."""
+    return max(_ALIGNMENT, block[1] if block else 0)
+
+
+def has_grouped_kernel(target: Target, dtype: torch.dtype, in_fp8: bool, block: Block) -> bool:
+    """Whether torch has one for operands with these blocks. On later GPUs its FP8 kernel is accepted, and traps."""
+    if not target.gpu or dtype != torch.bfloat16 or GROUPED_GEMM in target.turned_off:
+        return False
+    if in_fp8 and (block not in (None, (1, WHOLE)) or TENSOR_CORES in target.turned_off):
+        return False
+    first_release = {9: (2, 8), **({} if in_fp8 else {10: (2, 9)})}.get(target.capability[0])
+    return first_release is not None and target.torch_release >= first_release
+
+
+class Groups(NamedTuple):
+    """Where each group's tokens end, on the host and as int32 on the device. Results have `dtype`."""
+
+    ends: Sequence[int]
+    device_ends: Tensor
+    dtype: torch.dtype
+    target: Target
+
+    def output(self, x: Operand, weight: Operand, fast_accumulate: bool = False) -> Tensor:
+        count, (rows, k) = len(self.ends), weight.shape
+        if not self._is_grouped(x, rows // count, k):
+            return self._one_by_one(x, weight, 0, fast_accumulate)
+        stacked = _values(weight).view(count, -1, k).mT
+        return self._grouped(x, stacked, 1, _scales(weight, 1, count), fast_accumulate)
+
+    def input_grad(self, dy: Operand, weight_t: Operand) -> Tensor:
+        count, (k, cols) = len(self.ends), weight_t.shape
+        if not self._is_grouped(dy, cols // count, k):
+            return self._one_by_one(dy, weight_t, 1, False)
+        stacked = _values(weight_t).T.unflatten(0, (count, -1))
+        return self._grouped(dy, stacked, 1, _scales(weight_t, count, count), False)
+
+    def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Operand, x_t: Operand) -> None:
+        count, edges = len(self.ends), [0, *self.ends]
+        if self._is_grouped(dy_t, dy_t.shape[0], x_t.shape[0]):
+            products = self._grouped(dy_t, _values(x_t).T, count, _scales(x_t, count), False).view(
+                total.shape
+            )
+            (total.copy_ if overwrite else total.add_)(products)
+            return
+        for a, b, out in zip(_parts(dy_t, 1, edges), _parts(x_t, 1, edges), total.chunk(count), strict=True):
+            self._product(a, b, out, not overwrite, False)
+
+    def _is_grouped(self, a: Operand, n: int, k: int) -> bool:
+        in_fp8, block = isinstance(a, ScaledTensor), getattr(a, "block", None)
+        fits = not (n % _ALIGNMENT or k % _ALIGNMENT) and len(self.ends) <= _MOST_GROUPS
+        return fits and has_grouped_kernel(self.target, self.dtype, in_fp8, block)
+
+    def _grouped(self, a: Operand, b: Tensor, copies: int, b_scale: Any, fast_accumulate: bool) -> Tensor:
+        if isinstance(a, Tensor):
+            return torch._grouped_mm(a, b, self.device_ends)
+        a_scale: Any = _scales(a, copies)
+        return torch._scaled_grouped_mm(
+            a.data,
+            b,
+            a_scale,
+            b_scale,
+            self.device_ends,
+            out_dtype=self.dtype,
+            use_fast_accum=fast_accumulate,
+        )
+
+    def _one_by_one(self, x: Operand, weight: Operand, dim: int, fast_accumulate: bool) -> Tensor:
+        count, edges = len(self.ends), [0, *self.ends]
+        side = weight.shape[dim] // count
+        out = torch.empty(x.shape[0], weight.shape[0] if dim else side, dtype=self.dtype, device=x.device)
+        weights = _parts(weight, dim, range(0, (count + 1) * side, side))
+        for a, b, place in zip(_parts(x, 0, edges), weights, _parts(out, 0, edges), strict=True):
+            self._product(a, b, place, False, fast_accumulate)
+        return out
+
+    def _product(self, a: Any, b: Any, out: Tensor, accumulate: bool, fast_accumulate: bool) -> None:
+        if isinstance(a, Tensor):
+            plain_gemm(a, b, self.target, out=out, accumulate=accumulate)
+        else:
+            gemm(a, b, out.dtype, None, fast_accumulate, out=out, accumulate=accumulate, target=self.target)
+
+
+def _values(x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else x.data
+
+
+def _scales(x: Operand, copies: int, *leading: int) -> Tensor | None:
+    """A scale for each row, which is all that the grouped kernel takes."""
+    if isinstance(x, Tensor):
+        return None
+    return x.scale.view(-1).expand(copies, x.shape[0]).contiguous().view(*leading, -1)
+
+
+def _parts(x: Operand, dim: int, edges: Sequence[int]) -> Iterator[Any]:
+    spans = [(start, stop - start) for start, stop in itertools.pairwise(edges)]
+    if isinstance(x, Tensor):
+        return (x.narrow(dim, *span) for span in spans)
+    side = x.block[dim] if x.block else WHOLE
+    if side == SEGMENT and any(start % side for start, _ in spans):
+        # A tile spans two groups. Casting again only moves the values by powers of two.
+        return (quantize(part, E4M3, x.block) for part in _parts(x.dequantize(), dim, edges))
+    return (_part(x, dim, side, *span) for span in spans)
+
+
+def _part(x: ScaledTensor, dim: int, side: int, start: int, size: int) -> ScaledTensor:
+    data = x.data.view(torch.uint8).narrow(dim, start, size).contiguous().view(x.data.dtype)
+    scale = x.scale if side == WHOLE else x.scale.narrow(dim, start // side, block_count(size, side))
+    return ScaledTensor(data, scale.contiguous(), x.block)

@@ -1,0 +1,126 @@
+"""The kernels that move tokens to their experts and back, and the experts' weighted activation."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8.formats import E4M3
+from fp8.kernels import casts
+from fp8.kernels.dispatch import kernels_for
+from fp8.kernels.fields import DTYPES, NO_HEADS, Field, matrix
+from fp8.kernels.launch import Cost, Kernel, bytes_of
+from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count, check_float, check_tensor
+from fp8.kernels.producers import Produced, Production
+from fp8.kernels.reference import values
+
+
+def _rows(name: str, x: Tensor, scale: Tensor | None, shape: tuple[int, int]) -> list[Field]:
+    """The `Messages` of csrc/common/api.h."""
+    check_tensor(name, x, shape, x.dtype if scale is None else E4M3.dtype, x.device)
+    scales = block_count(shape[1], SEGMENT)
+    if scale is None:
+        check_float(name, x.dtype)
+    else:
+        check_tensor(f"the scale of {name}", scale, (shape[0], scales), torch.float32, x.device)
+    if any(part is not None and part.numel() and not part[0].is_contiguous() for part in (x, scale)):
+        raise ValueError(f"the values within a row of {name} must be consecutive")
+    return [
+        x,
+        scale,
+        DTYPES[x.dtype],
+        1,
+        shape[1],
+        1,
+        scales,
+        x.stride(0),
+        0 if scale is None else scale.stride(0),
+    ]
+
+
+def _pick_layout(
+    picks: Tensor, x: Tensor, x_scale: Tensor | None, out: Tensor, out_scale: Tensor | None
+) -> list[Field]:
+    (rows, count), cols = picks.shape, x.shape[1]
+    if picks.dtype != torch.int64 or not picks.is_contiguous():
+        raise ValueError(
+            f"picks must be a contiguous int64 matrix; got {picks.dtype} with strides {picks.stride()}"
+        )
+    return [
+        *_rows("x", x, x_scale, (len(x), cols)),
+        *_rows("out", out, out_scale, (rows, cols)),
+        picks,
+        rows,
+        count,
+    ]
+
+
+def _pick_reference(
+    picks: Tensor, x: Tensor, x_scale: Tensor | None, out: Tensor, out_scale: Tensor | None
+) -> None:
+    source = (
+        x.float() if x_scale is None or not len(x) else values(Operand(x, x_scale.contiguous(), 1, SEGMENT))
+    )
+    source = torch.cat([source.new_zeros(1, x.shape[1]), source])
+    total = sum((source[(column + 1).clamp(min=0)] for column in picks.T), source[0])
+    if out_scale is None:
+        out.copy_(total)
+        return
+    codes, scales = out.new_empty(out.shape), out_scale.new_empty(out_scale.shape)
+    casts.cast.reference(total, None, WHOLE, WHOLE, codes, scales, None, None, 1, SEGMENT)
+    out.copy_(codes)
+    out_scale.copy_(scales)
+
+
+def _pick_cost(picks: Tensor, x: Tensor, x_scale: Tensor | None, *out: Tensor | None) -> Cost:
+    return Cost(1, bytes_of(picks, *out) + picks.numel() * bytes_of(x, x_scale) // max(len(x), 1))
+
+
+# out[r] = the sum of x[picks[r, k]] over k, in order and in FP32. A negative pick adds nothing, and none may lie beyond
+# `x`. Either side may be E4M3 with a scale for each 128 values of a row, and rows may lie any distance apart. So this
+# one kernel permutes and casts, and decodes and combines.
+pick_rows = Kernel(
+    "pick_rows",
+    "Tensor picks, Tensor x, Tensor? x_scale, Tensor(a!) out, Tensor(b!)? out_scale",
+    layout=_pick_layout,
+    reference=_pick_reference,
+    cost=_pick_cost,
+    strided=True,
+    per_call=True,
+)
+
+
+def _weigh_layout(
+    x: Tensor, upstream: Tensor | None, kind: int, weights: Tensor, out: Tensor, weight_grads: Tensor | None
+) -> list[Field] | None:
+    source = Produced(Production(kind), x, None, upstream)
+    source.check()
+    check_tensor("out", out, source.shape, x.dtype, x.device)
+    if (upstream is None) != (weight_grads is None) or kind == Production.COPY:
+        raise ValueError(
+            "this takes an activation, and gives the weights' gradients just when there is an upstream"
+        )
+    for vector in (weights, weight_grads):
+        if vector is not None:
+            check_tensor("a value for each row", vector, x.shape[:1], torch.float32, x.device)
+    if kind == Production.SWIGLU and x.shape[1] % 16 and kernels_for(x.device).variant == "cuda":
+        return None  # a thread's 8 columns must lie in one half
+    producer = [kind, *matrix(x), *matrix(upstream), *matrix(None) * 2, None, None, None, *NO_HEADS]
+    return [*producer, weights, *matrix(out), weight_grads]
+
+
+def _weigh_reference(
+    x: Tensor, upstream: Tensor | None, kind: int, weights: Tensor, out: Tensor, weight_grads: Tensor | None
+) -> None:
+    out.copy_(Produced(Production(kind), x, None, upstream).values() * weights[:, None])
+    if weight_grads is not None and upstream is not None:
+        weight_grads.copy_((Produced(Production(kind), x).values() * upstream).sum(1))
+
+
+# An activation with each row times its weight; with `upstream`, the gradients of `x` and of the weights.
+weigh_activation = Kernel(
+    "weigh_activation",
+    "Tensor x, Tensor? upstream, int kind, Tensor weights, Tensor(a!) out, Tensor(b!)? weight_grads",
+    layout=_weigh_layout,
+    reference=_weigh_reference,
+)

@@ -1,0 +1,131 @@
+"""Takes each token to its experts, and brings their results back. No token is dropped.
+
+Under expert TP, each part of an expert counts as an expert of its own: it gets the token, and the sum that combines
+the experts also adds up the parts. So there is one all-to-all each way, over EP x expert TP.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8.comm import Link, Pending
+from fp8.comm.codec import VALUES_PER_SCALE, round_up
+from fp8.comm.pending import Steps
+from fp8.formats import E4M3
+from fp8.kernels.experts import pick_rows
+from fp8.kernels.operand import SEGMENT, block_count
+from fp8.scaled_tensor import ScaledTensor
+
+MESSAGE_BLOCK = (1, VALUES_PER_SCALE)
+
+
+def message_bytes(cols: int) -> int:
+    """A token in FP8: its E4M3 codes, and then an FP32 scale for each 128 of them."""
+    return round_up(cols, 4) + 4 * block_count(cols, VALUES_PER_SCALE)
+
+
+class Routes:
+    """The way of one micro-batch. Making it waits for the device once, since an all-to-all's sizes are the host's.
+
+    `chosen` is [tokens, k] numbers of experts, and `counts` says how often each occurs. At the experts, the tokens lie
+    expert by expert, each padded with zeros to a multiple of `unit` rows. `ends` says where each expert's rows end.
+    """
+
+    def __init__(
+        self, chosen: Tensor, counts: Tensor, dispatch: Link, combine: Link, parts: int, unit: int
+    ) -> None:
+        self._dispatch, self._combine, ranks = dispatch, combine, dispatch.size
+        local = len(counts) * parts // ranks
+        if parts > 1:
+            first = chosen + chosen // local * (local * (parts - 1))
+            chosen = (first[..., None] + torch.arange(0, parts * local, local, device=chosen.device)).flatten(
+                1
+            )
+        self.copies = chosen.shape[1]  # of each token
+        # A pair is one copy of one token. Pairs are sent in the order of their experts.
+        self._pairs = chosen.flatten().argsort(stable=True)
+        outgoing = counts.view(-1, 1, local).expand(-1, parts, -1).reshape(ranks, local)
+        incoming = dispatch.deal_rows(outgoing, [1] * ranks, [1] * ranks).wait()
+        sent, received = self._on_host(torch.stack([outgoing, incoming]))
+        self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
+
+        sizes = np.maximum(round_up(received.sum(0), unit), unit)
+        sizes[-1] += -sizes.sum() % SEGMENT  # casts are fastest on whole tiles
+        ends, runs = sizes.cumsum(), received.ravel()
+        shifts = (ends - sizes + received.cumsum(0)).ravel() - runs.cumsum()
+        table = torch.from_numpy(np.concatenate([shifts, runs, ends])).to(chosen.device, non_blocking=True)
+        self.ends, self.device_ends = ends.tolist(), table[-local:].int()
+        arrivals = torch.arange(int(runs.sum()), device=chosen.device)
+        # For each row that arrives, its place; for each place, the row; and for each pair, the row that it is sent as.
+        self._places = arrivals + torch.repeat_interleave(*table[:-local].chunk(2), output_size=len(arrivals))
+        self._arrivals = _inverse(self._places, arrivals, self.ends[-1])
+        numbers = torch.arange(len(self._pairs), device=chosen.device)
+        self._rows = _inverse(self._pairs, numbers, len(numbers))
+        self._tokens = self._pairs // self.copies
+        if ranks == 1:  # nothing is sent, so the two permutations of each way become one
+            self._pairs, self._tokens = (
+                _inverse(self._places, x, self.ends[-1]) for x in (self._pairs, self._tokens)
+            )
+            self._rows = self._places[self._rows]
+
+    def send(self, x: Tensor, as_operand: bool = False) -> Pending[Any]:
+        """[tokens, n] to [places, n]. With `as_operand`, what travels in FP8 stays so, in blocks of 1 x 128."""
+        return Pending(self._move(x, self._tokens, self._dispatch, True, self._dispatch.fp8, as_operand))
+
+    def bring_back(self, y: Tensor) -> Pending[Tensor]:
+        """[places, n] to [tokens, n], where a token's copies are summed."""
+        sums = self._rows.view(-1, self.copies)
+        return Pending(self._move(y, sums, self._combine, False, self._combine.fp8))
+
+    def send_weights(self, weights: Tensor) -> Pending[Tensor]:
+        """[pairs, 1] to [places, 1], never rounded."""
+        return Pending(self._move(weights, self._pairs, self._dispatch, True, False))
+
+    def bring_weights_back(self, weights: Tensor) -> Pending[Tensor]:
+        return Pending(self._move(weights, self._rows, self._combine, False, False))
+
+    def _on_host(self, counts: Tensor) -> np.ndarray:
+        return counts.cpu().numpy()
+
+    def _move(
+        self, x: Tensor, picks: Tensor, link: Link, outward: bool, in_fp8: bool, as_operand: bool = False
+    ) -> Steps[Any]:
+        """`picks` belong to the tokens' side of the way."""
+        dtype, cols = x.dtype, x.shape[1]
+        source: tuple[Tensor, Tensor | None] = x, None
+        if link.size > 1:
+            leaving, picks = (picks, self._arrivals) if outward else (self._places, picks)
+            messages = _pack(x, leaving, link if in_fp8 else None)
+            sizes = (self._sent, self._received) if outward else (self._received, self._sent)
+            messages = yield from link.deal_rows(messages, *sizes).steps()
+            source = _opened(messages, cols) if in_fp8 else (messages, None)
+        picks = picks if picks.dim() == 2 else picks[:, None]
+        if as_operand and source[1] is not None:
+            operand = ScaledTensor.empty((len(picks), cols), E4M3, MESSAGE_BLOCK, x.device)
+            pick_rows(picks, *source, operand.data, operand.scale)
+            return operand
+        pick_rows(picks, *source, out := torch.empty(len(picks), cols, dtype=dtype, device=x.device), None)
+        return out
+
+
+def _inverse(places: Tensor, values: Tensor, size: int) -> Tensor:
+    return places.new_full((size,), -1).scatter_(0, places, values)
+
+
+def _pack(x: Tensor, rows: Tensor, fp8_link: Link | None) -> Tensor:
+    cols = x.shape[1]
+    if fp8_link is None:
+        pick_rows(rows[:, None], x, None, messages := x.new_empty(len(rows), cols), None)
+        return messages
+    messages = (x.new_zeros if cols % 4 else x.new_empty)(len(rows), message_bytes(cols), dtype=torch.uint8)
+    codes, scales = _opened(messages, cols)
+    pick_rows(rows[:, None], x, None, codes, scales)
+    if (probe := getattr(fp8_link.codec, "probe", None)) is not None and len(rows):
+        probe(x[rows], ScaledTensor(codes, scales, MESSAGE_BLOCK))
+    return messages
+
+
+def _opened(messages: Tensor, cols: int) -> tuple[Tensor, Tensor]:
+    return messages[:, :cols].view(E4M3.dtype), messages[:, round_up(cols, 4) :].view(torch.float32)
