@@ -151,6 +151,10 @@ def _build(engine: Engine) -> Any:
             weights[name.replace(".experts.", f".experts.local_experts.{number}.")] = part
     for name, param in model.named_parameters():
         param.data.copy_(weights.pop(name)[: len(param)])
+    for name, module in model.named_modules():
+        if shape.add_bias_linear and re.search(r"local_experts\.\d+\.linear_fc2$", name):
+            # Its experts add their bias in place, which autograd forbids on the view that fc2 returns.
+            module.register_forward_hook(lambda module, inputs, output: (output[0].clone(), output[1]))
     if weights:
         raise ValueError(f"stock Megatron Core has no {', '.join(weights)}")
     return model

@@ -62,7 +62,7 @@ def block_spec(
     an MLP runs, unfused, on so many pieces of the sequence in turn, and again in backward. Experts need `links`
     that were created for them, and an owner who allocates and initializes their parameters, as the trainer does.
     """
-    check_config(config, ["num_moe_experts"] * (links.ep_dispatch is not None))
+    check_config(config, ["num_moe_experts"] if getattr(links, "ep_dispatch", None) else [])
     start, end = config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16
     inner = (
         range(start, config.num_layers - end) if config.first_last_layers_bf16 else range(config.num_layers)

@@ -40,13 +40,12 @@ class Routes:
         local = len(counts) * parts // ranks
         if parts > 1:
             first = chosen + chosen // local * (local * (parts - 1))
-            chosen = (first[..., None] + torch.arange(0, parts * local, local, device=chosen.device)).flatten(
-                1
-            )
+            offsets = torch.arange(0, parts * local, local, device=chosen.device)
+            chosen = (first[..., None] + offsets).flatten(1)
         self.copies = chosen.shape[1]  # of each token
         # A pair is one copy of one token. Pairs are sent in the order of their experts.
         self._pairs = chosen.flatten().argsort(stable=True)
-        outgoing = counts.view(-1, 1, local).expand(-1, parts, -1).reshape(ranks, local)
+        outgoing = counts.view(-1, 1, local).repeat(1, parts, 1).view(ranks, local)
         incoming = dispatch.deal_rows(outgoing, [1] * ranks, [1] * ranks).wait()
         sent, received = self._on_host(torch.stack([outgoing, incoming]))
         self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()

@@ -129,7 +129,7 @@ def write_index(
 
     entries: dict[str, Any] = {}
     places, keys = {}, _Keys(description.model)
-    for file, chunk in ((file, chunk) for file in files for chunk in file.chunks):
+    for file_name, chunk in ((file.name, chunk) for file in files for chunk in file.chunks):
         for name in keys.spellings(chunk.name):
             (key, place, sizes), dtype = keys.stacked(name), DTYPES[chunk.dtype]
             shape, offset, size = (
@@ -143,7 +143,7 @@ def write_index(
                 entries[key].properties.dtype = torch.float32  # layers differ; this holds them all exactly
             index = dcp.MetadataIndex(key, offset, len(entries[key].chunks))
             entries[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(offset), torch.Size(size)))
-            places[index] = _StorageInfo(file.name, chunk.start, chunk.length)
+            places[index] = _StorageInfo(file_name, chunk.start, chunk.length)
 
     records = {file.name: file.record for file in files}
     for name, value in {_EXTRA_STATE: [None], COMMON: common_state(description)}.items():

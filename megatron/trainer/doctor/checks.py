@@ -82,6 +82,10 @@ def _trades(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
 
 def _round_trips(link: Link, new_pattern: NewPattern) -> Iterator[Outcome]:
     """Through the dispatcher, to one expert on each member but the last, and with more tokens for some."""
+    yield (trade := next(_trades(link, new_pattern)))
+    link.raise_to_largest(is_broken := trade[1].ne(trade[2]).any().int().view(1))
+    if is_broken:  # the dispatcher would take the sizes of its messages from garbled counts
+        return
     # A pattern is exact in FP8 wherever its blocks are cut, since its values span fewer powers of two than E4M3's.
     values = new_pattern(0).of(link.rank)
     tokens = (

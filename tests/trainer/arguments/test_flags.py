@@ -65,14 +65,12 @@ def test_what_cannot_work_is_refused_by_name(flags, world, message):
 
 def test_all_unsupported_flags_come_in_one_message():
     with pytest.raises(UserError) as refusal:
-        parse(
-            "--expert-model-parallel-size 2 --optimizer sgd --moe-router-topk 4 --qk-l2-norm --no-such-flag"
-        )
+        parse("--moe-use-upcycling --optimizer sgd --moe-input-jitter-eps 0.1 --qk-l2-norm --no-such-flag")
     names = [line.split()[0].rstrip(":") for line in str(refusal.value).splitlines()[1:]]
     assert names == [
-        "--expert-model-parallel-size",
+        "--moe-use-upcycling",
         "--optimizer",
-        "--moe-router-topk",
+        "--moe-input-jitter-eps",
         "--qk-l2-norm",
         "--no-such-flag",
     ]

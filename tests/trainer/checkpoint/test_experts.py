@@ -1,6 +1,7 @@
 """Checkpoints of models with experts: resumed, reshaped, read by stock Megatron Core, imported and exported."""
 
 import argparse
+import copy
 import json
 import os
 
@@ -104,7 +105,8 @@ def _through_stock(root, flags):
     model = stock_model(LLAMA in flags, ep=2, moe_token_dispatcher_type="alltoall", **STOCK_SETTINGS[flags])
     own, results = f"iter_0000003/mp_rank_00_{dist.get_rank():03d}/model_optim_rng.pt", []
     state = dist_checkpointing.load({"model": model.sharded_state_dict()}, str(root / "dist/iter_0000003"))
-    for weights in (state["model"], torch.load(root / "ranks" / own, weights_only=False)["model"]):
+    loaded = copy.deepcopy(state["model"])  # which are the model's own tensors
+    for weights in (loaded, torch.load(root / "ranks" / own, weights_only=False)["model"]):
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
         model.load_state_dict(weights, strict=True)

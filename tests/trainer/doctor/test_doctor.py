@@ -81,6 +81,14 @@ def test_the_context_parallel_link_is_checked_and_timed_at_the_size_of_its_messa
     assert status and "all-to-all on the cp link" in output
 
 
+def test_tokens_are_sent_to_experts_and_back():
+    flags = f"--repeats 1 {TINY} --num-experts 4 --expert-model-parallel-size 4"
+    status, found = doctor(f"--json {flags}", 4)
+    assert (status, found["timings"]["ep"]["all-to-all"]["values"]) == (0, 32 * 2 * 2 * 64)
+    status, output = doctor(flags, 4, corrupt_all_to_all)
+    assert status and "all-to-all on the ep link" in output
+
+
 class Flipping:
     """A transfer after which one bit of what arrived is wrong."""
 

@@ -106,7 +106,6 @@ def test_fp32_gradients_are_one_ranks(model, world, layout):
     [
         (MIXTRAL, 4, f"O3 {EP2} {TP2} {SP}"),
         (MIXTRAL, 4, f"O3 {EP2} {SHARDED} --fp8-recipe blockwise"),  # whose tiles span experts
-        (f"{MIXTRAL} --hidden-size 256 --moe-ffn-hidden-size 128", 2, f"O3 {EP2} --fp8-recipe blockwise"),
         (MIXTRAL, 2, f"O3 {EP2} --fp8-recipe delayed --main-grads-dtype fp8 --recompute-linear-inputs"),
         (EXPERTS, 2, f"O2 {EP2} --fp8-recipe rowwise --fp8-comm ep-dispatch --first-last-layers-bf16"),
         (EXPERTS, 2, f"O1 {EP2} --fp8-recipe blockwise --no-fused-casts"),
@@ -118,6 +117,20 @@ def test_fp32_gradients_are_one_ranks(model, world, layout):
 def test_fp8_gradients_under_one_routing(model, world, flags):
     found = gradients(f"{model} --fp8-opt-level {flags}", world, routing=UNEVEN)
     assert_near(found, gradients(model, routing=UNEVEN), 14)
+
+
+@slow
+def test_blockwise_gradients_when_each_expert_has_whole_tiles():
+    """Over four seeds: a router's gradient has so few directions that under one its norm is noisy by some percent."""
+    model = f"{MIXTRAL} --hidden-size 256 --moe-ffn-hidden-size 128"
+
+    def pooled(flags, world):
+        runs = [
+            gradients(f"{model} {flags} --seed {seed}", world, routing=UNEVEN) for seed in (1234, 1, 2, 3)
+        ]
+        return {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
+
+    assert_near(pooled(f"--fp8-opt-level O3 {EP2} --fp8-recipe blockwise", 2), pooled("", 1), 14)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ def train_and_count_copies(trainer):
     from megatron.trainer.checkpoint.live_state import blocks_to_save
 
     trainer.run()
-    blocks = blocks_to_save(trainer.engine.state.blocks(), {}, not trainer.config.checkpoint.no_save_optim)
+    blocks = blocks_to_save(
+        trainer.engine.state.blocks(), {}, {}, not trainer.config.checkpoint.no_save_optim
+    )
     return sum(block.data.nbytes for block in blocks)
 
 

@@ -30,6 +30,7 @@ def saved_steps(folder):
 def start(folder, output):
     flags = f"{TINY} {SMALL} --train-iters 100000 --log-interval 1 --save {folder} --metrics-file {folder}/m"
     command = [sys.executable, ROOT / "pretrain_gpt.py", *flags.split()]
+    command = ["env", "--default-signal=HUP", *command]  # the tests may run under nohup
     return subprocess.Popen(command, stdout=output, stderr=output)
 
 
