@@ -46,7 +46,8 @@ def test_its_tensors_read_as_they_were_written(kind, expected):
     ("kind", "losses"), [("", [1.35610, 1.29045, 1.30940]), ("_experts", [2.07309, 2.07811, 2.04426])]
 )
 def test_its_run_goes_on(kind, losses):
-    run = train(f"--load {FOLDER}{kind} --use-checkpoint-args", base=FLAGS)
+    batch = 8 if kind else 4  # EP 2 is also DP 2
+    run = train(f"--load {FOLDER}{kind} --use-checkpoint-args --global-batch-size {batch}", base=FLAGS)
     assert run.column("iteration") == [21, 22, 23]
     # Those of the same run when it was not stopped, on two ranks; the bar is that of a change of layout at O3.
     assert run.losses == pytest.approx(losses, rel=0.005)
