@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.namespaces import two_hosts, why_unavailable
-from benchmarks.steps import STOCK, measure
+from benchmarks.steps import FSDP2, STOCK, ZERO3, measure
 
 _MODEL = "--bf16 --hidden-size 512 --num-attention-heads 8 --seq-length 128 --num-layers 2"
 _DP = "--use-distributed-optimizer --main-grads-dtype bf16"
@@ -28,6 +28,12 @@ CASES = {
     "dp": (
         f"{_DP} --micro-batch-size 4 --global-batch-size 8",
         "--fp8-opt-level O3 --fp8-format none",
+        (40, 200, 1000, 4000),
+    ),
+    "fsdp": (
+        "--main-grads-dtype bf16 --num-layers 4 --hidden-size 256 --untie-embeddings-and-output-weights "
+        "--micro-batch-size 2 --global-batch-size 8",
+        "--use-megatron-fsdp --fp8-opt-level O3 --fp8-format none",
         (40, 200, 1000, 4000),
     ),
     "cp": (  # with so many micro-batches that the gradients' reduction hardly counts
@@ -72,6 +78,8 @@ def main() -> None:
 
 def _variants(link: str) -> dict[str, str]:
     """Stock Megatron Core's context parallelism needs Transformer Engine, and so a GPU."""
+    if link == "fsdp":
+        return {"FP8 link": CASES[link][1], "BF16": "--use-megatron-fsdp", "FSDP2": FSDP2, "ZeRO-3": ZERO3}
     return {"FP8 link": CASES[link][1], "BF16": "", **({} if link == "cp" else {"stock BF16": STOCK})}
 
 
@@ -80,7 +88,10 @@ def _compare_unlimited(link: str, steps: int) -> None:
     with two_hosts(None) as cable:
         timings = measure(f"{_MODEL} {CASES[link][0]}", _variants(link), steps, cable.hosts)
     ours, bf16, *stock = (timing["seconds"] for timing in timings.values())
-    beside_stock = "".join(f", and BF16 {bf16 / seconds:.3f} of stock's" for seconds in stock)
+    beside_stock = "".join(
+        f", and BF16 {bf16 / seconds:.3f} of {name}'s"
+        for name, seconds in zip(list(timings)[2:], stock, strict=True)
+    )
     print(f"{link}: FP8 takes {ours / bf16:.3f} of BF16's time{beside_stock}", flush=True)
 
 
@@ -91,10 +102,13 @@ def _sweep(link: str, rounds: int) -> Timings:
         with two_hosts(None if rate is None else f"{rate}mbit") as cable:
             timings[rate] = measure(f"{_MODEL} {run}", variants, rounds if rate else 8 * rounds, cable.hosts)
         ours, bf16, *stock = (timings[rate][name]["fastest"] for name in variants)
+        peers = "".join(
+            f", {name} {seconds:.3f} s" for name, seconds in zip(list(variants)[2:], stock, strict=True)
+        )
         on_link = max(0.0, 1 - timings[None]["BF16"]["fastest"] / bf16)
         print(
             f"{link} {f'{rate} Mbit/s' if rate else 'unlimited':>12}: FP8 {ours:.3f} s, BF16 {bf16:.3f} s "
-            f"({on_link:.0%} of it due to the limit){''.join(f', stock {seconds:.3f} s' for seconds in stock)}; "
+            f"({on_link:.0%} of it due to the limit){peers}; "
             f"FP8 is {min([bf16, *stock]) / ours:.2f}x as fast as the faster",
             flush=True,
         )
@@ -106,6 +120,7 @@ def _plot(results: dict[str, Timings], path: Path) -> None:
 
     figure = Figure(figsize=(3.8 * len(results), 3.4), layout="constrained")
     styles = {"stock BF16": ("#999999", "^"), "BF16": ("#0072b2", "s"), "FP8 link": ("#d55e00", "o")}
+    styles |= {"FSDP2": styles["stock BF16"], "ZeRO-3": ("#009e73", "v")}
     for axes, (link, timings) in zip(
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):

@@ -19,7 +19,8 @@ from benchmarks.namespaces import Host
 from megatron.trainer.support.imports import heavy_imports
 from megatron.trainer.support.quiet import quiet_megatron
 
-STOCK = "STOCK"  # among a variant's flags, runs it on stock Megatron Core
+# Among a variant's flags, these run it on stock Megatron Core, or its model under FSDP2 or DeepSpeed's ZeRO-3.
+STOCK, FSDP2, ZERO3 = _PEERS = "STOCK", "FSDP2", "ZERO3"
 _COMMON = (
     "--train-iters 1 --lr 1e-4 --attention-dropout 0 --hidden-dropout 0 --mock-data "
     "--tokenizer-type NullTokenizer --vocab-size 255"
@@ -66,13 +67,14 @@ def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
         from megatron.trainer.engine import memory
 
     def configure(extra: str) -> Any:
-        words = shlex.split(f"{_COMMON} {flags} {extra.replace(STOCK, '')}")
+        words = [word for word in shlex.split(f"{_COMMON} {flags} {extra}") if word not in _PEERS]
         return parse_run(words, "gpt", int(os.environ.get("WORLD_SIZE", 1)))
 
     with ranks.join(configure("")) as rank:
         with quiet_megatron():
             steps = {
-                name: _stepper(configure(extra), rank, STOCK in extra) for name, extra in variants.items()
+                name: _stepper(configure(extra), rank, next((peer for peer in _PEERS if peer in extra), None))
+                for name, extra in variants.items()
             }
         samples: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(rounds + 1):
@@ -92,7 +94,7 @@ def _time_variants(flags: str, variants: dict[str, str], rounds: int) -> None:
     print(json.dumps(report))
 
 
-def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
+def _stepper(config: Any, rank: Any, kind: str | None) -> Callable[[], None]:
     import dataclasses
 
     import torch
@@ -127,12 +129,14 @@ def _stepper(config: Any, rank: Any, stock: bool) -> Callable[[], None]:
         for _ in range(config.micro_batches(config.training.global_batch_size))
     ]
     progress, peer = Progress(), None
-    if stock:
+    if kind:
+        from benchmarks.sharded_peers import FSDP2Engine, ZeroEngine
         from benchmarks.stock import StockEngine, widen_cpu_matmuls
 
         if rank.device.type == "cpu":
             widen_cpu_matmuls()
-        peer = StockEngine(engine)
+        peers: dict[str, Any] = {STOCK: StockEngine, FSDP2: FSDP2Engine, ZERO3: ZeroEngine}
+        peer = peers[kind](engine)
 
     def step() -> None:
         if peer is None:

@@ -38,7 +38,7 @@ class StockEngine:
         if device.type == "cpu":
             _adapt_optimizer_to_cpu()
             adapt_experts_to_cpu()
-        self.run, self.device, self.model = run, device, _build(engine).to(device)
+        self.run, self.device, self.model = run, device, stock_model(engine).to(device)
         config, sharded = self.model.config, run.parallel.use_distributed_optimizer
         config.finalize_model_grads_func = finalize_model_grads
         reduction = DistributedDataParallelConfig(
@@ -65,7 +65,7 @@ class StockEngine:
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
         reports = get_forward_backward_func()(
-            forward_step_func=_forward_step,
+            forward_step_func=forward_step,
             data_iterator=iter(batches),
             model=[self._ddp],
             num_microbatches=len(batches),
@@ -122,7 +122,7 @@ def _expert_settings(flags: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _build(engine: Engine) -> Any:
+def stock_model(engine: Engine) -> Any:
     shape, (ours,) = engine.config.model, engine.chunks
     config = _config(engine.config, engine.rank.device)
     common = {
@@ -160,7 +160,7 @@ def _build(engine: Engine) -> Any:
     return model
 
 
-def _forward_step(batches: Iterator[Batch], model: Any) -> tuple[Any, Callable[[Any], tuple[Tensor, Tensor]]]:
+def forward_step(batches: Iterator[Batch], model: Any) -> tuple[Any, Callable[[Any], tuple[Tensor, Tensor]]]:
     batch = next(batches)
     tokens = batch["tokens"]
     if "types" in batch:

@@ -11,6 +11,7 @@ from fp8.gemm import autocast_device
 from fp8.matmuls import FP8Matmuls
 from fp8.recipes import Recipe, as_recipe
 from fp8.scaled_tensor import ScaledTensor
+from fp8.shards import GatheredInFP8
 from fp8.weights import deliver_weight_grad
 
 
@@ -41,6 +42,10 @@ class Linear(nn.Linear):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
         x = input.reshape(-1, self.in_features)
         weight = self.weight  # once, since a parametrization computes it
+        if isinstance(weight, GatheredInFP8):
+            raise RuntimeError(
+                "this layer's weight is to be gathered in FP8, but fully_shard has not taken it"
+            )
         self.matmuls.begin_pass(weight, self.training)
         with torch.autocast(device, enabled=False):
             y = _Linear.apply(

@@ -6,17 +6,19 @@ OTHER = "other"
 
 
 class LinkKind(NamedTuple):
-    group: str  # X in Megatron Core's `parallel_state.get_X_group`, or one of the two below
+    group: str  # X in Megatron Core's `parallel_state.get_X_group`, or one of the four below
     counted_as: str = OTHER  # in the ledger and the metrics
     fp8_with: tuple[str, ...] = ()  # the values of --fp8-comm that make it carry FP8
     wide_sums: bool = False  # a ring rounds at every rank, which matters in a group of hundreds
     operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
+    cut_from: str | None = None  # the link whose group one of those four divides
 
 
 # To Megatron Core, ranks that hold parts of one sample are data-parallel ranks with shorter samples. So its
 # data-parallel group is DP x CP, and these are cut from it: runs of CP neighbours, and every CP-th member.
 WITHIN_SAMPLE, ACROSS_SAMPLES = "within a sample", "across samples"
-
+# In the same way for instances: runs of neighbours that each hold the whole optimizer state once.
+WITHIN_INSTANCE, ACROSS_INSTANCES = "within an instance", "across instances"
 
 _EXPERTS = "expert_tensor_and_model_parallel"
 
@@ -27,23 +29,31 @@ LINKS = {
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
     "expert_dp": LinkKind("expert_data_parallel", "dp", ("dp",), wide_sums=True),
     "dp": LinkKind("data_parallel", "dp", ("dp",), wide_sums=True),
-    "cp": LinkKind(WITHIN_SAMPLE, "cp", ("cp",), operations=("all_to_all", "all_reduce")),
+    "cp": LinkKind(WITHIN_SAMPLE, "cp", ("cp",), operations=("all_to_all", "all_reduce"), cut_from="dp"),
     # Tokens and their gradients go out to the experts on the first, and come back on the second.
     "ep_dispatch": LinkKind(_EXPERTS, "ep", ("ep", "ep-dispatch"), operations=("all_to_all",)),
     "ep_combine": LinkKind(_EXPERTS, "ep", ("ep",), operations=("all_to_all",)),
-    "samples": LinkKind(ACROSS_SAMPLES),
+    "samples": LinkKind(ACROSS_SAMPLES, cut_from="dp"),
+    "shards": LinkKind(WITHIN_INSTANCE, "dp", ("dp",), wide_sums=True, cut_from="dp"),
+    "instances": LinkKind(ACROSS_INSTANCES, "dp", ("dp",), wide_sums=True, cut_from="dp"),
+    "expert_shards": LinkKind(WITHIN_INSTANCE, "dp", ("dp",), wide_sums=True, cut_from="expert_dp"),
+    "expert_instances": LinkKind(ACROSS_INSTANCES, "dp", ("dp",), wide_sums=True, cut_from="expert_dp"),
     "vocab": LinkKind("tensor_model_parallel"),
     "tied": LinkKind("embedding", fp8_with=("pp",)),
     "stage": LinkKind("tensor_and_data_parallel"),
 }
 # Each axis, and the link that sums along it.
-AXES = {kind.counted_as: name for name, kind in LINKS.items() if kind.counted_as != OTHER}
+AXES = {
+    kind.counted_as: name
+    for name, kind in LINKS.items()
+    if kind.counted_as != OTHER and kind.group not in (WITHIN_INSTANCE, ACROSS_INSTANCES)
+}
 COUNTED = (*AXES, OTHER)
 OPTIONAL_AXES = ("cp", "ep")  # a run that does not use one never mentions it
 FP8_CHOICES = tuple(dict.fromkeys(choice for kind in LINKS.values() for choice in kind.fp8_with))
 
-# The axis whose members average a gradient, and that whose members each update a shard.
-GRADIENTS = SHARDS = "dp"
+# The axis whose members average a gradient, and within an instance each update a shard.
+GRADIENTS = "dp"
 # The axes along which dropout's seed differs. From one seed, Megatron Core derives the streams of the TP ranks.
 SEED_AXES = ("pp", "dp")
 

@@ -73,7 +73,7 @@ class Link:
         )
 
     def gather_scaled(self, own: ScaledTensor) -> Pending[ScaledTensor]:
-        """Joins the rows of FP8 matrices as they are. A block is one row; a single scale is the same on all members."""
+        """Joins the rows of FP8 matrices as they are. Each has whole blocks, or all have the same single scale."""
         self.transport.count_call("all_gather")
         return Pending(self._gather_scaled(own))
 
@@ -165,7 +165,7 @@ class Link:
             None,
         )
         if own.block is not None:
-            scale = scale.new_empty(data.shape[0], scale.shape[1])
+            scale = scale.new_empty(self.size * scale.shape[0], scale.shape[1])
             scales = Pending(self.transport.gather(own.scale, scale, "all_gather"))
         yield from self.transport.gather(own.data.view(torch.uint8), data.view(torch.uint8), "all_gather")
         if scales is not None:

@@ -13,6 +13,7 @@ from fp8.formats import E4M3
 from fp8.optim.keys import key_of
 from fp8.optim.moments import first_moment, new_moments, ratio_of
 from fp8.optim.slots import AdamSlot, adamw_step
+from fp8.shards import is_sharded, own_offset, own_values, sharded_like
 
 # torch's options that are refused when set, and why.
 _REFUSED = {
@@ -27,7 +28,8 @@ class AdamW(torch.optim.Optimizer):
 
     Matrices get compact moments unless `compact=False`, also a per-group option; vectors always keep FP32.
     A 16-bit parameter is its own master and is rounded stochastically, so small updates are not lost. All
-    rounding depends on `seed`, the step and the parameter's position alone: replicas stay identical.
+    rounding depends on `seed`, the step and the parameter's position alone: replicas stay identical. Parameters
+    may be DTensors, whose moments then are too. A group with `flattened=True` holds matrices laid out as vectors.
 
     A step also advances the delayed scales of the layers that use its parameters. `foreach` and `fused` choose
     among torch's implementations, and change nothing here.
@@ -85,7 +87,7 @@ class AdamW(torch.optim.Optimizer):
         """`exp_avg` is always m itself, so `torch.optim.AdamW` can go on from it."""
         saved = super().state_dict()
         states = {
-            index: {**state, "exp_avg": first_moment(state["exp_avg"], state["exp_avg_sq"])}
+            index: {**state, "exp_avg": _combined(first_moment, state["exp_avg"], state["exp_avg_sq"])}
             for index, state in saved["state"].items()
             if state and state["exp_avg"].itemsize == 1
         }
@@ -99,7 +101,7 @@ class AdamW(torch.optim.Optimizer):
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for index, param in zip(saved_group["params"], group["params"], strict=True):
                 if saved := state_dict["state"].get(index):
-                    self.state[param] = _loaded(saved, param, saved_group.get("compact", False))
+                    self.state[param] = _loaded(saved, param, _is_compact(saved_group, param))
         for group in self.param_groups:  # a state dict of torch.optim.AdamW lacks ours
             for name, value in self.defaults.items():
                 group.setdefault(name, copy.copy(value))
@@ -123,29 +125,25 @@ class AdamW(torch.optim.Optimizer):
                 )
             state = self.state[param]
             if not state:
-                moments = new_moments(param.shape, param.device, group["compact"] and param.dim() > 1)
-                state.update(step=0, exp_avg=moments[0], exp_avg_sq=moments[1])
+                m, v = new_moments(own_values(param).shape, param.device, _is_compact(group, param))
+                state.update(step=0, exp_avg=sharded_like(param, m), exp_avg_sq=sharded_like(param, v))
             state["step"] += 1
-            master = _as_matrix(param.detach())
-            batches[state["step"], param.device].append(
-                AdamSlot(
-                    master=master,
-                    grad=_as_matrix(param.grad),
-                    exp_avg=state["exp_avg"].view(master.shape),
-                    exp_avg_sq=state["exp_avg_sq"].view(master.shape),
-                    key=key_of(group["seed"], state["step"], position),
-                    full_cols=master.shape[1],
-                    weight_decay=group["weight_decay"],
+            grad = param.grad
+            if is_sharded(param) and grad.placements != param.placements:  # it may still be a partial sum
+                grad = grad.redistribute(placements=param.placements)
+            if own_values(param).numel():
+                slot = _slot(
+                    param, grad, state, (group["seed"], state["step"], position), group["weight_decay"]
                 )
-            )
-            updated.append((param, master))
+                batches[state["step"], param.device].append(slot)
+                updated.append((param, slot.master))
         lr, beta1, beta2 = map(float, (group["lr"], *group["betas"]))
         sign = -1.0 if group.get("maximize") else 1.0
         for (step, _), slots in batches.items():
             adamw_step(slots, lr=lr, beta1=beta1, beta2=beta2, eps=group["eps"], step=step, grad_scale=sign)
         for param, master in updated:
-            if not param.is_contiguous():
-                param.copy_(master.view(param.shape))
+            if not (values := own_values(param)).is_contiguous():
+                values.copy_(master.view(values.shape))
             torch.autograd.graph.increment_version(param)
 
 
@@ -172,10 +170,42 @@ def _loaded(saved: dict[str, Any], param: Tensor, compact: bool) -> dict[str, An
         raise ValueError(
             f"a saved moment of shape {tuple(m.shape)} is for a parameter of {tuple(param.shape)}"
         )
+    if is_sharded(param) and not is_sharded(m):
+        raise ValueError(
+            "these moments are whole, but their parameter is sharded; load them with set_state_dict"
+        )
     if m.itemsize > 1:
-        compact = compact and param.dim() > 1 and v.dtype == torch.bfloat16
-        m, v = (ratio_of(m, v), v) if compact else (m.float(), v.float())
+        m, v = (
+            (_combined(ratio_of, m, v), v)
+            if compact and v.dtype == torch.bfloat16
+            else (m.float(), v.float())
+        )
     return {"step": int(saved["step"]), "exp_avg": m, "exp_avg_sq": v}
+
+
+def _is_compact(group: dict[str, Any], param: Tensor) -> bool:
+    return group.get("compact", False) and (param.dim() > 1 or group.get("flattened", False))
+
+
+def _combined(function: Callable[[Tensor, Tensor], Tensor], m: Tensor, v: Tensor) -> Tensor:
+    return sharded_like(m, function(own_values(m), own_values(v)))
+
+
+def _slot(
+    param: Tensor, grad: Tensor, state: dict[str, Any], key: tuple[int, ...], weight_decay: float
+) -> AdamSlot:
+    master, offset = _as_matrix(own_values(param)), own_offset(param)
+    return AdamSlot(
+        master=master,
+        grad=_as_matrix(own_values(grad)),
+        exp_avg=own_values(state["exp_avg"]).view(master.shape),
+        exp_avg_sq=own_values(state["exp_avg_sq"]).view(master.shape),
+        key=key_of(*key, *(offset[1:] if any(offset[1:]) else ())),
+        row_offset=offset[0] if param.dim() > 1 else 0,
+        col_offset=offset[0] if param.dim() == 1 else 0,
+        full_cols=master.shape[1] if param.dim() > 1 else param.numel(),
+        weight_decay=weight_decay,
+    )
 
 
 def _as_matrix(x: Tensor) -> Tensor:

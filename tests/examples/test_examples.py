@@ -11,7 +11,14 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("ranks", "example"),
-    [(2, "huggingface_ddp.py roberta"), (2, "huggingface_ddp.py vit"), (4, "megatron_core_loop.py")],
+    [
+        (2, "huggingface_ddp.py roberta"),
+        (4, "megatron_core_loop.py"),
+        *(
+            pytest.param(2, example, marks=pytest.mark.slow)
+            for example in ("huggingface_ddp.py vit", "sharded.py fsdp2", "sharded.py zero3")
+        ),
+    ],
 )
 def test_an_example_runs_and_learns(ranks, example):
     launcher = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"

@@ -72,6 +72,8 @@ CASES = {
         ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),
+        ("gpt", f"{O3} --use-megatron-fsdp"),
+        ("llama", f"{O3} --use-megatron-fsdp {RECIPES[3]} --recompute-granularity full"),
         *(("experts", f"{EP2} {O3} {OVERLAP} {recipe}") for recipe in (RECIPES[0], RECIPES[3])),
         *((model, f"{CP2} {O3} {OVERLAP} --loss-tiles 2") for model in ("documents", "qwen3")),
         ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
@@ -80,6 +82,7 @@ CASES = {
     "four": [
         *((model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")),
         ("experts", f"{TP2} {SP} {EP2} {O3}"),
+        ("llama", f"{O3} --use-megatron-fsdp --num-distributed-optimizer-instances 2"),
         ("qwen3", f"{TP2} {SP} {CP2} {O3} --recompute-activations"),
     ],
 }

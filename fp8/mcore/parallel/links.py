@@ -36,6 +36,11 @@ class Links:
     ep_dispatch: Link | None = None
     ep_combine: Link | None = None
     expert_dp: Link | None = None  # the ranks that hold the same part of the same experts
+    # These divide `dp` and `expert_dp`, and are None with one instance of the optimizer.
+    shards: Link | None = None  # the ranks of this instance
+    instances: Link | None = None  # the ranks that hold the same shard in each
+    expert_shards: Link | None = None
+    expert_instances: Link | None = None
 
     @classmethod
     def create(
@@ -47,11 +52,13 @@ class Links:
         context_size: int = 1,
         timeout: datetime.timedelta | None = None,
         experts: bool = False,
+        instances: int = 1,
     ) -> "Links":
         """`fp8` names those of `mesh.FP8_CHOICES` that carry FP8. Every rank calls it, after `parallel_state` is up.
 
         A dry run gives the `target` and each rank's host; otherwise they are found out. `context_size` of Megatron's
-        data-parallel ranks share each sample. A model with `experts` needs their links too.
+        data-parallel ranks share each sample. A model with `experts` needs their links too. The optimizer's
+        state is held `instances` times.
         """
         if unknown := set(fp8) - set(mesh.FP8_CHOICES):
             raise ValueError(f"unknown links {sorted(unknown)}; the links are {', '.join(mesh.FP8_CHOICES)}")
@@ -66,10 +73,13 @@ class Links:
 
         links: dict[str, Any] = {}
         for name, kind in mesh.LINKS.items():
-            if kind.group in (mesh.WITHIN_SAMPLE, mesh.ACROSS_SAMPLES):
-                group = (
-                    _cut_from(links["dp"], context_size, kind.group, timeout) if context_size > 1 else None
-                )
+            if kind.cut_from is not None:
+                whole, group = links[kind.cut_from], None
+                is_of_samples = kind.group in (mesh.WITHIN_SAMPLE, mesh.ACROSS_SAMPLES)
+                if whole is not None and (context_size if is_of_samples else instances) > 1:
+                    run = context_size if is_of_samples else whole.size / instances
+                    within = kind.group in (mesh.WITHIN_SAMPLE, mesh.WITHIN_INSTANCE)
+                    group = _cut_from(whole, run, within, timeout)
             elif kind.group.startswith("expert_") and not experts:
                 group = None
             else:
@@ -98,18 +108,15 @@ class Links:
         return tuple(self.along(axis).rank for axis in mesh.SEED_AXES)
 
 
-def _cut_from(
-    data: Link, context_size: int, kind: str, timeout: datetime.timedelta | None
-) -> dist.ProcessGroup:
-    """All ranks make all the groups, so each works out the others' from its own: they differ only by an offset."""
+def _cut_from(data: Link, run: float, within: bool, timeout: datetime.timedelta | None) -> dist.ProcessGroup:
+    """This rank's `run` of neighbours in `data`, or the members that have its place in each run.
+
+    All ranks make all the groups, so each works out the others' from its own: they differ only by an offset.
+    """
     members = torch.tensor(dist.get_process_group_ranks(data.transport.group), device="cpu")
-    if len(members) % context_size:
-        raise ValueError(
-            f"{len(members)} data-parallel ranks cannot share samples in groups of {context_size}"
-        )
-    stride = int(members[1] - members[0])
-    grid = torch.arange(dist.get_world_size(), device="cpu").view(
-        -1, len(members) // context_size, context_size, stride
-    )
-    groups = grid.movedim(2 if kind == mesh.WITHIN_SAMPLE else 1, -1).flatten(0, 2).tolist()
+    if run % 1 or len(members) % run:
+        raise ValueError(f"{len(members)} data-parallel ranks cannot be divided into groups of {run:g}")
+    shape = (-1, len(members) // int(run), int(run), int(members[1] - members[0]))
+    grid = torch.arange(dist.get_world_size(), device="cpu").view(shape)
+    groups = grid.movedim(2 if within else 1, -1).flatten(0, 2).tolist()
     return dist.new_subgroups_by_enumeration(groups, timeout=timeout)[0]

@@ -12,6 +12,7 @@ _SPELLINGS = {
     "--fp8-hybrid": "--fp8-format hybrid",
     "--fp8-e4m3": "--fp8-format e4m3",
     "--enable-cuda-graph": "--cuda-graph-impl local",
+    "--use-custom-fsdp": "--use-megatron-fsdp",
     "--msamp": "--fp8-opt-level O3",
     "--grad-reduce-in-bf16": "--main-grads-dtype bf16",
     "--accumulate-allreduce-grads-in-fp32": "--main-grads-dtype fp32",
@@ -62,7 +63,13 @@ _IMPLEMENTATION = {
         "--DDP-impl= --no-contiguous-buffers-in-local-ddp --ddp-average-in-collective --no-align-grad-reduce "
         "--no-align-param-gather --ddp-pad-buckets-for-high-nccl-busbw"
     ),
-    "initial weights depend only on the seed and their names": "--use-cpu-initialization --no-initialization",
+    "sharded weights are gathered one layer ahead, into fresh buffers": (
+        "--fsdp-double-buffer --use-nccl-ub --suggested-communication-unit-size= --keep-fp8-transpose-cache "
+        "--no-gradient-reduce-div-fusion --disable-symmetric-registration --fsdp-manual-registration"
+    ),
+    "initial weights depend only on the seed and their names": (
+        "--use-cpu-initialization --no-initialization --init-model-with-meta-device"
+    ),
     "a checkpoint's format is detected, and every rank reads and writes its own part": (
         "--auto-detect-ckpt-format --use-dist-ckpt --ckpt-fully-parallel-load --no-ckpt-fully-parallel-save "
         "--ckpt-assume-constant-structure"
@@ -117,10 +124,11 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "--main-params-dtype": (("fp32",), _STATE),
     "--exp-avg-dtype": (("fp32",), _STATE),
     "--exp-avg-sq-dtype": (("fp32",), _STATE),
-    "--use-torch-fsdp2": ((), "ZeRO-3 is not supported; use --use-distributed-optimizer"),
-    "--use-megatron-fsdp": ((), "ZeRO-3 is not supported; use --use-distributed-optimizer"),
-    "--data-parallel-sharding-strategy": (("no_shard",), "use --use-distributed-optimizer"),
-    "--num-distributed-optimizer-instances": (("1",), "the state is sharded over all data-parallel ranks"),
+    "--use-torch-fsdp2": ((), "give --use-megatron-fsdp, which shards the same things"),
+    "--outer-dp-sharding-strategy": (
+        ("no_shard",),
+        "each instance holds the whole state; give fewer instances",
+    ),
     "--use-legacy-models": ((), "the model is always Megatron Core's, whose checkpoints differ"),
     "--squared-relu": ((), _OTHER_MODEL),
     "--quick-geglu": ((), _OTHER_MODEL),
@@ -148,7 +156,11 @@ def translate(argv: Sequence[str], known: Collection[str]) -> tuple[list[list[st
     for name, *values in _clauses(argv):
         if re.match("--(moe-|num-experts$)", name) and values in (["None"], ["False"]):
             continue  # as a script that prints all of Megatron's settings writes one that is off
-        if name in _SPELLINGS:
+        if [name, *values] == ["--ckpt-format", "fsdp_dtensor"]:
+            notices.append(
+                "--ckpt-format fsdp_dtensor changes nothing: every strategy saves the same checkpoints"
+            )
+        elif name in _SPELLINGS:
             kept += _clauses([*_SPELLINGS[name].split(), *values])
         elif name in known or name == "--no-position-embedding":
             kept.append([name, *values])

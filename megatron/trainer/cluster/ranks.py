@@ -129,6 +129,7 @@ def make_links(
         config.parallel.context_parallel_size,
         timeout,
         bool(config.model.num_experts),
+        config.parallel.num_distributed_optimizer_instances,
     )
 
 

@@ -52,6 +52,11 @@ def idle_flags(config: "RunConfig") -> list[str]:
             "--moe-shared-expert-intermediate-size",
             "moe_shared_expert_gate",
         ),
+        (
+            parallel.use_megatron_fsdp or parallel.data_parallel_sharding_strategy == "no_shard",
+            "--use-megatron-fsdp",
+            "data_parallel_sharding_strategy",
+        ),
         (model.window, "--window-size", "window_attn_skip_freq"),
         (model.use_rope_scaling, "--use-rope-scaling", "rope_scaling_factor"),
         (model.family == "bert", "pretrain_bert.py", "mask_prob short_seq_prob bert_binary_head"),

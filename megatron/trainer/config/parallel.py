@@ -9,6 +9,7 @@ from megatron.trainer.support.errors import Problems, UserError
 TP_FLAG, PP_FLAG = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CP_FLAG = "--context-parallel-size"
 EP_FLAG, ETP_FLAG = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
+FSDP_FLAG, INSTANCES_FLAG = "--use-megatron-fsdp", "--num-distributed-optimizer-instances"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
@@ -57,6 +58,21 @@ class ParallelConfig(Freezable):
     expert_tensor_parallel_size: int | None = flag(
         None, "ranks that share each expert; TP if left out", at_least=1
     )
+    use_megatron_fsdp: bool = flag(False, "shard gradients and weights too over the data-parallel ranks")
+    data_parallel_sharding_strategy: str | None = flag(
+        None,
+        f"what {FSDP_FLAG} shards: the optimizer's state, also the gradients, or, if left out, also the weights",
+        choices=["no_shard", "optim", "optim_grads", "optim_grads_params"],
+    )
+    num_distributed_optimizer_instances: int = flag(
+        1, "shard within so many equal groups of the data-parallel ranks, which hold copies", at_least=1
+    )
+
+    def fsdp_shards(self, what: str) -> bool:
+        """`what` is "optim", "grads" or "params"."""
+        return self.use_megatron_fsdp and what in (
+            self.data_parallel_sharding_strategy or "optim_grads_params"
+        )
 
     @property
     def expert_parts(self) -> int:

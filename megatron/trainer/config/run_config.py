@@ -15,7 +15,14 @@ from megatron.trainer.config.experts import BalanceConfig
 from megatron.trainer.config.flags import Freezable, build
 from megatron.trainer.config.idle import idle_flags
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.config.parallel import EP_FLAG, ETP_FLAG, PP_FLAG, ParallelConfig
+from megatron.trainer.config.parallel import (
+    EP_FLAG,
+    ETP_FLAG,
+    FSDP_FLAG,
+    INSTANCES_FLAG,
+    PP_FLAG,
+    ParallelConfig,
+)
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.schedule import ScheduleConfig
 from megatron.trainer.config.training import LoggingConfig, TrainingConfig
@@ -97,6 +104,11 @@ class RunConfig(Freezable):
         """The same for experts: the ranks that hold the same part of the same ones."""
         return self.shards * self.parallel.tensor_model_parallel_size // self.parallel.expert_ranks
 
+    def owners(self, of_experts: bool) -> int:
+        """The ranks that divide a matrix's state among them, if it is sharded."""
+        ranks = self.expert_shards if of_experts else self.shards
+        return ranks // self.parallel.num_distributed_optimizer_instances
+
     @property
     def rank_seq_length(self) -> int:
         """The tokens of a sample that one context-parallel rank holds."""
@@ -162,7 +174,7 @@ class RunConfig(Freezable):
             self.precision.fp8_comm += ("cp",) * (parallel.context_parallel_size > 1) + ("ep",) * bool(
                 self.model.num_experts
             )
-        parallel.use_distributed_optimizer |= self.precision.fp8_param_gather
+        parallel.use_distributed_optimizer |= self.precision.fp8_param_gather or parallel.fsdp_shards("optim")
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
             self.notices.append("--sequence-parallel has nothing to split at TP 1")
@@ -176,7 +188,8 @@ class RunConfig(Freezable):
 
     def _checks(self, has_batch: bool) -> list[Callable[[], None]]:
         checks = [lambda: self.parallel.check(self.model), self._check_pairs, self._check_graphs]
-        return checks + [self._check_batches, self._check_recomputation, self._check_experts] * has_batch
+        later = [self._check_batches, self._check_recomputation, self._check_experts, self._check_sharding]
+        return checks + later * has_batch
 
     def _check_pairs(self) -> None:
         model, training, parallel = self.model, self.training, self.parallel
@@ -233,6 +246,23 @@ class RunConfig(Freezable):
         }
         Problems([text for text, applies in faults.items() if applies and self.model.num_experts]).raise_all()
 
+    def _check_sharding(self) -> None:
+        parallel, count = self.parallel, self.parallel.num_distributed_optimizer_instances
+        is_scattered = parallel.fsdp_shards("grads")
+        faults = {
+            f"{INSTANCES_FLAG} {count} needs --use-distributed-optimizer or {FSDP_FLAG}": count > 1
+            and not parallel.use_distributed_optimizer,
+            f"{INSTANCES_FLAG} {count} does not divide the {self.shards} data-parallel ranks": self.shards
+            % count,
+            f"{INSTANCES_FLAG} {count} does not divide the {self.expert_shards} ranks that hold each expert; "
+            f"lower it, or {EP_FLAG}": self.model.num_experts and self.expert_shards % count,
+            f"{FSDP_FLAG} needs --transformer-impl local": is_scattered and self.precision.uses_te,
+            f"{FSDP_FLAG} sums each rank's share of the gradients in FP32; drop --main-grads-dtype fp8": (
+                is_scattered and self.precision.main_grads_dtype == "fp8"
+            ),
+        }
+        Problems([text for text, applies in faults.items() if applies]).raise_all()
+
     def _check_recomputation(self) -> None:
         training = self.training
         if training.recompute_per_stage:
@@ -261,6 +291,7 @@ class RunConfig(Freezable):
             "norms without --apply-layernorm-1p": not model.apply_layernorm_1p,
             "no --qk-layernorm": not model.qk_layernorm,
             "no --num-experts": not model.num_experts,
+            f"no {FSDP_FLAG}": not parallel.fsdp_shards("grads"),
             "no recomputation": not any(
                 self.on_stage(stage).training.recompute_granularity
                 for stage in range(parallel.pipeline_model_parallel_size)
@@ -299,7 +330,9 @@ class RunConfig(Freezable):
                 raise UserError(
                     f"{name} {size} is not divisible by {what}; {-(-size // unit) * unit} would work"
                 )
-        count = self.micro_batches(self.largest_batch) * training.mlp_tiles
+        count = training.mlp_tiles
+        if not self.parallel.fsdp_shards("grads") or self.owners(bool(self.model.num_experts)) < 2:
+            count *= self.micro_batches(self.largest_batch)
         if count > (most := MOST_ACCUMULATIONS[dtype := str(self.precision.main_grads_dtype)]):
             wider = next(name for name, limit in MOST_ACCUMULATIONS.items() if count <= limit)
             self.notices.append(

@@ -97,6 +97,7 @@ def _smaller_state(config: RunConfig) -> list[str]:
     options = {
         "--fp8-opt-level O3": config.precision.fp8_opt_level != "O3",
         "--use-distributed-optimizer": config.shards > 1 and not config.parallel.use_distributed_optimizer,
+        "--use-megatron-fsdp": config.shards > 1 and not config.parallel.use_megatron_fsdp,
         "a larger --expert-model-parallel-size": config.model.num_experts
         > config.parallel.expert_model_parallel_size,
         "or more ranks with a larger --tensor-model-parallel-size or --pipeline-model-parallel-size": True,

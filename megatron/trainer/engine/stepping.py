@@ -24,6 +24,7 @@ from megatron.trainer.engine.initialization import initialize
 from megatron.trainer.engine.memory import check_state_fits
 from megatron.trainer.engine.models import build_chunks
 from megatron.trainer.model.costs import choose_loss_tiles
+from megatron.trainer.state.layer_gather import LayerGather
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.state.optimizer import Optimizer, takes
 from megatron.trainer.state.reducer import GradientReducer
@@ -51,6 +52,7 @@ class Engine:
         self.chunks = build_chunks(config, links, vocab_size, device)
         self.state = ModelState(self.chunks, config, vocab_size, links, device)
         self.reducer, self.gather = GradientReducer(self.state, config), WeightGather(self.state)
+        self.layer_gather = LayerGather(self.state, self.chunks)
         self.optimizer, self.balancer = Optimizer(self.state, config.training), Balancer(self.state, config)
         for chunk in self.chunks if config.parallel.overlap_param_gather else ():
             self.gather.wait_before_use(chunk)
@@ -76,6 +78,7 @@ class Engine:
     def refresh(self) -> None:
         """To be called after writing masters or histories. It rebuilds the weights and the delayed scales."""
         self.gather.finish()
+        self.layer_gather.free()
         for state in self.state.states:
             state.read_master()
         delayed.update_scales(list(self.state.histories.values()))
@@ -124,6 +127,7 @@ class Engine:
         self, progress: Progress, lr: float, embedding_lr: float | None = None, most_norm: float = math.inf
     ) -> float:
         self.gather.finish()
+        self.layer_gather.free()
         norm = self.optimizer.step(
             progress.optimizer_steps + 1, (progress.seed, progress.iteration), lr, embedding_lr, most_norm
         )
@@ -150,17 +154,18 @@ class Engine:
                 chunk.train(training)
         if self.graphs is not None:
             self.graphs.begin_step(len(batches) if training else 0)
-        reports: list[Any] = self._schedule(
-            forward_step_func=losses.gpt_step if self.config.model.family == "gpt" else losses.bert_step,
-            data_iterator=[iter(batches) for _ in self.chunks],
-            model=self.chunks,
-            num_microbatches=len(batches),
-            seq_length=self.config.rank_seq_length,
-            micro_batch_size=self.config.training.micro_batch_size,
-            forward_only=not training,
-            p2p_communicator=self._p2p,
-            pg_collection=self._groups,
-        )
+        with self.layer_gather.passes(len(batches), training):
+            reports: list[Any] = self._schedule(
+                forward_step_func=losses.gpt_step if self.config.model.family == "gpt" else losses.bert_step,
+                data_iterator=[iter(batches) for _ in self.chunks],
+                model=self.chunks,
+                num_microbatches=len(batches),
+                seq_length=self.config.rank_seq_length,
+                micro_batch_size=self.config.training.micro_batch_size,
+                forward_only=not training,
+                p2p_communicator=self._p2p,
+                pg_collection=self._groups,
+            )
         if not reports:  # only the last stage has losses
             return torch.zeros(losses.NUM_SUMS, dtype=torch.float64, device=self.rank.device)
         return torch.stack(reports).sum(0)

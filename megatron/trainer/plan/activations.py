@@ -2,6 +2,7 @@
 
 from megatron.trainer.model.parameters import linear_shapes
 from megatron.trainer.plan.stages import Stage
+from megatron.trainer.state.gradient_scatter import GRADIENTS_IN_FLIGHT
 from megatron.trainer.state.reducer import BUCKETS_IN_FLIGHT
 
 # An allowance for the CUDA context, NCCL's buffers and the allocator's slack.
@@ -97,7 +98,21 @@ def scratch_bytes(stage: Stage) -> int:
     elif model.swiglu:  # the gate's two results are gone before their gradients come
         backward -= stage.tokens * 2 * model.ffn_hidden_size // stage.tp * stage.dtype.itemsize
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
-    return backward + BUCKETS_IN_FLIGHT * bucket * 8 + stage.converted_weight_bytes()
+    reduction = max(BUCKETS_IN_FLIGHT * bucket * 8, _scattered_bytes(stage))
+    return backward + reduction + stage.converted_weight_bytes() + stage.gathered_bytes()
+
+
+def _scattered_bytes(stage: Stage) -> int:
+    """One micro-batch's gradients on their way to their owners, each with its messages sent and received."""
+    in_fp8 = "dp" in stage.config.precision.fp8_links
+    sizes = [
+        stage.padded(p) * (p.grad_bytes + (2 if in_fp8 else p.grad_bytes))
+        for p in stage.matrices
+        if not p.storage.whole_grad
+    ]
+    return max(
+        (sum(sizes[first : first + GRADIENTS_IN_FLIGHT + 1]) for first in range(len(sizes))), default=0
+    )
 
 
 def _stream_values(stage: Stage) -> int:

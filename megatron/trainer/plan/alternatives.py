@@ -31,6 +31,9 @@ _LAYOUT_FIELDS = (
     CP,
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
+    "use_megatron_fsdp",
+    "data_parallel_sharding_strategy",
+    "num_distributed_optimizer_instances",
 )
 _MICRO_BATCH_SIZES = (1, 2, 4, 8, 16)
 _CHUNKS = (1, 2, 4, 5)
@@ -57,12 +60,19 @@ def best_layouts(config: RunConfig, vocab_size: int, cluster: Cluster, count: in
     base["fp8_comm"] = config.given.get("fp8_comm", ())  # and the links that a layout has
     found = []
     for grid in _grids(config, cluster) if count else ():
-        # Recomputation only ever costs time, so it is tried where nothing else fits.
-        for recompute in ({}, {"recompute_granularity": "full"}):
+        # Recomputation and full sharding only ever cost time, so they are tried where nothing else fits.
+        recompute, sharded = {"recompute_granularity": "full"}, _shardings(grid, cluster)
+        rungs: list[list[dict[str, Any]]] = [
+            [{}],
+            [recompute, *sharded],
+            [recompute | way for way in sharded],
+        ]
+        for savings in rungs:
             if fitting := [
                 layout
+                for saving in savings
                 for experts in _expert_sizes(config, cluster.world_size // grid[PP], cluster.gpus_per_node)
-                for layout in _fitting(base, grid | experts | recompute, vocab_size, cluster)
+                for layout in _fitting(base, grid | experts | saving, vocab_size, cluster)
             ]:
                 found.append(min(fitting, key=_seconds))
                 break
@@ -87,6 +97,20 @@ def _grids(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
         most = max(given, config.model.seq_length // _LEAST_TOKENS)
         for cp in (size for size in range(1, most + 1) if world % (tp * pp * size) == 0):
             yield grid | ({CP: cp} if max(cp, given) > 1 else {})
+
+
+def _shardings(grid: dict[str, Any], cluster: Cluster) -> list[dict[str, Any]]:
+    """Over all ranks, or within groups of 1, 2, 4 or 8 hosts. They take the place of a pipeline."""
+    if grid[PP] > 1 or cluster.world_size == grid[TP]:
+        return []
+    hosts = cluster.world_size // cluster.gpus_per_node
+    counts = [hosts // size for size in (8, 4, 2, 1) if hosts % size == 0 and hosts > size]
+    return [
+        {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy}
+        | ({"num_distributed_optimizer_instances": count} if count > 1 else {})
+        for strategy in ("optim_grads", "optim_grads_params")
+        for count in (1, *counts)
+    ]
 
 
 def _expert_sizes(config: RunConfig, stage_ranks: int, host_ranks: int) -> list[dict[str, Any]]:

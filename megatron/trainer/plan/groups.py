@@ -86,20 +86,33 @@ class Grid:
     nccl: bool
     cp: int = 1  # neighbours within `dp`
     experts: int = 0  # neighbours within a stage that hold its experts once, if it has any
+    instances: int = 1  # of the optimizer, which divide the data-parallel groups
 
     def hosts(self, stage: int) -> tuple[int, ...]:
         count = self.tp * self.dp
         return tuple(rank // self.ranks_per_host for rank in range(stage * count, (stage + 1) * count))
 
 
+class DataGroups:
+    """The ranks that sum a gradient; those of one instance; and those that hold the same shard in each."""
+
+    def __init__(self, groups: list[tuple[int, ...]], grid: Grid) -> None:
+        run = max(len(groups[0]) // grid.instances, 1)
+        within = [own[first : first + run] for own in groups for first in range(0, len(own), run)]
+        across = [own[first::run] for own in groups for first in range(run)]
+        self.whole, self.within, self.across = (
+            Groups(each, grid.nccl, wide_sums=True) for each in (groups, within, across)
+        )
+
+
 @dataclass(frozen=True)
 class StageGroups:
     tensor: Groups
-    data: Groups
+    data: DataGroups
     whole: Groups
     context: Groups
     experts: Groups
-    expert_data: Groups
+    expert_data: DataGroups
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,11 +121,11 @@ def stage_groups(grid: Grid, stage: int) -> StageGroups:
     data, run = [hosts[first :: grid.tp] for first in range(grid.tp)], grid.experts or 1
     return StageGroups(
         tensor=Groups((hosts[first : first + grid.tp] for first in range(0, len(hosts), grid.tp)), grid.nccl),
-        data=Groups(data, grid.nccl, wide_sums=True),
+        data=DataGroups(data, grid),
         whole=Groups([hosts], grid.nccl),
         context=Groups((own[i : i + grid.cp] for own in data for i in range(0, grid.dp, grid.cp)), grid.nccl),
         experts=Groups((hosts[first : first + run] for first in range(0, len(hosts), run)), grid.nccl),
-        expert_data=Groups((hosts[first::run] for first in range(run)), grid.nccl, wide_sums=True),
+        expert_data=DataGroups([hosts[first::run] for first in range(run)], grid),
     )
 
 

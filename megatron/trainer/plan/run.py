@@ -65,6 +65,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         nccl=parallel.distributed_backend != "gloo",
         cp=parallel.context_parallel_size,
         experts=parallel.expert_ranks * bool(config.model.num_experts),
+        instances=parallel.num_distributed_optimizer_instances,
     )
     micro_batches = config.micro_batches(batch_size)
     stages = [Stage(config, vocab_size, i, cluster.kind.fp8_tflops is not None) for i in range(grid.pp)]

@@ -42,7 +42,7 @@ def plan_checkpoints(config: RunConfig, vocab_size: int) -> Checkpoints | None:
 def async_save_bytes(config: RunConfig, vocab_size: int, ranks_per_host: int) -> int:
     """The copies that the ranks of the fullest host hold while they write, if shards are even."""
     tp, dp = config.parallel.tensor_model_parallel_size, config.shards
-    writers = tp * dp if config.parallel.use_distributed_optimizer else tp
+    writers = tp * config.owners(of_experts=False) if config.parallel.use_distributed_optimizer else tp
     hosts: Counter[int] = Counter()
     for stage, nbytes in enumerate(_stage_bytes(config, vocab_size)):
         for writer in range(writers):

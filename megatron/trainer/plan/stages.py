@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from fp8.mcore.parallel.context import key_copies
 from fp8.scaling import Block
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Role, Shape
-from megatron.trainer.state.buckets import split_rows
+from megatron.trainer.state.buckets import cut_rows
 from megatron.trainer.state.model_state import placement_of, stage_parameters
 from megatron.trainer.state.storage import GRADIENT_BLOCK, Storage, storage_of
 from megatron.trainer.storage.schema import Layout
@@ -34,6 +35,11 @@ class Held:
     def grad_bytes(self) -> int:
         """Of one value on a link without FP8."""
         return 4 if self.storage.grad == torch.float32 else 2
+
+    @property
+    def summed_bytes(self) -> int:
+        """The same for a step's sum."""
+        return self.grad_bytes if self.storage.whole_grad else 4
 
 
 class Stage:
@@ -109,8 +115,8 @@ class Stage:
         return self.tokens // self.tp * self.config.model.moe_router_topk * self.config.parallel.expert_parts
 
     def sharers(self, held: Held) -> int:
-        """The ranks that sum its gradient."""
-        return self.config.expert_shards if held.entry.experts else self.dp
+        """The ranks of one instance that sum its gradient."""
+        return self.config.owners(bool(held.entry.experts))
 
     @functools.cached_property
     def shards(self) -> dict[Held, list[range]]:
@@ -118,13 +124,13 @@ class Stage:
         cuts: dict[Held, list[range]] = {}
         for of_experts in (False, True):
             if matrices := [p for p in self.matrices if bool(p.entry.experts) == of_experts]:
-                sizes = [(p.shape[0], p.shape[1], p.storage.rows_per_scale) for p in matrices]
-                cuts |= dict(zip(matrices, split_rows(sizes, self.sharers(matrices[0])), strict=True))
+                sizes = [(p.shape, p.storage) for p in matrices]
+                cuts |= dict(zip(matrices, cut_rows(sizes, self.sharers(matrices[0])), strict=True))
         return cuts
 
     def state_bytes(self) -> list[int]:
         """The weights, gradients, masters, moments, scales and histories of each of the stage's ranks."""
-        sums = {False: [0] * self.dp, True: [0] * max(self.config.expert_shards, 1)}
+        sums = {of_experts: [0] * max(self.config.owners(of_experts), 1) for of_experts in (False, True)}
         for parameter, shards in self.shards.items() if self.sharded else ():
             row, own = (
                 parameter.shape[1] * _owned_bytes(parameter.storage),
@@ -132,7 +138,8 @@ class Stage:
             )
             own[:] = [total + len(rows) * row for total, rows in zip(own, shards, strict=True)]
         ranks, common = self.tp * self.dp, self._unsharded_bytes()
-        return [common + sum(own[rank * len(own) // ranks] for own in sums.values()) for rank in range(ranks)]
+        everyone = [own * self.config.parallel.num_distributed_optimizer_instances for own in sums.values()]
+        return [common + sum(own[rank * len(own) // ranks] for own in everyone) for rank in range(ranks)]
 
     def even_state_bytes(self) -> int:
         """The mean of `state_bytes`, without the work of cutting every matrix."""
@@ -146,8 +153,25 @@ class Stage:
             return 0
         block = precision.scaling.weight_block
         head = _cast_bytes((self.vocab_rows, model.hidden_size), block, held=False)
-        layers = sum(_cast_bytes(p.shape, block, precision.fp8_param_gather) for p in self._fp8_linears)
-        return layers + head * self.has_fp8_head
+        kept = (p for p in self._fp8_linears if p.storage.whole_weight)
+        layers = sum(_cast_bytes(p.shape, block, precision.fp8_param_gather) for p in kept)
+        return layers + head * (self.has_fp8_head and self.matrices[-1].storage.whole_weight)
+
+    def gathered_bytes(self) -> int:
+        """Of weights that are not held: two layers, or one and an end of the model, and one layer's casts."""
+        units: Counter[object] = Counter()
+        casts: Counter[object] = Counter()
+        for p in (p for p in self.matrices if not p.storage.whole_weight):
+            units[p.entry.name if p.entry.layer is None else p.entry.layer] += (
+                self.padded(p) * p.storage.weight.itemsize
+            )
+            casts[p.entry.layer] += p.size * p.storage.weight.itemsize * (p.entry.role == Role.LINEAR)
+        layer = max((units[number] for number in self.layers), default=0)
+        return layer + max(units.values(), default=0) + max(casts.values(), default=0)
+
+    def padded(self, held: Held) -> int:
+        """The values in all equal shares of a matrix."""
+        return held.storage.share(held.shape[0], ranks := self.sharers(held)) * ranks * held.shape[1]
 
     @property
     def _fp8_linears(self) -> list[Held]:
@@ -155,15 +179,17 @@ class Stage:
 
     def converted_weight_bytes(self) -> int:
         """The BF16 copies of FP16 weights, which layers without FP8 GEMMs keep for the length of a step."""
-        converted = (p for p in self.parameters if p.storage.weight == torch.float16)
+        converted = (
+            p for p in self.parameters if p.storage.weight == torch.float16 and p.storage.whole_weight
+        )
         values = sum(p.size for p in converted if p.entry.layer not in self.fp8_layers)
         return 2 * values * self.config.precision.fp8_weight_cache
 
     def _unsharded_bytes(self) -> int:
         precision, total = self.config.precision, 0
         for p in self.parameters:
-            total += _bytes(p.shape, p.storage.weight, p.storage.weight_block)
-            total += _bytes(p.shape, p.storage.grad, GRADIENT_BLOCK)
+            total += _bytes(p.shape, p.storage.weight, p.storage.weight_block) * p.storage.whole_weight
+            total += _bytes(p.shape, p.storage.grad, GRADIENT_BLOCK) * p.storage.whole_grad
             total += 0 if self.sharded and p.entry.is_matrix else p.size * _owned_bytes(p.storage)
         return total + self.delayed_scales * precision.fp8_amax_history_len * 4
 
@@ -187,6 +213,6 @@ def _cast_bytes(shape: Shape, block: Block, held: bool) -> int:
 
 
 def _owned_bytes(storage: Storage) -> int:
-    """For each value that a rank updates: the moments, and the master unless that is the weight itself."""
-    master = 0 if storage.master == storage.weight else storage.master.itemsize
-    return master + (3 if storage.compact_moments else 8)
+    """For each value that a rank updates: the moments, and the master and gradient unless it holds them whole."""
+    master = 0 if storage.master == storage.weight and storage.whole_weight else storage.master.itemsize
+    return master + (3 if storage.compact_moments else 8) + 4 * (not storage.whole_grad)

@@ -32,7 +32,7 @@ def step_seconds(
     bubble = bubble_fraction(stages, micro_batches)
     seconds["bubble"] = sum(seconds.values()) * bubble / (1 - bubble)
     seconds["dp"] = max(
-        _data_parallel(stage, sent, cluster, part["compute"])
+        _data_parallel(stage, sent, cluster, part["compute"], micro_batches)
         for stage, sent, part in zip(stages, traffic, parts, strict=True)
     )
     seconds["optimizer"] = max(_memory(2 * stage.even_state_bytes(), cluster) for stage in stages)
@@ -81,12 +81,21 @@ def _compute(stage: Stage, cluster: Cluster) -> float:
     return total
 
 
-def _data_parallel(stage: Stage, sent: StageTraffic, cluster: Cluster, compute: float) -> float:
-    """Gradients can hide behind the last backward pass, and weights behind the first forward pass."""
-    parallel = stage.config.parallel
-    gradients = _link(sent.gradients, stage, cluster, "dp") - parallel.overlap_grad_reduce * compute * 2 / 3
-    weights = _link(sent.weights, stage, cluster) - parallel.overlap_param_gather * compute / 3
-    return max(0, gradients) + max(0, weights) + _link(sent.replicas, stage, cluster)
+def _data_parallel(
+    stage: Stage, sent: StageTraffic, cluster: Cluster, compute: float, micro_batches: int
+) -> float:
+    """Gradients hide behind the last backward pass, weights behind the first forward pass, shards behind all."""
+    parallel, data = stage.config.parallel, sent.data
+    casts = _CODEC_BYTES * data.streamed.bytes / (stage.tp * stage.dp)  # which nothing hides
+    exposed = (
+        _link(data.gradients, stage, cluster, "dp") - parallel.overlap_grad_reduce * compute * 2 / 3,
+        _link(data.weights, stage, cluster) - parallel.overlap_param_gather * compute / 3,
+        _link(data.streamed, stage, cluster) - compute * micro_batches,
+        _link(data.copies, stage, cluster, "dp"),
+        _link(sent.replicas, stage, cluster),
+        _memory(casts, cluster),
+    )
+    return sum(max(0, seconds) for seconds in exposed)
 
 
 def _link(sent: Sent, stage: Stage, cluster: Cluster, name: str = "") -> float:

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import torch
-
 from fp8 import mesh
 from fp8.comm.codec import Envelope
 from fp8.formats import E4M3
@@ -12,11 +10,9 @@ from fp8.mcore.layers.router import LOSSES
 from fp8.mcore.parallel import dispatcher
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS
+from megatron.trainer.plan.data_traffic import DataTraffic, data_traffic
 from megatron.trainer.plan.groups import FP8, Grid, Groups, Sent, between_stages, message_bytes, stage_groups
-from megatron.trainer.plan.stages import Held, Stage
-from megatron.trainer.state.buckets import plan_buckets
-from megatron.trainer.state.model_state import placement_of
-from megatron.trainer.state.parameter_state import ParameterState
+from megatron.trainer.plan.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -28,15 +24,14 @@ class StageTraffic:
     context: Sent
     experts: Sent  # if their load is even
     # for each step
-    gradients: Sent
-    weights: Sent
+    data: DataTraffic
     replicas: Sent  # what the TP ranks, or the two ends of the pipeline, hold twice
 
     def by_link(self, micro_batches: int) -> dict[str, Sent]:
         return {
             "tp": self.layers * micro_batches,
             "pp": self.pipeline * micro_batches,
-            "dp": self.gradients + self.weights,
+            "dp": sum(self.data, Sent()),
             "cp": self.context * micro_batches,
             "ep": self.experts * micro_batches,
             "other": self.ends * micro_batches + self.replicas,
@@ -46,18 +41,13 @@ class StageTraffic:
 def stage_traffic(stage: Stage, grid: Grid, exact: bool = True) -> StageTraffic:
     """Unless `exact`, shards are taken to be even and unpadded, which is far quicker for many ranks."""
     groups = stage_groups(grid, stage.index)
-    dense, sparse = (
-        _data_parallel(
-            stage, [p for p in stage.parameters if bool(p.entry.experts) == of_experts], sharers, exact
-        )
-        for of_experts, sharers in enumerate((groups.data, groups.expert_data))
-    )
+    dense = data_traffic(stage, False, groups.data, exact)
+    sparse = data_traffic(stage, True, groups.expert_data, exact)
     return StageTraffic(
         layers=_layers(stage, groups.tensor),
         ends=_ends(stage, groups.tensor),
         pipeline=_pipeline(stage, grid),
-        gradients=dense[0] + sparse[0],
-        weights=dense[1] + sparse[1],
+        data=DataTraffic(*(ours + theirs for ours, theirs in zip(dense, sparse, strict=True))),
         replicas=_replicas(stage, grid),
         context=_context(stage, groups.context),
         experts=_experts(stage, groups.experts),
@@ -166,62 +156,11 @@ def _pipeline(stage: Stage, grid: Grid) -> Sent:
     return (forward + backward) * message_bytes(values, _width(stage, "pp"))
 
 
-def _data_parallel(stage: Stage, parameters: list[Held], data: Groups, exact: bool) -> tuple[Sent, Sent]:
-    if data.size == 1 or not parameters:
-        return Sent(), Sent()
-    matrices = [p for p in parameters if p.entry.is_matrix]
-    in_fp8 = "dp" in stage.config.precision.fp8_links
-    gradients = data.all_reduce(sum(p.size for p in parameters if not p.entry.is_matrix), 4)
-    if exact:
-        buckets = _buckets(stage, matrices)
-    else:
-        held = sum(p.size * p.storage.weight.itemsize for p in matrices)
-        buckets = [
-            (
-                sum(p.size for p in matrices) // data.size,
-                min(p.grad_bytes for p in matrices),
-                held // data.size,
-            )
-        ]
-    reduce = data.reduce_scatter if stage.sharded else data.all_reduce
-    for length, width, _ in buckets:
-        gradients += reduce(length * data.size, FP8 if in_fp8 else width)
-    if not stage.sharded:
-        return gradients, Sent()
-    amaxes = sum(p.storage.weight == E4M3.dtype and p.storage.weight_block is None for p in matrices)
-    return gradients, data.gather(sum(nbytes for *_, nbytes in buckets)) + data.all_reduce(amaxes, 4)
-
-
-def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
-    """A rank's part of each of the optimizer's buckets: values of the gradient, their width, and bytes of weights."""
-    meta = torch.device("meta")
-    shards = {
-        ParameterState(
-            p.entry, placement_of(p.entry, stage.config), p.storage, range(0), stage.dtype, meta
-        ): stage.shards[p]
-        for p in matrices
-    }
-    # One FP32 gradient, such as a tiled head's, widens its whole bucket.
-    widths = {p.storage: p.grad_bytes for p in stage.matrices}
-    buckets = plan_buckets(shards, stage.sharers(matrices[0]), stage.config.bucket_size)
-    return [
-        (
-            bucket.length,
-            max(widths[state.storage] for state in bucket.states),
-            max(sum(_weight_bytes(p.state, len(p.rows)) for p in part) for part in bucket.pieces),
-        )
-        for bucket in buckets
-    ]
-
-
-def _weight_bytes(state: ParameterState, rows: int) -> int:
-    cols, block = state.param.shape[1], state.storage.weight_block
-    scales = 0 if block is None else -(-rows // block[0]) * -(-cols // block[1])
-    return rows * cols * state.storage.weight.itemsize + 4 * scales
-
-
 def _replicas(stage: Stage, grid: Grid) -> Sent:
-    groups, shares = stage_groups(grid, stage.index), stage.dp if stage.sharded else 1
+    groups, shares = (
+        stage_groups(grid, stage.index),
+        stage.config.owners(of_experts=False) if stage.sharded else 1,
+    )
     total = groups.whole.all_reduce(stage.delayed_scales, 4)
     partial = {
         p for p in stage.parameters if p.entry.is_summed_over_tp(stage.config.parallel.sequence_parallel)
@@ -231,9 +170,9 @@ def _replicas(stage: Stage, grid: Grid) -> Sent:
     total += groups.tensor.all_reduce(vectors, 4)
     for p in stage.matrices:
         if p in partial:
-            total += groups.tensor.all_reduce(p.size // shares, p.grad_bytes)
+            total += groups.tensor.all_reduce(p.size // shares, p.summed_bytes)
         elif is_tied and p.entry.name == WORD_EMBEDDINGS and grid.pp > 1:
-            width = FP8 if _width(stage, "tied") == FP8 else p.grad_bytes
+            width = FP8 if _width(stage, "tied") == FP8 else p.summed_bytes
             other = between_stages(grid, stage.index, grid.pp - 1 - stage.index)
             total += other * message_bytes(p.size // shares, width)
     return total

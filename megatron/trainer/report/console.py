@@ -128,12 +128,19 @@ class Console:
     def _layout(self) -> str:
         links, parallel = self._rank.links, self._config.parallel
         chunks = parallel.virtual_stages(self._config.model.num_layers)
+        parts = {
+            "optimizer": True,
+            "gradients": parallel.fsdp_shards("grads"),
+            "weights": parallel.fsdp_shards("params"),
+        }
+        sharded = " + ".join(part for part, is_sharded in parts.items() if is_sharded)
         extras = {
             "sequence parallel": parallel.sequence_parallel,
             f"experts over EP{parallel.expert_model_parallel_size} x TP{parallel.expert_parts}": "ep"
             in links.axes,
             f"{chunks} interleaved chunks": chunks is not None,
-            "sharded optimizer": parallel.use_distributed_optimizer and links.dp.size > 1,
+            f"sharded {sharded}": parallel.use_distributed_optimizer and links.dp.size > 1,
+            f"{parallel.num_distributed_optimizer_instances} instances": links.instances is not None,
         }
         sizes = {axis: links.along(axis).size for axis in links.axes if axis != "ep"} | {
             "dp": links.readers.size

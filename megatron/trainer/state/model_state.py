@@ -17,7 +17,7 @@ from fp8.mcore.layers.router import Router
 from fp8.optim import Placement, StateBlock
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role, parameters
-from megatron.trainer.state.buckets import plan_buckets, split_rows
+from megatron.trainer.state.buckets import cut_rows, plan_buckets
 from megatron.trainer.state.parameter_state import ParameterState
 from megatron.trainer.state.storage import storage_of
 from megatron.trainer.storage.schema import Layout, with_separate_norms
@@ -56,8 +56,8 @@ class ModelState:
             matrices[self.sharers(table[name])].append(name)
         cuts: dict[str, list[range]] = {}
         for link, names in matrices.items():
-            sizes = [(built[name][0], built[name][1], storages[name].rows_per_scale) for name in names]
-            cuts |= dict(zip(names, split_rows(sizes, link.size), strict=True))
+            sizes = [(built[name], storages[name]) for name in names]
+            cuts |= dict(zip(names, cut_rows(sizes, link.size), strict=True))
         states = {}
         for module, attribute, name, param in found:
             entry = table[name]
@@ -75,7 +75,7 @@ class ModelState:
         buckets = {
             bucket: link
             for link, names in matrices.items()
-            if link.size > 1
+            if link.size > 1 and storages[names[0]].whole_weight
             for bucket in plan_buckets(
                 {states[name]: cuts[name] for name in names}, link.size, config.bucket_size
             )
@@ -110,17 +110,30 @@ class ModelState:
         biases = {f"{name}.expert_bias": router.expert_bias for name, router in self.routers.items()}
         return {name: bias for name, bias in biases.items() if bias is not None}
 
-    def sharers(self, entry: Parameter) -> Link:
-        """Its members sum this parameter's gradient, and share its state if that is sharded."""
+    def summers(self, entry: Parameter) -> Link:
+        """Its members sum this parameter's gradient."""
         return (
-            self.links.expert_dp if entry.experts and self.links.expert_dp else self.links.along(mesh.SHARDS)
+            self.links.expert_dp
+            if entry.experts and self.links.expert_dp
+            else self.links.along(mesh.GRADIENTS)
         )
+
+    def sharers(self, entry: Parameter) -> Link:
+        """The same within an instance. They share a matrix's state if that is sharded."""
+        within = self.links.expert_shards if entry.experts else self.links.shards
+        return within if within and entry.is_matrix else self.summers(entry)
+
+    def instances(self, entry: Parameter) -> Link | None:
+        """Its members finish what each one's `sharers` have summed."""
+        across = self.links.expert_instances if entry.experts else self.links.instances
+        return across if entry.is_matrix else None
 
     def replicas(self, state: ParameterState) -> list[Link]:
         """The links whose members hold the same rows of this state."""
         entry = state.entry
         is_shard, is_whole = self.is_sharded and entry.is_matrix, entry.tp_axis is None and not entry.experts
-        return [self.links.vocab] * is_whole + [self.sharers(entry)] * (not is_shard)
+        copies = self.instances(entry) if is_shard else self.summers(entry)
+        return [self.links.vocab] * is_whole + ([copies] if copies else [])
 
     @property
     def num_parameters(self) -> int:

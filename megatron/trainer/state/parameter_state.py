@@ -22,7 +22,7 @@ from megatron.trainer.state.storage import GRADIENT_BLOCK, Storage
 
 
 class ParameterState:
-    """Every rank holds the whole local weight and gradient, and the master and the moments of the rows that it `owns`.
+    """A rank holds the master and the moments of the rows that it `owns`, and by default the whole weight and gradient.
 
     Where master and weight have one dtype, the master is a view of the weight. `dtype` is that of the activations.
     """
@@ -38,30 +38,45 @@ class ParameterState:
     ) -> None:
         self.entry, self.placement, self.storage, self.owns = entry, placement, storage, owns
         shape = placement.local_shape
-        self.weight = _allocate(shape, storage.weight, storage.weight_block, device)
-        self.grad = _allocate(shape, storage.grad, GRADIENT_BLOCK, device)
-        if isinstance(self.weight, ScaledTensor):
-            # Autograd would cast gradients to a float8 parameter's type. It gets one NaN in the weight's shape.
-            self.param = ManagedParameter(torch.full((), torch.nan, dtype=dtype, device=device).expand(shape))
-            self.param.quantized = self.weight
-        else:
-            self.param = ManagedParameter(self.weight)
-        self.param.caches = set()
         owned_shape = (len(owns), *shape[1:])
+        self.weight = (
+            _allocate(shape, storage.weight, storage.weight_block, device) if storage.whole_weight else None
+        )
+        if storage.whole_grad:
+            self.grad, self._grad_start = _allocate(shape, storage.grad, GRADIENT_BLOCK, device), 0
+        else:
+            self.grad, self._grad_start = _allocate(owned_shape, torch.float32, None, device), owns.start
+        # Autograd would cast gradients to a float8 parameter's type. It gets one NaN in the weight's shape.
+        is_fp8 = storage.weight == E4M3.dtype
+        self._nothing = torch.full(
+            (), torch.nan, dtype=dtype if is_fp8 else storage.weight, device=device
+        ).expand(shape)
+        self.param = ManagedParameter(self._nothing)
+        self.param.caches = set()
+        self.show(self.weight)
         if isinstance(self.weight, Tensor) and storage.weight == storage.master:
             self.master = self.weight[owns.start : owns.stop]
         else:
             self.master = torch.zeros(owned_shape, dtype=storage.master, device=device)
         self.exp_avg, self.exp_avg_sq = new_moments(owned_shape, device, storage.compact_moments)
-        per_tensor = isinstance(self.weight, ScaledTensor) and storage.weight_block is None
+        per_tensor = is_fp8 and storage.weight_block is None
         self.amax = torch.zeros((), dtype=torch.float32, device=device) if per_tensor else None
+        self._scale: Tensor | None = None
         self.contributions = 0
+
+    def show(self, weight: Tensor | ScaledTensor | None) -> None:
+        """Has the layers compute with these values. With none, whatever uses the parameter gives NaN."""
+        self.param.quantized = weight if isinstance(weight, ScaledTensor) else None
+        self.param.data = weight if isinstance(weight, Tensor) else self._nothing
+        for cache in self.param.caches:
+            cache.drop_casts()
 
     def widen_grad(self) -> None:
         """From now on a BF16 gradient accumulates in FP32. Its values are dropped."""
         if self.storage.grad == torch.bfloat16:
             self.storage = replace(self.storage, grad=torch.float32)
-            self.grad = _allocate(self.param.shape, torch.float32, None, self.param.device)
+            if self.storage.whole_grad:
+                self.grad = _allocate(self.param.shape, torch.float32, None, self.param.device)
 
     def add_grad(self, grad: Tensor | LazyGradient, key: tuple[int, ...]) -> None:
         """Adds one micro-batch's gradient. A step's first overwrites, so gradients are never zeroed."""
@@ -69,21 +84,17 @@ class ParameterState:
         if isinstance(self.grad, ScaledTensor):
             grad = grad.values(torch.bfloat16) if isinstance(grad, LazyGradient) else grad
             accumulate(self.grad, grad, key=self._key("grad", *key, self.contributions), overwrite=first)
-        elif isinstance(grad, LazyGradient):
-            grad.add(self.grad, first, *grad.operands)
-        elif first:
-            self.grad.copy_(grad)
         else:
-            self.grad.add_(grad)
+            add_to(self.grad, grad, first)
         self.contributions += 1
 
     def read_grad(self, rows: range) -> Tensor:
         """A view, or for FP8 gradients their exact values in BF16."""
-        grad = _rows(self.grad, rows.start, rows.stop)
+        grad = self._grad_rows(rows.start, rows.stop)
         return grad.dequantize(torch.bfloat16) if isinstance(grad, ScaledTensor) else grad
 
     def write_grad(self, rows: range, values: Tensor, key: tuple[int, ...]) -> None:
-        grad = _rows(self.grad, rows.start, rows.stop)
+        grad = self._grad_rows(rows.start, rows.stop)
         if isinstance(grad, ScaledTensor):
             accumulate(
                 grad, values.view(grad.shape), key=self._key("reduced", *key, rows.start), overwrite=True
@@ -93,20 +104,24 @@ class ParameterState:
 
     @property
     def owned_grad(self) -> Tensor | ScaledTensor:
-        return _rows(self.grad, self.owns.start, self.owns.stop)
+        return self._grad_rows(self.owns.start, self.owns.stop)
 
     def slots(self, key: tuple[int, ...], weight_decay: float) -> Iterator[AdamSlot]:
         """The fused update's work on the owned rows. It also writes their 16-bit weights, or finds their amax."""
         place = self.placement
-        separate = isinstance(self.weight, Tensor) and self.storage.weight != self.storage.master
+        separate = (
+            self.weight
+            if isinstance(self.weight, Tensor) and self.storage.weight != self.storage.master
+            else None
+        )
         for start, stop, row in place.spans(self.owns.start, self.owns.stop):
             owned = slice(start - self.owns.start, stop - self.owns.start)
             yield AdamSlot(
                 master=_matrix(self.master[owned]),
-                grad=_matrix(_rows(self.grad, start, stop)),
+                grad=_matrix(self._grad_rows(start, stop)),
                 exp_avg=_matrix(self.exp_avg[owned]),
                 exp_avg_sq=_matrix(self.exp_avg_sq[owned]),
-                weight=_matrix(_rows(self.weight, start, stop)) if separate else None,
+                weight=None if separate is None else _matrix(separate[start:stop]),
                 amax=self.amax,
                 key=key_of(*key, place.name),
                 row_offset=row if self.entry.is_matrix else 0,
@@ -139,18 +154,27 @@ class ParameterState:
 
     def cast_weight(self) -> None:
         """Rebuilds the owned rows of an FP8 weight. `amax` must by now be that of all ranks' rows."""
-        if not isinstance(self.weight, ScaledTensor):
-            return
-        scale = None if self.amax is None else scale_for(self.amax, E4M3)
-        if self.owns:
-            out = self.weight.rows(self.owns.start, self.owns.stop)
-            quantize(self.master, E4M3, self.weight.block, scale=scale, out=out)
-        elif scale is not None:
-            self.weight.scale.copy_(scale)
+        self._scale = None if self.amax is None else scale_for(self.amax, E4M3)
+        if isinstance(self.weight, ScaledTensor):
+            self._cast_into(self.weight, self.owns.start)
+
+    def own_weight(self, ranks: int) -> Tensor | ScaledTensor:
+        """This rank's share of a weight that is not held. Rows beyond those that it owns are padding."""
+        storage, (rows, cols) = self.storage, self.param.shape
+        shape = storage.share(rows, ranks), cols
+        if storage.weight == E4M3.dtype:
+            self._cast_into(
+                cast := ScaledTensor.empty(shape, E4M3, storage.weight_block, self.master.device), 0
+            )
+            return cast
+        own = self.master.new_empty(shape, dtype=storage.weight)
+        own[: len(self.owns)] = self.master
+        return own
 
     def weight_bytes(self, rows: range) -> list[Tensor]:
         """Flat byte views of what a rank must be sent to have these rows of the weight."""
         weight = self.weight
+        assert weight is not None
         parts = [(weight if isinstance(weight, Tensor) else weight.data)[rows.start : rows.stop]]
         if isinstance(weight, ScaledTensor) and weight.block is not None:
             height = weight.block[0]  # a tile's scale travels with its first row
@@ -160,11 +184,29 @@ class ParameterState:
     def tensors(self) -> Iterator[Tensor]:
         """Everything held; some share storage."""
         for held in (self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq):
-            yield from (held.data, held.scale) if isinstance(held, ScaledTensor) else (held,)
+            if held is not None:
+                yield from (held.data, held.scale) if isinstance(held, ScaledTensor) else (held,)
+
+    def _cast_into(self, weight: ScaledTensor, first: int) -> None:
+        if self.owns:
+            out = weight.rows(first, first + len(self.owns))
+            quantize(self.master, E4M3, weight.block, scale=self._scale, out=out)
+        elif self._scale is not None:
+            weight.scale.copy_(self._scale)
+
+    def _grad_rows(self, start: int, stop: int) -> Tensor | ScaledTensor:
+        return _rows(self.grad, start - self._grad_start, stop - self._grad_start)
 
     def _key(self, *parts: int | str) -> int:
         place = self.placement
         return key_of(place.name, place.held.start * place.parts + place.part, *parts)
+
+
+def add_to(total: Tensor, grad: Tensor | LazyGradient, overwrite: bool) -> None:
+    if isinstance(grad, LazyGradient):
+        grad.add(total, overwrite, *grad.operands)
+    else:
+        (total.copy_ if overwrite else total.add_)(grad)
 
 
 def _allocate(shape: Shape, dtype: torch.dtype, block: Block, device: torch.device) -> Tensor | ScaledTensor:

@@ -14,6 +14,7 @@ from fp8.comm import Link, Pending
 from fp8.weights import LazyGradient, ManagedParameter
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.state.buckets import Bucket
+from megatron.trainer.state.gradient_scatter import GradientScatter
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.state.parameter_state import ParameterState
 
@@ -37,7 +38,10 @@ class GradientReducer:
         )
         # An expert's gradient has tokens from all data-parallel ranks, however few ranks sum it.
         self._mean, self._bucket_size = 1 / held.links.along(mesh.GRADIENTS).size, config.bucket_size
-        self._buckets = held.buckets
+        self._buckets = {
+            bucket: link for bucket, link in held.buckets.items() if bucket.states[0].storage.whole_grad
+        }
+        self._held, self._scatter = held, GradientScatter(held, self._mean)
         self._overlap = self._eager = config.parallel.overlap_grad_reduce
         self._partial = [
             s for s in held.states if s.entry.is_summed_over_tp(config.parallel.sequence_parallel)
@@ -70,9 +74,12 @@ class GradientReducer:
 
     @torch.no_grad()
     def finalize(self, *model_and_tokens: Any, **groups: Any) -> None:
+        self._scatter.finish()
         for state in self._states:
             if not state.contributions:
-                state.add_grad(torch.zeros_like(state.param), self._key)
+                state.add_grad(
+                    torch.zeros_like(state.param if state.storage.whole_grad else state.master), self._key
+                )
         for bucket in reversed(list(self._waiting)):
             self._launch(bucket)
         while self._in_flight:
@@ -83,19 +90,25 @@ class GradientReducer:
             self._sum_vectors([state for state in states if not state.entry.is_matrix], link, self._mean)
             if link.size == 1 and self._mean != 1:
                 self._take_means(states)
+            for state in states:
+                if (instances := self._held.instances(state.entry)) is not None:
+                    self._sum_owned_rows([state], instances)
         self._sum_vectors([state for state in self._partial if not state.entry.is_matrix], links.vocab, 1)
         self._sum_owned_rows([state for state in self._partial if state.entry.is_matrix], links.vocab)
         if links.tied is not None:
             self._sum_owned_rows(self._tied, links.tied)
 
     def _accumulate(self, state: ParameterState, grad: Tensor | LazyGradient) -> None:
+        if not state.storage.whole_grad:
+            self._scatter.add(state, grad)
+            return
         for bucket in self._buckets_of[state]:
             if bucket not in self._waiting:
                 raise RuntimeError(
                     f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
                     "but the last under no_sync(), and call begin_step() before each step"
                 )
-        state.add_grad(grad, (*self._key, self._sharers[state].rank))
+        state.add_grad(grad, (*self._key, self._held.summers(state.entry).rank))
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied and not state.param.more_to_come:
             if self._buckets_of[state]:

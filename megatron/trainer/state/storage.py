@@ -1,6 +1,6 @@
 """In which types a parameter's state is held."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,21 +14,38 @@ GRADIENT_BLOCK = (1, 128)
 
 @dataclass(frozen=True)
 class Storage:
-    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`."""
+    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`.
+
+    Without `whole_grad`, `grad` is the type of one micro-batch's, and a rank sums its own rows in FP32. Without
+    `whole_weight`, the weight exists only while it is in use.
+    """
 
     weight: torch.dtype
     grad: torch.dtype = torch.float32
     master: torch.dtype = torch.float32
     compact_moments: bool = False
     weight_block: Block = None
+    whole_grad: bool = True
+    whole_weight: bool = True
 
     @property
     def rows_per_scale(self) -> int:
         """A shard starts at a multiple of this, so that it can be cast alone."""
         return self.weight_block[0] if self.weight == E4M3.dtype and self.weight_block is not None else 1
 
+    def share(self, rows: int, ranks: int) -> int:
+        """The rows of each rank's equal part, with which the parts of a transfer make up the matrix itself."""
+        return -(-rows // (ranks * self.rows_per_scale)) * self.rows_per_scale
+
 
 def storage_of(parameter: Parameter, config: RunConfig) -> Storage:
+    storage, parallel = _types(parameter, config), config.parallel
+    if parameter.is_matrix and parallel.fsdp_shards("grads") and config.owners(bool(parameter.experts)) > 1:
+        return replace(storage, whole_grad=False, whole_weight=not parallel.fsdp_shards("params"))
+    return storage
+
+
+def _types(parameter: Parameter, config: RunConfig) -> Storage:
     """Vectors keep FP32 state. Only the weights of our own layers can be FP8, or take FP8 gradients."""
     precision = config.precision
     dtype, compact = torch.bfloat16 if precision.bf16 else torch.float32, precision.compact_state

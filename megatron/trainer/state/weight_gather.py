@@ -1,7 +1,7 @@
 """Gives every data-parallel rank the rows of the weights that the others have updated."""
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -49,10 +49,12 @@ class WeightGather:
         """Rebuilds this rank's rows of the weights after the masters have changed, and begins to send them."""
         self.finish()
         states = self._held.states
-        for link in dict.fromkeys(self._links):
-            if amaxes := [
-                s.amax for s in states if s.amax is not None and self._held.sharers(s.entry) is link
-            ]:
+        by_link: defaultdict[Link, list[Tensor]] = defaultdict(list)
+        for state in states:
+            if state.amax is not None:
+                by_link[self._held.sharers(state.entry)].append(state.amax)
+        for link, amaxes in by_link.items():
+            if link.size > 1:
                 link.raise_to_largest(largest := torch.stack(amaxes))
                 torch._foreach_copy_(amaxes, list(largest))
         for state in states:

@@ -45,7 +45,9 @@ class NonFiniteFinder:
         """Its name, on every rank."""
         for state in self._engine.optimizer.states:
             name = state.placement.name
-            if not sum_of_squares([state.master, state.weight]).isfinite():
+            if not sum_of_squares(
+                [state.master, *([] if state.weight is None else [state.weight])]
+            ).isfinite():
                 self._note(_WEIGHT, 0, f"the weight {name}")
             if not sum_of_squares([state.owned_grad]).isfinite():
                 self._note(_WEIGHT_GRADIENT, 0, f"the gradient of {name}")

@@ -26,6 +26,14 @@ RUNS = {
     "bf16-dp": (2, f"{SHARDED} --bf16 --main-grads-dtype bf16 --use-distributed-optimizer"),
     "o3-dp": (2, f"{SHARDED} --fp8-opt-level O3"),
     "o3-dp4": (4, f"{SHARDED} --fp8-opt-level O3 --fp8-recipe blockwise --micro-batch-size 2"),
+    "bf16-sharded": (
+        2,
+        f"{SHARDED} --num-layers 3 --bf16 --main-grads-dtype bf16 --use-megatron-fsdp --global-batch-size 16",
+    ),
+    "o3-sharded": (
+        2,
+        f"{SHARDED} --num-layers 3 --fp8-opt-level O3 --use-megatron-fsdp --global-batch-size 16",
+    ),
     "bf16-cp": (2, f"{LONG} --bf16"),
     "fp8-cp": (2, f"{LONG} --bf16 --fp8-comm cp"),
     "bf16-ep": (2, f"{SPARSE} --bf16"),
@@ -78,6 +86,13 @@ def test_o3_halves_the_data_parallel_bytes_that_the_kernel_counts(sent, run, ran
     parameters = LAYERS * (12 * HIDDEN + 13) * HIDDEN + (128 + 2) * HIDDEN
     assert sent["bf16-dp"]["kernel"] == pytest.approx(4 * parameters, rel=0.02)
     assert sent[run]["kernel"] <= 0.55 * 4 * parameters * (ranks - 1)
+
+
+def test_o3_halves_the_fully_sharded_bytes_that_the_kernel_counts(sent):
+    # Each of two micro-batches reduces three layers. The first gathers five, and the second four.
+    assert sent["bf16-sharded"]["kernel"] == pytest.approx(2 * (6 + 9) * 12 * HIDDEN**2, rel=0.04)
+    print(f"fully sharded: {sent['o3-sharded']['kernel'] / sent['bf16-sharded']['kernel']:.4f}")
+    assert 0.5 <= sent["o3-sharded"]["kernel"] / sent["bf16-sharded"]["kernel"] <= 0.55
 
 
 def test_fp8_halves_the_context_parallel_bytes_that_the_kernel_counts(sent):

@@ -64,6 +64,22 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
             "--fp8-opt-level O3 --fp8-recipe delayed --recompute-granularity full --ddp-bucket-size 30000",
         ),
         ("gpt", 4, 2, f"{LLAMA} {EXPERTS} {TP2} {SP} --bf16 --fp8-comm ep-dispatch"),
+        (
+            "gpt",
+            4,
+            2,
+            "--fp8-opt-level O3 --use-megatron-fsdp --num-distributed-optimizer-instances 2 --global-batch-size 16",
+        ),
+        *(
+            pytest.param(
+                "gpt", 4, 2, f"--use-megatron-fsdp --global-batch-size 16 {flags}", marks=pytest.mark.slow
+            )
+            for flags in (
+                f"{LLAMA} --fp8-opt-level O3 --fp8-recipe blockwise --hidden-size 192 --recompute-granularity full",
+                f"{PP2} --bf16 --data-parallel-sharding-strategy optim_grads",
+                f"{LLAMA} {EXPERTS} {EP2} --moe-router-topk 4 --fp8-opt-level O2",
+            )
+        ),
         ("gpt", 4, 2, f"{CP4} {LLAMA} --fp8-opt-level O3 --reset-attention-mask --recompute-activations"),
         pytest.param(
             "gpt",

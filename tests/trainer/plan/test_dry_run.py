@@ -222,3 +222,22 @@ def test_without_a_grouped_kernel_the_experts_run_one_by_one(flags):
         "layer"
     ]
     assert layer["gemms"] >= 4 * 6 and layer["host_syncs"] == 1
+
+
+LLAMA_70B = (
+    f"{LLAMA} 8 --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64 --seq-length 8192 "
+    "--disable-bias-linear --untie-embeddings-and-output-weights --vocab-size 128256 --attention-dropout 0 "
+    "--hidden-dropout 0 --micro-batch-size 1 --global-batch-size 512 --nodes 8 --fp8-opt-level O3"
+)
+
+
+@pytest.mark.parametrize("layers", [3, pytest.param(80, marks=pytest.mark.slow)])
+def test_llama_3_70b_fits_64_gpus_fully_sharded_and_waits_for_one_gather(layers):
+    found = plan(f"{LLAMA_70B} --num-layers {layers} --use-megatron-fsdp --recompute-granularity full")
+    (stage,), estimate = found["trace"]["stages"], found["given"]["estimated_memory_bytes"]
+    print(
+        f"{stage['peak_memory_bytes'] / 1e9:.1f} GB; the plan has {estimate / 1e9:.1f} GB with its allowance"
+    )
+    assert (stage["late_gathers"], stage["host_syncs"]) == (1, 0)
+    assert stage["peak_memory_bytes"] + 3e9 <= 0.9 * 80e9
+    assert estimate == pytest.approx(stage["peak_memory_bytes"] + 3e9, rel=0.15)

@@ -37,6 +37,7 @@ class StageTrace:
     layer: Counts  # forward and backward, for a later micro-batch
     update: Counts  # the gradients' reduction, the optimizer's step and the weights' gather
     loss_bytes_per_logit: float | None
+    late_gathers: int = 0  # in a step: fully sharded layers whose weights were not asked for a layer ahead
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def _two_steps(engine: Engine, meter: Meter) -> int:
     meter.peak_bytes = meter.live_bytes
     engine.train_step(enough, Progress(), lr=1e-4)
     meter.restart()
+    engine.layer_gather.late = 0
     engine.backward(enough, seed=0, iteration=1)
     host_syncs = meter.restart().host_syncs
     engine.update(Progress(iteration=1), lr=1e-4)
@@ -142,6 +144,7 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
         stage=stage,
         peak_memory_bytes=meter.peak_bytes,
         host_syncs=host_syncs,
+        late_gathers=engine.layer_gather.late,
         layer=_count_layer(engine, meter, layer, arguments),
         update=_count_update(engine, meter),
         loss_bytes_per_logit=_count_loss(engine, meter, _batch(engine.config)) if is_last else None,

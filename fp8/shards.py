@@ -1,0 +1,112 @@
+"""A weight's shard that PyTorch's FSDP2 gathers in FP8, and the way to any sharded tensor's own values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fp8.cast import quantize
+from fp8.formats import E4M3
+from fp8.kernels.operand import WHOLE
+from fp8.scaled_tensor import ScaledTensor
+
+_BLOCK = (1, WHOLE)
+# What FSDP2 and a module's own methods do to a parameter. Any other operator gives a plain tensor.
+_KEEPERS = {"detach", "alias", "clone", "_to_copy", "_pin_memory", "empty_like", "new_zeros"}
+_KEEPERS |= {"view", "slice", "split", "as_strided"}
+
+
+class GatheredInFP8(Tensor):
+    """Behaves as the `plain` tensor, but travels as E4M3 with a scale for each row, which no ranks need to agree on.
+
+    What arrives is decoded. Scales are powers of two, so the layer's own cast then rounds nothing a second time.
+    """
+
+    plain: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, values: Tensor) -> "GatheredInFP8":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            values.shape,
+            values.stride(),
+            values.storage_offset(),
+            dtype=values.dtype,
+            device=values.device,
+        )
+        self.plain = values
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = tree_map_only(cls, lambda x: x.plain, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        if isinstance(args[0], cls) and result is args[0].plain and func._schema.is_mutable:
+            return args[0]
+        return tree_map_only(Tensor, cls, result) if func.overloadpacket.__name__ in _KEEPERS else result
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["plain"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *unused: Any) -> "GatheredInFP8":
+        return GatheredInFP8(inner["plain"])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as a plain tensor, so a checkpoint loads without this package."""
+        return self.plain.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GatheredInFP8({self.plain!r})"
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any
+    ) -> tuple[tuple[Tensor, ...], None]:
+        is_cut_by_rows, ranks = self.shape[1] == size[1], mesh.size(mesh.ndim - 1)
+        if is_cut_by_rows and size[0] % ranks == 0:
+            cast = quantize(self.plain, E4M3, _BLOCK)
+            return (cast.data.view(torch.uint8), cast.scale), None
+        # Of unequal shards FSDP2 gathers only tensors of the shard's own shape, which leaves no room for scales.
+        missing = -(-size[0] // ranks) - len(self) if is_cut_by_rows else 0
+        wide = self.plain.to(policy.param_dtype or self.dtype)
+        return (torch.nn.functional.pad(wide, (0, 0, 0, missing)),), None
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor, ...], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if len(outputs) == 1:
+            return outputs[0], ()
+        cast = ScaledTensor(outputs[0].view(E4M3.dtype), outputs[1], _BLOCK)
+        # Through `data`, since a backward pass must not see that what it saved was written again.
+        whole = cast.dequantize(dtype, None if out is None else own_values(out).data)
+        return whole, (whole,)
+
+
+def is_sharded(x: Tensor) -> bool:
+    """Whether it is a DTensor, whose module takes a second to import."""
+    return hasattr(x, "device_mesh")
+
+
+def own_values(x: Any) -> Tensor:
+    """The plain tensor that this rank holds of `x`, outside autograd."""
+    x = x._local_tensor if is_sharded(x) else x
+    return (x.plain if isinstance(x, GatheredInFP8) else x).detach()
+
+
+def own_offset(x: Any) -> tuple[int, ...]:
+    """Where those values lie in the whole."""
+    if not is_sharded(x):
+        return (0,) * x.dim()
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)[1])
+
+
+def sharded_like(x: Any, values: Tensor) -> Tensor:
+    """The tensor that is cut as `x` is, and of which this rank holds `values`."""
+    if not is_sharded(x):
+        return values
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(values, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
