@@ -23,6 +23,7 @@ COMMANDS = {
     "reshape": ("checkpoint.reshape", "main", "rewrite a checkpoint for another layout or format"),
     "import": ("checkpoint.huggingface.commands", "import_main", "read a Hugging Face model"),
     "export": ("checkpoint.huggingface.commands", "export_main", "write a Hugging Face model"),
+    "generate": ("checkpoint.huggingface.generating", "main", "print what a checkpoint answers to a prompt"),
 }
 
 

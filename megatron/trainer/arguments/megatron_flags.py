@@ -28,7 +28,7 @@ _SPELLINGS = {
 
 # Ways of saying one thing. A launch script gives one and its user another, so the last wins.
 _ALTERNATIVES = (
-    {"--train-iters", "--train-samples"},
+    {"--train-iters", "--train-samples", "--train-epochs"},
     {"--lr-decay-iters", "--lr-decay-samples"},
     {"--lr-wsd-decay-iters", "--lr-wsd-decay-samples"},
     {"--lr-warmup-fraction", "--lr-warmup-iters", "--lr-warmup-samples"},

@@ -32,7 +32,14 @@ SOURCE_FIELDS = (
     "per_split_data_args_path",
     *(f"{split}_data_path" for split in SPLITS),
 )
-MASK_FIELDS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "mask_prob", "short_seq_prob")
+MASK_FIELDS = (
+    "reset_attention_mask",
+    "reset_position_ids",
+    "eod_mask_loss",
+    "mask_prob",
+    "short_seq_prob",
+    "sft",
+)
 DEFAULT_SPLIT = "969,30,1"
 
 
@@ -98,6 +105,11 @@ class DataConfig(Freezable):
     per_split_data_args_path: str | None = flag(
         None, "a JSON file with the datasets of train, valid and test"
     )
+    sft: bool = flag(
+        False,
+        "the data are conversations from preprocess --chat: pack them whole, and learn only the answers",
+        off=["--no-sft"],
+    )
 
     def __post_init__(self) -> None:
         per_split = [flag_name(f"{name}_data_path") for name in SPLITS if getattr(self, f"{name}_data_path")]
@@ -110,6 +122,8 @@ class DataConfig(Freezable):
             raise UserError(f"{' and '.join(sources)} each choose the data; give one of them")
         if per_split and self.split is not None:
             raise UserError(f"--split divides --data-path, but {per_split[0]} is used whole; drop --split")
+        if self.sft and self.mock_data:
+            raise UserError("--sft needs conversations, which --mock-data has not; give --data-path")
         if not 0 < self.mask_prob < 1:
             raise UserError(f"--mask-prob {self.mask_prob} must be above 0 and below 1; 0.15 is usual")
         if not 0 <= self.short_seq_prob <= 1:

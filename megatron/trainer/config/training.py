@@ -106,12 +106,17 @@ class TrainingConfig(Freezable):
     recompute_per_stage: tuple[str, ...] = flag(
         (), "each pipeline stage's own recomputation: none, selective, full, or how many first layers"
     )
+    train_epochs: float | None = flag(
+        None, "passes over the training data, rounded up to a whole step", at_least=1e-9, below=1e6
+    )
     tokens_per_sample = 1  # the run sets it
 
     def __post_init__(self) -> None:
         if self.train_iters is None and self.train_samples is None:
             if not self.skip_train:
-                raise UserError("the run has no length; give --train-iters or --train-samples")
+                raise UserError(
+                    "the run has no length; give --train-iters, --train-samples or --train-epochs"
+                )
             self.train_iters = 0
         _ = self.skipped_ranges
         self.full_validation |= self.multiple_validation_sets and not self.eval_iters

@@ -1,6 +1,7 @@
 """What a run will make of each of its datasets, for the user to read before the first step."""
 
 from megatron.trainer.data.blending import Samples
+from megatron.trainer.data.chat_epochs import ChatEpochs
 from megatron.trainer.data.epochs import BertEpochs
 from megatron.trainer.data.mock import MockTokens
 
@@ -21,6 +22,11 @@ def account(train: Samples) -> tuple[list[str], list[str]]:
             lines[-1] += (
                 f"; {dropped:,} of {len(part.span):,} documents ({dropped / len(part.span):.0%}) give no sample, "
                 f"and {padding:.0%} of a sample is padding"
+            )
+        if isinstance(part, ChatEpochs):
+            lines[-1] += (
+                f"; {len(part.fitting):,} conversations in {part.epoch_size:,} samples, "
+                f"and {part.padding():.1%} of a sample is padding"
             )
         if epochs > MANY_EPOCHS and not isinstance(part.tokens, MockTokens):
             worn[name] = epochs

@@ -66,6 +66,7 @@ class Corpus:
         self.files = streams.find_files(config.input)
         self.skipped: collections.Counter[str] = collections.Counter()
         self.has_plain_text = False
+        self._rejected = 0
         self._limit = config.max_record_mb << 20
         self._sizes = [os.path.getsize(path) for path in self.files]
         self._bytes_done = 0
@@ -74,9 +75,9 @@ class Corpus:
     def __iter__(self) -> Iterator[Record]:
         for path, size in zip(self.files, self._sizes, strict=True):
             for where, value in self._values(path):
-                parts = value if isinstance(value, Broken) else self._parts(value)
+                parts = value if isinstance(value, Broken) else self.parts(value)
                 if isinstance(parts, Broken):
-                    self._reject(where, parts.cause)
+                    self.reject(where, parts)
                 elif any(parts):
                     yield where, parts
                 else:
@@ -92,12 +93,13 @@ class Corpus:
             position = self._file.tell()
         return min(1.0, (self._bytes_done + position) / max(1, sum(self._sizes)))
 
-    def _reject(self, where: str, cause: str) -> None:
+    def reject(self, where: str, record: Broken) -> None:
         if not self.config.skip_bad_records:
-            raise UserError(f"{where}: {cause} (--skip-bad-records leaves such records out)")
-        self.skipped["unreadable"] += 1
-        if self.skipped["unreadable"] <= BROKEN_RECORDS_SHOWN:
-            say(f"skipped {where}: {cause}", sys.stderr)
+            raise UserError(f"{where}: {record.cause} (--skip-bad-records leaves such records out)")
+        self.skipped[record.kind] += 1
+        self._rejected += 1
+        if self._rejected <= BROKEN_RECORDS_SHOWN:
+            say(f"skipped {where}: {record.cause}", sys.stderr)
 
     def _values(self, path: str) -> Iterator[tuple[str, Any]]:
         records = None
@@ -151,23 +153,27 @@ class Corpus:
             columns = table.schema_arrow.names
             if missing := [key for key in self.config.json_keys if key not in columns]:
                 raise UserError(f"{path} has no column {missing[0]!r}; {_choose_from(columns)}")
-            for batch in table.iter_batches(256, columns=list(self.config.json_keys), use_threads=False):
+            for batch in table.iter_batches(256, columns=self.columns(columns), use_threads=False):
                 for value in batch.to_pylist():
                     row += 1
                     yield f"{path}, row {row}", value
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(f"{path}, row {row + 1}: the file is damaged or cut short ({error})") from None
 
-    def _parts(self, record: Any) -> list[list[str]] | Broken:
+    def columns(self, present: list[str]) -> list[str]:
+        """Those of a Parquet file that `parts` reads."""
+        return list(self.config.json_keys)
+
+    def parts(self, record: Any) -> list[list[str]] | Broken:
         keys = self.config.json_keys
         if isinstance(record, str) and len(keys) == 1:
             record = {keys[0]: record}
         if not isinstance(record, dict):
-            return Broken(f'the record is {_shown(record)}, not an object such as {{"{keys[0]}": "..."}}')
+            return Broken(f'the record is {shown(record)}, not an object such as {{"{keys[0]}": "..."}}')
         documents = []
         for key in keys:
             if key not in record:
-                return Broken(f"the record has no key {key!r}; {_choose_from(list(record))}")
+                return no_key(key, record)
             value = record[key]
             if isinstance(value, str):
                 parts, text = [value] if value and not value.isspace() else [], value
@@ -175,16 +181,27 @@ class Corpus:
                 parts = [part for part in value or () if part.strip()]
                 text = "".join(parts)
             else:
-                return Broken(f"{key!r} is {_shown(value)}, not a string or a list of strings")
+                return Broken(
+                    f"{key!r} is {shown(value)}, not a string or a list of strings; conversations need --chat"
+                )
             if len(text) > self._limit:
                 return Broken(f"{key!r} is over {self._limit >> 20} MB; split it, or raise --max-record-mb")
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                half = ascii(error.object[error.start])
-                return Broken(f"{key!r} holds {half}, which is half of a character; mend or remove it")
+            if broken := half_character(key, text):
+                return broken
             documents.append(parts)
         return documents
+
+
+def no_key(key: str, record: dict[str, Any]) -> Broken:
+    return Broken(f"the record has no key {key!r}; {_choose_from(list(record))}")
+
+
+def half_character(key: str, text: str) -> Broken | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return Broken(f"{key!r} holds {text[error.start]!a}, which is half of a character; mend or remove it")
+    return None
 
 
 def _is_misread(head: bytes, start: str, encoding: str) -> bool:
@@ -223,6 +240,6 @@ def _choose_from(keys: list[str]) -> str:
     return f"--json-keys could be {', '.join(map(repr, keys[:12]))}" if keys else "it has no keys at all"
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     text = "null" if value is None else repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ import numpy as np
 
 from megatron.trainer.data.corpus import Record
 from megatron.trainer.data.long_texts import encode_any_length
+from megatron.trainer.data.records import Broken
 from megatron.trainer.data.sentences import split_sentences
 from megatron.trainer.data.token_writer import Encoded, storage_dtype
 from megatron.trainer.data.tokenizers import Tokenizer
@@ -32,6 +33,10 @@ class Batch:
 
     encoded: list[Encoded]
     without_tokens: int
+    refused: Sequence[tuple[str, Broken]] = ()  # each with its place
+
+
+Encode = Callable[[list[Record]], Batch]
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Encoder:
         return Encoded(ids, lengths, np.fromiter(map(len, documents), np.int32))
 
 
-def encode(records: Iterable[Record], encoder: Encoder, workers: int) -> Generator[Batch, None, None]:
+def encode(records: Iterable[Record], encoder: Encode, workers: int) -> Generator[Batch, None, None]:
     # Each worker is one core; the tokenizers library would start a thread for every core in each of them.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     batches = _batches(records)
@@ -126,13 +131,14 @@ def _size(record: Record) -> int:
     return sum(map(len, itertools.chain(*record[1])))
 
 
-_worker_encoder: Encoder
+_worker_encoder: Encode
 
 
-def _start_worker(encoder: Encoder) -> None:
+def _start_worker(encoder: Encode) -> None:
     global _worker_encoder
     _worker_encoder = encoder
-    gc.disable()  # a batch is thousands of lists and no cycles, which the collector would scan in vain
+    if isinstance(encoder, Encoder):
+        gc.disable()  # a batch is thousands of lists and no cycles, which the collector would scan in vain
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -41,7 +41,8 @@ class MicroBatches:
     GPT batches hold `tokens`, `labels`, `position_ids` (int64) and `loss_mask` (float32), all [b, s].
     BERT batches hold `tokens`, `types`, `labels`, `padding_mask` (int64, 1 on real tokens) and `loss_mask`
     (float32), all [b, s], and `is_random` [b] (int64).
-    BERT's, and GPT's with --reset-attention-mask, also hold `edges`: see `edges_after`. Only those stay on the CPU.
+    BERT's, and GPT's with --reset-attention-mask or --sft, also hold `edges`: see `edges_after`. Only those stay on
+    the CPU. With --sft there is a `padding_mask` too.
 
     The workers are threads: forked ones would keep a copy of the rank's memory and hold its sockets open.
     """

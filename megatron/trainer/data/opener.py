@@ -9,6 +9,7 @@ from megatron.trainer.config.blends import SPLITS, Blend
 from megatron.trainer.config.data import DEFAULT_SPLIT, DataConfig
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.chat_epochs import ChatEpochs
 from megatron.trainer.data.epochs import BertEpochs, Epochs, GptEpochs, Vocabulary
 from megatron.trainer.data.index_cache import IndexCache
 from megatron.trainer.data.mock import MockTokens
@@ -25,11 +26,13 @@ class Opener:
         self.tokenizer = tokenizer
         self.seed = seed
         self.vocabulary = Vocabulary(tokenizer)
-        self._kind: type[Epochs] = BertEpochs if model.family == "bert" else GptEpochs
+        self._kind: type[Epochs] = (
+            BertEpochs if model.family == "bert" else ChatEpochs if data.sft else GptEpochs
+        )
         self.files: dict[str, Tokens] = {}
         self.notices: list[str] = []
         splits_at_eod = data.reset_attention_mask or data.reset_position_ids or data.eod_mask_loss
-        if splits_at_eod and (warning := tokenizer.eod_warning()):
+        if splits_at_eod and not data.sft and (warning := tokenizer.eod_warning()):
             self.notices.append(f"warning: {warning}")
         self.cache_failures: list[str] = []
         mock = Blend("--mock-data", (MockTokens.name,), None)
@@ -44,6 +47,7 @@ class Opener:
         if len(self.files) == 16:
             _allow_many_open_files()
         self.files[prefix] = file = TokenFile(prefix, self.tokenizer.vocab_size, flag)
+        _check_kind(file, flag, self.data.sft)
         if warning := file.zeros_warning():
             self.notices.append(warning)
         if file.unused_bytes:
@@ -51,7 +55,7 @@ class Opener:
                 f"{file.name}.bin has {file.unused_bytes:,} bytes more than its .idx lists; "
                 "check that the two were made together"
             )
-        if not bert and len(file) >= len(file.document_indices) > 2:
+        if self._kind is GptEpochs and len(file) >= len(file.document_indices) > 2:
             self.notices.append(
                 f"{file.name} is split into sentences, which GPT shuffles as if they were documents; "
                 "preprocess without --split-sentences to keep them together"
@@ -70,6 +74,12 @@ class Opener:
             count = self._kind.count(tokens := self.open(prefix, blend.flag))
             part = self.epochs(tokens, range(*(round(edge * count) for edge in edges)))
             if part.epoch_size:
+                if isinstance(part, ChatEpochs) and (too_long := len(part.span) - len(part.fitting)):
+                    self.notices.append(
+                        f"warning: {too_long:,} of the {len(part.span):,} {SPLITS[index]} conversations of {prefix} "
+                        f"are longer than --seq-length {self.model.seq_length}, and are left out whole; "
+                        f"the longest has {part.lengths.max():,} tokens"
+                    )
                 parts.append(part)
                 weights.append(blend.weights[number] if blend.weights else part.epoch_size)
                 continue
@@ -100,12 +110,32 @@ class Opener:
                 f"--split {self.data.split or DEFAULT_SPLIT} leaves none of its {part.count(part.tokens):,} "
                 "documents for that; raise that share, or preprocess into more documents"
             )
+        if isinstance(part, ChatEpochs):
+            return (
+                f"its conversations have {part.lengths.min():,} to {part.lengths.max():,} tokens, "
+                f"and none is ever cut; raise --seq-length {self.model.seq_length}"
+            )
         if self.model.family == "bert":
             return (
                 "BERT needs documents of two sentences or more, none longer than 512 tokens; "
                 "preprocess with --split-sentences, or train with --bert-no-binary-head"
             )
         return "its documents hold fewer than two tokens; preprocess more text"
+
+
+def _check_kind(file: Tokens, flag: str, sft: bool) -> None:
+    chats, documents = file.conversations(), len(file.document_indices) - 1
+    if 0 < chats < documents:
+        raise UserError(
+            f"{flag} {file.name} holds both conversations and plain text; merge each kind by itself"
+        )
+    if chats and not sft:
+        raise UserError(f"{flag} {file.name} holds conversations; train a GPT on them with --sft")
+    if sft and not chats:
+        raise UserError(
+            f"{flag} {file.name} holds plain text, but --sft needs conversations; make them with "
+            "megatron-fp8 preprocess --chat, or give --no-sft"
+        )
 
 
 def _check(data: DataConfig, model: ModelConfig, tokenizer: Tokenizer) -> None:
@@ -116,7 +146,7 @@ def _check(data: DataConfig, model: ModelConfig, tokenizer: Tokenizer) -> None:
     ]
     if per_document and model.family == "bert":
         raise UserError(f"a BERT sample comes from one document, so drop {' and '.join(per_document)}")
-    if per_document:
+    if per_document and not data.sft:
         _ = tokenizer.eod
     shortest = 8 if model.family == "bert" else 2
     if model.seq_length < shortest:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import os
 import shlex
 import signal
@@ -15,15 +16,19 @@ from pathlib import Path
 
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import Parser, add_flags, build, flag, flag_name
+from megatron.trainer.data.chat_template import ChatTemplate
+from megatron.trainer.data.conversations import ChatCorpus
 from megatron.trainer.data.corpus import Corpus, CorpusConfig
-from megatron.trainer.data.encoding import Encoder, encode
-from megatron.trainer.data.token_writer import TokenWriter, storage_dtype, writing
+from megatron.trainer.data.encoding import Encode, Encoder, encode
+from megatron.trainer.data.token_writer import Encoded, TokenWriter, storage_dtype, writing
 from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.trainer.support.errors import UserError
-from megatron.trainer.support.notices import say
+from megatron.trainer.support.notices import printable, say
 
 BERT_LONGEST_SENTENCE = 512
 PROGRESS_SECONDS = 5
+CHAT_DEFAULTS = {"json_keys": ("messages",), "max_record_mb": 8}  # a conversation is tokenized in one piece
+_PIECES_SHOWN, _CHARACTERS_SHOWN = 12, 400
 
 
 @dataclass
@@ -42,8 +47,14 @@ class PreprocessConfig:
     log_interval: int | None = flag(
         None, f"documents between progress lines; every {PROGRESS_SECONDS} seconds if left out", at_least=1
     )
+    chat: bool = flag(
+        False,
+        "each record is a conversation, under the key messages unless --json-keys names another; for --sft",
+    )
 
     def __post_init__(self) -> None:
+        if self.chat and self.split_sentences:
+            raise UserError("--chat keeps each conversation whole; drop --split-sentences")
         if not os.path.basename(self.output_prefix):
             example = os.path.join(self.output_prefix or "data", "corpus")
             raise UserError(f"--output-prefix needs the start of a file name, such as {example}")
@@ -75,7 +86,13 @@ def main(argv: list[str]) -> None:
     values = vars(parser.parse_args(argv))
     if "merge_file" in values:
         values.setdefault("tokenizer_type", "GPT2BPETokenizer")
-    corpus = Corpus(build(CorpusConfig, values))
+    if values.get("chat"):
+        values = CHAT_DEFAULTS | values
+        if len(set(values["json_keys"])) > 1:
+            raise UserError("--chat reads one of --json-keys; run it once for each")
+        if values.pop("append_eod", False):
+            _notice("--append-eod has no effect with --chat: the chat template ends each turn")
+    corpus = (ChatCorpus if values.get("chat") else Corpus)(build(CorpusConfig, values))
     config = build(PreprocessConfig, values)
     tokenizer = build_tokenizer(build(TokenizerConfig, values))
     for field in dataclasses.fields(_InertFlags):
@@ -96,16 +113,20 @@ def preprocess(corpus: Corpus, tokenizer: Tokenizer, config: PreprocessConfig) -
         raise UserError(f"--json-keys {slashed[0]} cannot be part of a file name; rename that key")
     level = "sentence" if config.split_sentences else "document"
     prefixes = [f"{config.output_prefix}_{key}_{level}" for key in keys]
-    eod = tokenizer.eod if config.append_eod else None
-    encoder = Encoder(tokenizer, eod, config.split_sentences, config.keep_newlines)
-    batches = encode(corpus, encoder, config.workers or min(32, len(os.sched_getaffinity(0))))
+    batches = encode(
+        corpus, _encoder(tokenizer, config), config.workers or min(32, len(os.sched_getaffinity(0)))
+    )
     progress = _Progress(corpus, config.log_interval)
-    too_long = 0
+    too_long, example = 0, list[str]()
     try:
         Path(config.output_prefix).parent.mkdir(parents=True, exist_ok=True)
         with writing(prefixes, storage_dtype(tokenizer.vocab_size)) as writers, contextlib.closing(batches):
             for batch in batches:
                 corpus.skipped["empty"] += batch.without_tokens
+                for where, record in batch.refused:
+                    corpus.reject(where, record)
+                if config.chat and not example:
+                    example = _first_conversation(batch.encoded[0], tokenizer)
                 for writer, encoded in zip(writers, batch.encoded, strict=True):
                     writer.add(encoded)
                     too_long += int((encoded.sequence_lengths > BERT_LONGEST_SENTENCE).sum())
@@ -122,7 +143,30 @@ def preprocess(corpus: Corpus, tokenizer: Tokenizer, config: PreprocessConfig) -
         _notice(
             f"{too_long:,} sentences have over {BERT_LONGEST_SENTENCE} tokens; BERT skips their documents"
         )
-    return _summary(corpus, writers, config, progress.seconds())
+    return "\n".join([*example, _summary(corpus, writers, config, progress.seconds())])
+
+
+def _encoder(tokenizer: Tokenizer, config: PreprocessConfig) -> Encode:
+    if not config.chat:
+        eod = tokenizer.eod if config.append_eod else None
+        return Encoder(tokenizer, eod, config.split_sentences, config.keep_newlines)
+    if not (template := ChatTemplate(tokenizer)).closer:
+        _notice("the chat template puts no end token after an answer, so the model will not learn to stop")
+    return template
+
+
+def _first_conversation(encoded: Encoded, tokenizer: Tokenizer) -> list[str]:
+    """Lines that show it as it is stored, or none if there is none."""
+    if not len(encoded.document_lengths):
+        return []
+    count, pieces = encoded.document_lengths[0], []
+    ends = [0, *encoded.sequence_lengths[: min(count, _PIECES_SHOWN)].cumsum()]
+    for number, (start, end) in enumerate(itertools.pairwise(ends)):
+        if len(text := tokenizer.decode(encoded.ids[start:end].tolist())) > _CHARACTERS_SHOWN:
+            text = f"{text[: _CHARACTERS_SHOWN // 2]} ... {text[-_CHARACTERS_SHOWN // 2 :]}"
+        pieces.append(f"[[{text}]]" if text and number % 2 == 0 else text)
+    heading = "the first conversation, with the tokens that are trained on in [[ ]]:"
+    return [heading, printable("".join(pieces)) + " ..." * bool(count > _PIECES_SHOWN)]
 
 
 def _summary(corpus: Corpus, writers: list[TokenWriter], config: PreprocessConfig, seconds: float) -> str:
@@ -131,15 +175,24 @@ def _summary(corpus: Corpus, writers: list[TokenWriter], config: PreprocessConfi
         lines.append(f"each {corpus.config.text_unit} of plain text is one document (--text-unit)")
     for writer in writers:
         sentences = [_count(writer.sequences, "sentence")] * config.split_sentences
-        counts = ", ".join([_count(writer.documents, "document"), *sentences, _count(writer.tokens, "token")])
-        lines.append(
-            f"wrote {counts} as {writer.dtype.name}; train with --data-path {shlex.quote(writer.prefix)}"
+        counts = ", ".join(
+            [
+                _count(writer.documents, "conversation" if config.chat else "document"),
+                *sentences,
+                _count(writer.tokens, "token"),
+            ]
         )
+        flags = f"{'--sft ' * config.chat}--data-path {shlex.quote(writer.prefix)}"
+        lines.append(f"wrote {counts} as {writer.dtype.name}; train with {flags}")
     return "\n".join(lines)
 
 
 def _skipped(corpus: Corpus) -> str:
-    counts = [_count(count, f"{reason} record") for reason, count in sorted(corpus.skipped.items()) if count]
+    counts = [
+        f"{_count(count, 'record')} {kind}" if " " in kind else _count(count, f"{kind} record")
+        for kind, count in sorted(corpus.skipped.items())
+        if count
+    ]
     return f"skipped {' and '.join(counts) or '0 records'}"
 
 

@@ -18,6 +18,7 @@ class Broken:
     """Stands for a record that cannot be read, when the records after it still can."""
 
     cause: str
+    kind: str = "unreadable"  # under which it is counted: a word before "record", or several after it
 
 
 class TextRecords:

@@ -60,6 +60,17 @@ class Tokens(ABC):
             digest.update(self._unchecked(index, 0, length).astype("<i8").tobytes())
         return digest.hexdigest()
 
+    def conversations(self) -> int:
+        """How many documents are conversations.
+
+        Such a document's sequences are trained and untrained in turn. It has three or more, and the first is empty,
+        which no other document's is.
+        """
+        if self.sequence_lengths.all():
+            return 0
+        firsts = self.document_indices[:-1][np.diff(self.document_indices) > 2]
+        return int((self.sequence_lengths[firsts] == 0).sum())
+
     def _unchecked(self, index: int, offset: int, length: int) -> np.ndarray:
         return self.get(index, offset, length)
 
@@ -214,10 +225,18 @@ class TokenFile(Tokens):
 
 def _advice(prefix: str) -> str:
     path = Path(prefix)
+    if path.is_file():
+        return (
+            "tokenize that file with megatron-fp8 preprocess first, adding --chat if it holds conversations"
+        )
     found = [str(index)[:-4] for folder in (path, path.parent) for index in sorted(folder.glob("*.idx"))]
     found = [other for other in found if os.path.exists(f"{other}.bin")]
     if near := [other for other in found if other.startswith(str(path))] or difflib.get_close_matches(
         prefix, found
     ):
         return f"did you mean {' or '.join(near[:3])}?"
+    if path.is_file():
+        return (
+            "tokenize that file with megatron-fp8 preprocess first, adding --chat if it holds conversations"
+        )
     return "give the prefix that a .bin and its .idx share, as megatron-fp8 preprocess prints it"

@@ -27,6 +27,7 @@ class Tokenizer(ABC):
 
     is_local = True  # whether a word's ids depend only on the text near it
     has_own_settings = False  # whether `save` writes settings that the user gave, such as a chat template
+    has_chat_template = False
 
     def __init__(self, config: TokenizerConfig, vocab_size: int, special_ids: dict[str, int]) -> None:
         self.config = config
@@ -204,6 +205,7 @@ class _HuggingFace(Tokenizer):
         else:
             self._model, self._spellings = tokenizer_files.from_vocabulary(config)
         self.has_own_settings = SETTINGS in self._companions
+        self.has_chat_template = bool(chat_templates(self._companions))
         self._splits_specials = self._model.encode_special_tokens  # which a pickle leaves out
         self.is_local = not isinstance(self._model.model, tokenizers.models.Unigram) or bool(
             self._model.pre_tokenizer
@@ -234,8 +236,8 @@ class _HuggingFace(Tokenizer):
             return None
         return (
             f"the end-of-document token {text} also ends each turn of this tokenizer's chats, so with "
-            "--reset-attention-mask an answer cannot see its question; for chats, give preprocess and the trainer "
-            "another one with --eod-token"
+            "--reset-attention-mask an answer cannot see its question; for chats, use preprocess --chat and --sft, "
+            "or give preprocess and the trainer another token with --eod-token"
         )
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +15,7 @@ from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import typed
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.imports import heavy_imports
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
+from megatron.trainer.support.notices import printable
 
 
 def main(argv: list[str]) -> None:
@@ -36,7 +34,7 @@ def main(argv: list[str]) -> None:
             continue
         documents = ", ".join(map(str, sample["documents"]))
         heading = f"--- sample {sample['sample']}: {sample['dataset']}, epoch {sample['epoch']}, documents {documents}"
-        print(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], f"{heading}\n{sample['text']}"))
+        print(printable(f"{heading}\n{sample['text']}"))
 
 
 def samples_of(folder: Folder, step: int) -> Iterator[dict[str, Any]]:

@@ -175,7 +175,7 @@ def llama_folder(tmp_path_factory):
     ("change", "message"),
     [
         ({"model_type": "bert"}, "normalizes after each residual sum"),
-        ({"model_type": "mixtral"}, "has model_type mixtral"),
+        ({"model_type": "gemma"}, "has model_type gemma"),
         ({"hidden_act": "relu"}, "has hidden_act relu"),
         ({"mlp_bias": True}, "mlp_bias without attention_bias"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scales rotary positions"),

@@ -37,7 +37,9 @@ def export_main(argv: list[str]) -> None:
     )
     parser.add_argument("--save-dir", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="if left out, one that rounds no weight"
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "fp8"],
+        help="if left out, one that rounds no weight; fp8 is for serving",
     )
     parser.add_argument(
         "--max-shard-mb",

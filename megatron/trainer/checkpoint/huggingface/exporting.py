@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 
 from megatron.trainer.checkpoint.huggingface import configs, files
-from megatron.trainer.checkpoint.huggingface.tokenizer import tokenizer_for_export
+from megatron.trainer.checkpoint.huggingface.quantizing import Quantizer
+from megatron.trainer.checkpoint.huggingface.tokenizer import end_of_turn, tokenizer_for_export
 from megatron.trainer.checkpoint.huggingface.weights import Pairing, pairings, zero_pairings
 from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.model.parameters import Role
@@ -35,13 +36,14 @@ def export_model(
     origin = description.huggingface
     family = configs.family_for(model, imported_as := origin.get("config", {}).get("model_type"), notify)
     config = configs.config_from_model(family, model, vocab_size)
-    checkpoint.verify()
     held = list(pairings(family, model, vocab_size))
+    quantizer = Quantizer(family, held) if dtype_name == "fp8" else None
+    checkpoint.verify()
     # One type that holds every stored one exactly.
     exact = functools.reduce(
         torch.promote_types, (checkpoint.tensors[pairing.ours].dtype for pairing in held)
     )
-    dtype = getattr(torch, dtype_name) if dtype_name else exact
+    dtype = torch.bfloat16 if quantizer else getattr(torch, dtype_name) if dtype_name else exact
     special_ids, extras = tokenizer_for_export(checkpoint, notify)
     dtype_text = str(dtype).removeprefix("torch.")
     new_ids = special_ids if origin.get("tokenizer_replaced") else {}
@@ -51,9 +53,13 @@ def export_model(
         config = configs.with_changes(origin["config"], model, config) | new_ids
         if dtype_text != origin["dtype"]:
             config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["torch_dtype"], dtype_text)
+    if quantizer:
+        config["quantization_config"] = quantizer.config()
     if "generation_config" in origin:
         extras[files.GENERATION] = _json(origin["generation_config"] | new_ids)
-    shards = list(_shards([*held, *zero_pairings(family, model, vocab_size)], dtype, shard_bytes))
+    if description.arguments.get("sft"):
+        _stop_at(end_of_turn(checkpoint, notify), config, extras, notify)
+    shards = list(_shards([*held, *zero_pairings(family, model, vocab_size)], dtype, quantizer, shard_bytes))
     with target.staging() as staging:
         places: dict[str, str] = {}
         total = 0
@@ -61,7 +67,7 @@ def export_model(
             name = (
                 f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else files.WEIGHTS
             )
-            sizes = _write_shard(staging / name, checkpoint, shard, dtype)
+            sizes = _write_shard(staging / name, checkpoint, shard, dtype, quantizer)
             places |= dict.fromkeys(sizes, name)
             total += sum(sizes.values())
         if len(shards) > 1:
@@ -75,11 +81,27 @@ def export_model(
     return config["architectures"][0]
 
 
-def _shards(everything: list[Pairing], dtype: torch.dtype, limit: int) -> Iterator[list[Pairing]]:
+def _stop_at(
+    token: int | None, config: dict[str, Any], extras: dict[str, bytes], notify: Callable[[str], None]
+) -> None:
+    """A base model stops only at the end of a document, which --sft has not taught it to write."""
+    generation = json.loads(extras.get(files.GENERATION, "{}"))
+    ends = generation.get("eos_token_id", config.get("eos_token_id"))
+    ends = [ends] if isinstance(ends, int) else ends or []
+    if token is not None and token not in ends:
+        extras[files.GENERATION] = _json(generation | {"eos_token_id": [*ends, token]})
+        notify(
+            f"{files.GENERATION} now also stops at token {token}, which ends an answer in the chat template"
+        )
+
+
+def _shards(
+    everything: list[Pairing], dtype: torch.dtype, quantizer: Quantizer | None, limit: int
+) -> Iterator[list[Pairing]]:
     shard: list[Pairing] = []
     held = 0
     for pairing in everything:
-        size = math.prod(pairing.shape) * dtype.itemsize
+        size = math.prod(pairing.shape) * (1 if quantizer and pairing.role == Role.LINEAR else dtype.itemsize)
         if shard and held + size > limit:
             yield shard
             shard, held = [], 0
@@ -89,9 +111,9 @@ def _shards(everything: list[Pairing], dtype: torch.dtype, limit: int) -> Iterat
 
 
 def _write_shard(
-    path: Path, checkpoint: Checkpoint, shard: list[Pairing], dtype: torch.dtype
+    path: Path, checkpoint: Checkpoint, shard: list[Pairing], dtype: torch.dtype, quantizer: Quantizer | None
 ) -> dict[str, int]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for pairing in shard:
         stored = checkpoint.tensors.get(pairing.ours)
         tensor = stored.read(Box.whole(pairing.shape)) if stored else torch.zeros(pairing.shape)
@@ -100,7 +122,10 @@ def _write_shard(
         if dtype == torch.float16 and tensor.to(dtype).isinf().any():
             raise UserError(f"{pairing.ours} does not fit --dtype float16; bfloat16 would work")
         for name, part in zip(pairing.theirs, pairing.split(tensor), strict=True):
-            tensors[name] = part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            if quantizer and pairing.role == Role.LINEAR:
+                tensors |= quantizer.tensors(name, part)
+            else:
+                tensors[name] = part.to(dtype, copy=True, memory_format=torch.contiguous_format)
         if pairing.ours == "output_layer.bias" and pairing.model.untie_embeddings_and_output_weights:
             tensors["cls.predictions.decoder.bias"] = tensors["cls.predictions.bias"].clone()
     path.touch()

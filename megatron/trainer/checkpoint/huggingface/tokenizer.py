@@ -11,7 +11,9 @@ from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import build
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.data.chat_template import ChatTemplate
 from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.support.errors import UserError
 
 _SPACE = "\u2581"
 # Where a SentencePiece model's own normalization would show: spacing, digits, width, ligatures, rare script.
@@ -64,6 +66,14 @@ def tokenizer_for_export(
         _match_training(files, description.model, ids)
     special = {"bos": ids.get("bos", ids.get("eod")), "eos": ids.get("eod"), "pad": ids.get("pad")}
     return {f"{role}_token_id": token for role, token in special.items()}, files
+
+
+def end_of_turn(checkpoint: Checkpoint, notify: Callable[[str], None]) -> int | None:
+    try:
+        return ChatTemplate(build_tokenizer(build(TokenizerConfig, checkpoint.tokenizer_flags()))).end_id
+    except UserError as error:
+        notify(f"warning: the model was trained on conversations, and may not stop after an answer: {error}")
+        return None
 
 
 def _match_training(files: dict[str, bytes], model: ModelConfig, ids: dict[str, int]) -> None:

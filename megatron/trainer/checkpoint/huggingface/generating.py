@@ -1,0 +1,148 @@
+"""`megatron-fp8 generate`: what a checkpoint says. It is exported to a temporary folder, and transformers decodes."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from megatron.trainer.checkpoint.command_line import add_source_flags, open_source, warn
+from megatron.trainer.config.data import TokenizerConfig
+from megatron.trainer.config.flags import Parser, add_flags, build, flag
+from megatron.trainer.data.tokenizers import Tokenizer, build_tokenizer
+from megatron.trainer.storage.folder import Folder
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.notices import printable
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+@dataclass
+class Decoding:
+    """Decoding. It is greedy unless --temperature, --top-k or --top-p is given."""
+
+    max_new_tokens: int = flag(128, "the most tokens to write", at_least=1)
+    temperature: float | None = flag(None, "divides the logits before sampling; 0 is greedy", at_least=0)
+    top_k: int | None = flag(None, "sample from so many of the likeliest tokens; 0 for all", at_least=0)
+    top_p: float | None = flag(
+        None, "sample from the likeliest tokens that sum to this probability", at_least=0
+    )
+    repetition_penalty: float | None = flag(
+        None, "above 1, makes a token rarer once it is there", at_least=0.01
+    )
+    seed: int = flag(1234, "seed of the sampling", at_least=0, below=2**32)
+    chat_template: bool = flag(
+        True, "go on from the prompt as it is, even if there is a chat template", off=["--no-chat-template"]
+    )
+    json: bool = flag(False, "print prompt_ids, ids and text as JSON")
+
+    def __post_init__(self) -> None:
+        if (self.top_p or 0) > 1:
+            raise UserError(f"--top-p {self.top_p:g} is a probability; give one up to 1, such as 0.9")
+
+    def options(self) -> dict[str, Any]:
+        """For transformers. What is not given is neutral, whatever the model's generation config says."""
+        given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        options = {"repetition_penalty": self.repetition_penalty} if self.repetition_penalty else {}
+        if self.temperature == 0 or not given.keys() & set(_SAMPLING):
+            return options | {"do_sample": False}
+        neutral = dict(zip(_SAMPLING, (1.0, 0, 1.0), strict=True))
+        return options | {"do_sample": True} | {name: given.get(name, neutral[name]) for name in _SAMPLING}
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(
+        prog="megatron-fp8 generate", description="Prints what a checkpoint or an export answers."
+    )
+    # As bytes, because the parser takes a string that starts with ~/ for a path.
+    parser.add_argument(
+        "--prompt",
+        required=True,
+        type=os.fsencode,
+        metavar="TEXT",
+        help="the user's message, or a text's start",
+    )
+    parser.add_argument(
+        "--system", type=os.fsencode, metavar="TEXT", help="a system prompt, for a chat model"
+    )
+    add_flags(parser, Decoding)
+    add_source_flags(parser)
+    parser.usage = "%(prog)s --load-dir DIR --prompt TEXT [FLAGS]"
+    args = vars(parser.parse_args(argv))
+    decoding = build(Decoding, args)
+    texts = {"system": args["system"], "user": args["prompt"]}
+    messages = [
+        {"role": role, "content": x.decode(errors="replace")} for role, x in texts.items() if x is not None
+    ]
+    if not find_spec("transformers"):
+        raise UserError("generate needs transformers; pip install 'megatron-fp8[huggingface]'")
+    if Path(args["load_dir"], "config.json").is_file():
+        _generate(Path(args["load_dir"]), None, messages, decoding)
+        return
+    checkpoint = open_source(args)
+    if checkpoint.described().model.family == "bert":
+        raise UserError(f"{checkpoint.directory} is a BERT, which fills in masks and writes no text")
+    from megatron.trainer.checkpoint.huggingface.exporting import export_model
+
+    config = build(TokenizerConfig, checkpoint.tokenizer_flags())
+    if config.tokenizer_type is None:
+        raise UserError(
+            f"{checkpoint.directory} holds no tokenizer; export it, and add the tokenizer's files there"
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        export_model(checkpoint, Folder(scratch, "TMPDIR"), None, 2 * 10**9, lambda notice: None)
+        is_converted = Path(scratch, "tokenizer.json").is_file()
+        _generate(Path(scratch), None if is_converted else build_tokenizer(config), messages, decoding)
+
+
+def _generate(
+    folder: Path, ours: Tokenizer | None, messages: list[dict[str, str]], decoding: Decoding
+) -> None:
+    """`ours` stands in for a tokenizer that transformers cannot read."""
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        theirs: Any = (
+            None if ours else transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        )
+        is_chat = bool(theirs is not None and theirs.chat_template and decoding.chat_template)
+        if is_chat:
+            prompt = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
+                "input_ids"
+            ]
+        elif len(messages) > 1:
+            raise UserError("--system needs a chat template; put that text into --prompt")
+        else:
+            text = messages[0]["content"]
+            prompt = ours.encode_batch([text])[0] if ours else theirs(text).input_ids
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, torch_dtype="auto", trust_remote_code=False
+        )
+    except UserError:
+        raise
+    except Exception as error:  # templates, loaders and quantizers have types of their own
+        raise UserError(f"transformers cannot use --load-dir: {' '.join(str(error).split())}") from None
+    if not prompt:
+        raise UserError("--prompt has no tokens; give the start of a text")
+    if (room := model.config.max_position_embeddings - len(prompt)) < 1:
+        raise UserError(
+            f"--prompt has {len(prompt):,} tokens, and the model's length is {room + len(prompt):,}; shorten it"
+        )
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(decoding.seed)
+    inputs, most = torch.tensor([prompt], device=model.device), min(decoding.max_new_tokens, room)
+    whole = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **decoding.options()
+    )
+    ids = whole[0, len(prompt) :].tolist()
+    shown = ids if is_chat else prompt + ids
+    text = ours.decode(shown) if ours else theirs.decode(shown, skip_special_tokens=True)
+    print(json.dumps({"prompt_ids": prompt, "ids": ids, "text": text}) if decoding.json else printable(text))
+    if len(ids) == room < decoding.max_new_tokens:
+        warn(f"stopped at the model's length of {room + len(prompt):,} tokens")

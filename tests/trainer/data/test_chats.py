@@ -1,0 +1,280 @@
+"""`preprocess --chat`, and the packing of what it writes."""
+
+import collections
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.data.chat_epochs import pack
+from megatron.trainer.data.datasets import build_datasets
+from megatron.trainer.data.token_file import TokenFile
+from megatron.trainer.data.tokenizers import build_tokenizer
+from megatron.trainer.support.errors import UserError
+from tests.support.chats import (
+    CHATML,
+    PROMPT,
+    TURN,
+    WITH_MARKS,
+    chat_tokenizer,
+    some_chats,
+    turns,
+    write_chats,
+)
+from tests.support.training import TINY
+from tests.trainer.checkpoint.helpers import command
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+ALTERNATING = "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}"
+# Each template, a conversation, and the texts that are trained on. They do what the templates of public models do.
+TEMPLATES = {
+    "an answer that repeats the question": (
+        CHATML,
+        turns("Hi", "Hi", "Hi", "assistant"),
+        ["Hi<|im_end|>", "assistant<|im_end|>"],
+    ),
+    "end tokens in the text": (CHATML, turns("<|im_end|>?", "a<|im_end|>b"), ["a<|im_end|>b<|im_end|>"]),
+    "our own marks in the text": (
+        CHATML,
+        turns("\ufdd0", "a\ufdd1", "b", "c"),
+        ["a\ufdd1<|im_end|>", "c<|im_end|>"],
+    ),
+    "trimmed": (
+        CHATML.replace("m.content", "m.content | trim"),
+        turns("a", "\n b c \n", "d", "e"),
+        ["b c<|im_end|>", "e<|im_end|>"],
+    ),
+    "no header, and a system prompt that moves to the last question": (
+        "{{ bos_token }}{% for m in messages[1:] %}{% if m.role == 'user' %}[INST] {% if loop.revindex < 3 %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }} [/INST]"
+        "{% else %}{{ m.content + ' ' + eos_token }}{% endif %}{% endfor %}",
+        turns("a", "b", "c", "d", system="s"),
+        ["b <|im_end|>", "d <|im_end|>"],
+    ),
+    "an end mark that is no token": (
+        "{% for m in messages %}{{ m.role + ':\\n' + m.content + ' END\\n' }}{% endfor %}",
+        turns("a", "b", "c", "d"),
+        ["b END", "d END"],
+    ),
+    "a second end token after the last turn": (CHATML + "<|endoftext|>", turns("a", "b"), ["b<|im_end|>"]),
+    "reasoning that is dropped from earlier turns": (
+        CHATML.replace("m.content", "(m.content if loop.last else m.content.split('</think>')[-1])"),
+        turns("a", "<think>x</think>b", "c", "<think>y</think>d"),
+        ["b<|im_end|>", "<think>y</think>d<|im_end|>"],
+    ),
+    "tool calls": (
+        "{% for m in messages %}{{ TURN + m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
+        "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}".replace("TURN", TURN)
+        + PROMPT,
+        [
+            *turns("a"),
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "content": "2"},
+            turns("", "b")[1],
+        ],
+        ['{"name": "add", "arguments": {"a": 1}}<|im_end|>', "b<|im_end|>"],
+    ),
+    "an answer without weight": (
+        CHATML,
+        [*turns("a"), turns("", "b")[1] | {"weight": 0}, *turns("c", "d", "e")],
+        ["d<|im_end|>"],
+    ),
+}
+
+
+def tokenizer_flags(folder):
+    return f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {folder}/tokenizer"
+
+
+def preprocess(folder, chats, flags="", name="chats"):
+    path = chats if isinstance(chats, Path) else write_chats(folder / f"{name}.jsonl", chats)
+    return command(
+        f"preprocess --chat --input {path} --output-prefix {folder}/out/{name} {tokenizer_flags(folder)} {flags}"
+    )
+
+
+def stored(prefix):
+    """Each conversation's ids, and those of each of its trained turns."""
+    file = TokenFile(str(prefix), 10**6)
+    for first, end in zip(file.document_indices, file.document_indices[1:], strict=False):
+        sequences = [file[index].tolist() for index in range(first, end)]
+        yield [token for sequence in sequences for token in sequence], sequences[2::2]
+
+
+def datasets(folder, flags):
+    base = TINY.replace("--mock-data", "")
+    config = parse_run(f"{base} {tokenizer_flags(folder)} --split 1 {flags}".split(), "gpt", 1)
+    tokenizer = build_tokenizer(config.tokenizer)
+    return config, build_datasets(config.data, config.model, tokenizer, seed=1, samples=(10**4, 0, 0))
+
+
+@pytest.mark.parametrize("template", [CHATML, WITH_MARKS])
+def test_ids_and_trained_tokens_are_those_of_transformers(tmp_path, template):
+    theirs, chats = chat_tokenizer(tmp_path / "tokenizer", template), some_chats(60)
+    preprocess(tmp_path, chats)
+    for chat, (ids, trained) in zip(chats, stored(tmp_path / "out/chats_messages_document"), strict=True):
+        expected = theirs.apply_chat_template(
+            chat, chat_template=WITH_MARKS, return_dict=True, return_assistant_tokens_mask=True
+        )
+        assert ids == expected["input_ids"]
+        assert np.concatenate(trained).tolist() == np.compress(expected["assistant_masks"], ids).tolist()
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_only_answers_and_their_end_tokens_are_trained(tmp_path, name):
+    template, chat, expected = TEMPLATES[name]
+    theirs, output = chat_tokenizer(tmp_path / "tokenizer", template), preprocess(tmp_path, [chat])
+    ((ids, trained),) = stored(tmp_path / "out/chats_messages_document")
+    assert (
+        ids == theirs.apply_chat_template([{"content": ""} | m for m in chat], return_dict=True)["input_ids"]
+    )
+    assert list(map(theirs.decode, trained)) == expected
+    assert all(f"[[{text}]]" in output for text in expected) and "--sft --data-path" in output
+
+
+def test_every_way_of_saving_conversations_gives_the_same_tokens(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer")
+    chats, names = some_chats(20), {"user": "Human", "assistant": "GPT"}
+    share_gpt = [
+        {
+            "system": chat[0]["content"] if chat[0]["role"] == "system" else None,
+            "conversations": [
+                {"from": names[m["role"]], "value": m["content"]} for m in chat if m["role"] in names
+            ],
+        }
+        for chat in chats
+    ]
+    (tmp_path / "array.json").write_text("\ufeff" + json.dumps([*share_gpt, {"conversations": []}], indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(share_gpt), tmp_path / "table.parquet")
+    in_parts = [[m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat] for chat in chats]
+    preprocess(tmp_path, chats)
+    preprocess(tmp_path, in_parts, "--append-eod", name="parts")
+    for file in ("array.json", "table.parquet"):
+        preprocess(tmp_path, tmp_path / file, "--json-keys conversations", name=file)
+    results = [list(stored(path)) for path in (tmp_path / "out").glob("*.idx")]
+    assert len(results) == 4 and all(result == results[0] for result in results)
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_files(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer")
+    for workers in (1, 2):
+        preprocess(tmp_path, some_chats(5000), f"--workers {workers}", name=str(workers))
+    one, two = (list(stored(tmp_path / f"out/{workers}_messages_document")) for workers in (1, 2))
+    assert one == two and len(one) == 5000
+
+
+@pytest.mark.parametrize(
+    ("record", "message", "counted"),
+    [
+        (turns("a"), "no assistant turn.*add its answer", "1 record with no assistant turn"),
+        (turns("a", " "), "no assistant turn", "1 record with no assistant turn"),
+        (
+            [{"role": "critic", "content": "a"}],
+            "unknown role 'critic'; use one of",
+            "1 record with an unknown role",
+        ),
+        (
+            [{"role": "user", "content": [{"type": "image"}]}],
+            "message 1 holds .* not text",
+            "1 unreadable record",
+        ),
+        ([{"speaker": "user"}], "needs role and content", "1 unreadable record"),
+        ({"messages": "Hello"}, "--chat needs a list", "1 unreadable record"),
+        ({"conversations": turns("a", "b")}, "--json-keys could be 'conversations'", "1 unreadable record"),
+        (turns("a", "b") * 1001, "over 2,000 messages", "1 unreadable record"),
+        (turns("a") + turns("a", "b"), "roles must alternate", "1 record that the chat template cannot"),
+        (
+            [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}],
+            "leaves out the tool calls",
+            "template cannot",
+        ),
+        ({"messages": turns("a", "b"), "tools": [CALL]}, "leaves out the tools", "template cannot"),
+        (turns("a", "b", system="s"), "leaves out the system message", "template cannot"),
+    ],
+)
+def test_a_bad_record_is_named_and_leaves_no_output_or_is_counted(tmp_path, record, message, counted):
+    chat_tokenizer(
+        tmp_path / "tokenizer",
+        CHATML.replace("messages %}", "messages if m.role != 'system' %}" + ALTERNATING),
+    )
+    chats = [turns("a", "b"), record]
+    with pytest.raises(UserError, match=f"chats.jsonl, line 2: .*{message}"):
+        preprocess(tmp_path, chats)
+    assert not list((tmp_path / "out").iterdir())
+    assert counted in preprocess(tmp_path, chats, "--skip-bad-records")
+    assert len(list(stored(tmp_path / "out/chats_messages_document"))) == 1
+
+
+def test_a_tokenizer_without_a_template_and_plain_text_are_refused(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer", None)
+    with pytest.raises(UserError, match=r"tokenizer has no chat template; .*chat_template\.jinja"):
+        preprocess(tmp_path, [turns("a", "b")])
+    (tmp_path / "tokenizer/chat_template.jinja").write_text(CHATML)
+    (tmp_path / "book.txt").write_text("It was a dark night.\n")
+    with pytest.raises(UserError, match=r"book\.txt, line 1: .*--chat needs JSON"):
+        preprocess(tmp_path, tmp_path / "book.txt")
+    preprocess(tmp_path, [turns("a", "b")])
+    command(
+        f"preprocess --input {tmp_path}/book.txt --output-prefix {tmp_path}/out/book {tokenizer_flags(tmp_path)}"
+    )
+    command(f"merge --input {tmp_path}/out --output-prefix {tmp_path}/both")
+    for flags, message in {
+        "out/book_text_document --sft": "book_text_document holds plain text.*preprocess --chat",
+        "chats.jsonl --sft": "preprocess first, adding --chat",
+        "out/chats_messages_document": "holds conversations.*--sft",
+        "both --sft": "both conversations and plain text",
+        "out/chats_messages_document --sft --seq-length 4": "none is ever cut; raise --seq-length 4",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            datasets(tmp_path, f"--data-path {tmp_path}/{flags}")
+
+
+def test_each_epoch_holds_each_conversation_that_fits_once_and_whole(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer")
+    for name, chats in zip("ab", (some_chats(300)[:100], some_chats(300)[100:]), strict=True):
+        preprocess(tmp_path, chats, name=name)
+    command(f"merge --input {tmp_path}/out --output-prefix {tmp_path}/all")
+    config, data = datasets(tmp_path, f"--data-path {tmp_path}/all --sft --seq-length 160 --train-epochs 2.5")
+    everything = [(tuple(ids), tuple(np.concatenate(trained))) for ids, trained in stored(tmp_path / "all")]
+    fitting, size = [chat for chat in everything if len(chat[0]) <= 160], data.train.parts[0].epoch_size
+    assert f"warning: {300 - len(fitting)} of the 300 train conversations" in data.notices[0]
+    assert config.training.train_iters == -(-2.5 * size // 8)
+    orders = []
+    for epoch in range(2):
+        orders.append(seen := [])
+        for sample in (data.train[epoch * size + index] for index in range(size)):
+            real = sample["padding_mask"].bool()
+            assert not sample["loss_mask"][~real].any()
+            for own in np.split(
+                np.arange(int(real.sum())), np.flatnonzero(sample["ends"][real].numpy())[:-1] + 1
+            ):
+                assert sample["position_ids"][own].tolist() == list(range(len(own)))
+                labels = sample["labels"][own][sample["loss_mask"][own].bool()]
+                seen.append((tuple(sample["tokens"][own].tolist()), tuple(labels.tolist())))
+        assert collections.Counter(seen) == collections.Counter(fitting)
+    assert orders[0] != orders[1]
+
+
+@pytest.mark.parametrize(
+    ("count", "room", "median"), [(500, 1024, 200), (10**6, 4096, 900), (10**5, 131072, 5000)]
+)
+def test_packing_loses_no_conversation_and_pads_under_three_percent(count, room, median):
+    lengths = np.random.default_rng(0).lognormal(np.log(median), 0.9, count).astype(np.int64) + 8
+    lengths = lengths[lengths <= room]
+    slots, starts = pack(lengths, room)
+    filled = np.add.reduceat(slots.astype(np.int64), starts[:-1])
+    assert np.array_equal(np.sort(slots), np.sort(lengths)) and filled.max() <= room
+    print(f"padding: {1 - filled.mean() / room:.3%}")
+    assert filled.mean() > 0.97 * room
+
+
+def test_stored_conversations_keep_their_meaning():
+    assert list(stored(Path(__file__).parent / "chats_v1")) == [
+        ([1, 2, 3, 4, 5], [[3, 4]]),
+        ([6, 7, 8, 9], [[7], [9]]),
+    ]
+    assert TokenFile(str(Path(__file__).parent / "chats_v1"), 10).conversations() == 2
