@@ -41,7 +41,9 @@ MODELS = {
     "window": ("gpt", "--window-size 15,0"),
     "qwen3": (
         "gpt",
-        f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24",
+        # Two layers: over so few tokens, FP8's noise turns the gradients of deeper QK-norm gains too far.
+        f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24 "
+        "--num-layers 2",
     ),
     "experts": ("gpt", f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"),
     "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2

@@ -235,8 +235,4 @@ def _advice(prefix: str) -> str:
         prefix, found
     ):
         return f"did you mean {' or '.join(near[:3])}?"
-    if path.is_file():
-        return (
-            "tokenize that file with megatron-fp8 preprocess first, adding --chat if it holds conversations"
-        )
     return "give the prefix that a .bin and its .idx share, as megatron-fp8 preprocess prints it"

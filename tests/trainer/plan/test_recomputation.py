@@ -1,5 +1,6 @@
 """`--recompute-granularity auto` against an exhaustive search, and in real runs."""
 
+import collections
 import contextlib
 import itertools
 import re
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fp8.comm.transport import Transport
 from fp8.target import Target
 from megatron.trainer.arguments.parsing import parse_run
 from megatron.trainer.config.recomputation import repeating_flags
@@ -89,7 +91,17 @@ def peak_and_choice(words):
             trainer.engine.train_step(batches, trainer.progress, 1e-4)
         return trainer.engine.config.training.recompute_per_stage
 
-    with torch.profiler.profile(profile_memory=True) as profile:
+    # The profiler misses what gloo's threads free, so this thread holds each transfer for longer than they do.
+    wait, recent = Transport.wait, collections.deque(maxlen=2)
+
+    def holding(transport, works, *rest):
+        recent.append(works := list(works))
+        wait(transport, works, *rest)
+
+    with (
+        mock.patch.object(Transport, "wait", holding),
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
         choice = call_with_trainer(steps, words, "gpt")
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
