@@ -1,5 +1,7 @@
 """Stock Megatron Core's model in BF16, fully sharded by PyTorch's FSDP2 or by DeepSpeed's ZeRO-3."""
 
+import os
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -46,6 +48,7 @@ class ZeroEngine:
                 "reduce_bucket_size": layer,
             },
         }
+        os.environ["LOCAL_RANK"] = "0"  # each rank has a host of its own
         self._engine = deepspeed.initialize(
             model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config
         )[0]

@@ -21,6 +21,7 @@ tests=(
     tests/trainer/plan/test_dry_run.py
     tests/fp8/mcore/test_packed_attention.py
     tests/trainer/engine/test_long_context.py::test_fp32_gradients_are_one_ranks
+    tests/trainer/engine/test_{experts,sharding}.py
     tests/trainer/data/test_history.py
     tests/fp8/comm/test_collectives.py
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-pp2-gpt]"

@@ -80,6 +80,7 @@ def test_a_restart_goes_on_from_the_jobs_own_save_and_not_from_its_first_weights
         pytest.param(
             4, f"{PP2} --async-save --overlap-grad-reduce --overlap-param-gather", marks=pytest.mark.slow
         ),
+        pytest.param(2, "--use-megatron-fsdp", marks=pytest.mark.slow),
     ],
 )
 def test_twenty_kills_change_no_bit(jobs, tmp_path, world, flags):

@@ -28,7 +28,7 @@ from tests.support.training import TINY
 from tests.trainer.checkpoint.helpers import command
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-ALTERNATING = "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}"
+ALTERNATING = "{{ raise_exception('roles must alternate') if (m.role == 'user') != (loop.index is odd) }}"
 # Each template, a conversation, and the texts that are trained on. They do what the templates of public models do.
 TEMPLATES = {
     "an answer that repeats the question": (
