@@ -22,7 +22,8 @@ from megatron.trainer.data.token_file import TokenFile
 VARIANTS = {
     "bf16": "--bf16 --use-distributed-optimizer",
     "state": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-format none",
-    **{name: f"--fp8-opt-level O3 --fp8-recipe {name}" for name in ("tensorwise", "rowwise", "blockwise")},
+    **{name: f"--fp8-opt-level O3 --fp8-recipe {name}" for name in ("tensorwise", "blockwise")},
+    "rowwise": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-recipe rowwise",
     "blockwise-ends": "--fp8-opt-level O3 --fp8-recipe blockwise --first-last-layers-bf16",
 }
 _RUN = (
