@@ -29,7 +29,10 @@ def gather_in_fp8(model: Model) -> Model:
         raise ValueError("the model has no fp8.Linear; call fp8.convert first")
     if any(map(is_sharded, chosen)):
         raise ValueError("the model is sharded already; call fp8.fsdp.gather_in_fp8 before fully_shard")
-    for param in (param for param in chosen if not isinstance(param, GatheredInFP8)):
+    for param in chosen:
+        # When fully_shard moves a tensor subclass to the GPU, it makes a frozen one trainable.
+        if isinstance(param, GatheredInFP8) or (param.is_cpu and not param.requires_grad):
+            continue
         weight = nn.Parameter(GatheredInFP8(param.detach()), param.requires_grad)
         for module, name in holders[param]:
             setattr(module, name, weight)

@@ -51,7 +51,8 @@ class Linear(nn.Linear):
             y = _Linear.apply(
                 x, weight, self.bias, self.matmuls, dtype, self.training, torch.is_grad_enabled()
             )
-        return y.view(*input.shape[:-1], self.out_features)
+        # Changing a true view in place would drop its hooks, and FSDP2 gathers the weight for backward in one.
+        return torch.ops.aten._unsafe_view(y, (*input.shape[:-1], self.out_features))
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)

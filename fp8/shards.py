@@ -12,8 +12,8 @@ from fp8.kernels.operand import WHOLE
 from fp8.scaled_tensor import ScaledTensor
 
 _BLOCK = (1, WHOLE)
-# What FSDP2 and a module's own methods do to a parameter. Any other operator gives a plain tensor.
-_KEEPERS = {"detach", "alias", "clone", "_to_copy", "_pin_memory", "empty_like", "new_zeros"}
+# What FSDP2, checkpoints and a module's methods do to a parameter. Any other operator gives a plain tensor.
+_KEEPERS = {"detach", "alias", "clone", "_to_copy", "_pin_memory", "empty_like", "new_empty", "new_zeros"}
 _KEEPERS |= {"view", "slice", "split", "as_strided"}
 
 
@@ -64,7 +64,9 @@ class GatheredInFP8(Tensor):
         self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any
     ) -> tuple[tuple[Tensor, ...], None]:
         is_cut_by_rows, ranks = self.shape[1] == size[1], mesh.size(mesh.ndim - 1)
-        if is_cut_by_rows and size[0] % ranks == 0:
+        if (
+            is_cut_by_rows and size[0] % ranks == 0 and ranks > 1
+        ):  # for one rank FSDP2 drops all but one tensor
             cast = quantize(self.plain, E4M3, _BLOCK)
             return (cast.data.view(torch.uint8), cast.scale), None
         # Of unequal shards FSDP2 gathers only tensors of the shard's own shape, which leaves no room for scales.

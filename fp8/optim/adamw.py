@@ -87,7 +87,10 @@ class AdamW(torch.optim.Optimizer):
         """`exp_avg` is always m itself, so `torch.optim.AdamW` can go on from it."""
         saved = super().state_dict()
         states = {
-            index: {**state, "exp_avg": _combined(first_moment, state["exp_avg"], state["exp_avg_sq"])}
+            index: {
+                **state,
+                "exp_avg": _combined(first_moment, state["exp_avg"], state["exp_avg_sq"], torch.bfloat16),
+            }
             for index, state in saved["state"].items()
             if state and state["exp_avg"].itemsize == 1
         }
@@ -176,7 +179,7 @@ def _loaded(saved: dict[str, Any], param: Tensor, compact: bool) -> dict[str, An
         )
     if m.itemsize > 1:
         m, v = (
-            (_combined(ratio_of, m, v), v)
+            (_combined(ratio_of, m, v, E4M3.dtype), v)
             if compact and v.dtype == torch.bfloat16
             else (m.float(), v.float())
         )
@@ -187,8 +190,15 @@ def _is_compact(group: dict[str, Any], param: Tensor) -> bool:
     return group.get("compact", False) and (param.dim() > 1 or group.get("flattened", False))
 
 
-def _combined(function: Callable[[Tensor, Tensor], Tensor], m: Tensor, v: Tensor) -> Tensor:
-    return sharded_like(m, function(own_values(m), own_values(v)))
+def _combined(
+    function: Callable[[Tensor, Tensor], Tensor], m: Tensor, v: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """In pieces, since under ZeRO one tensor is a rank's whole share, and `function` works in FP32."""
+    result = torch.empty_like(own_values(m), dtype=dtype, memory_format=torch.contiguous_format)
+    pieces = (x.reshape(-1).split(1 << 22) for x in (result, own_values(m), own_values(v)))
+    for out, first, second in zip(*pieces, strict=True):
+        out.copy_(function(first, second))
+    return sharded_like(m, result)
 
 
 def _slot(

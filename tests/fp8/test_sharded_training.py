@@ -96,8 +96,10 @@ def under_fsdp2(folder, resume):
     model, optimizer = sharded(on_meta=resume)
     losses = [] if resume else steps(model, optimizer, range(STEPS - 5))
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    (dcp.load if resume else dcp.save)(state, checkpoint_id=folder)
-    if resume:
+    if not resume:
+        dcp.async_save(state, checkpoint_id=folder).result()  # which copies each tensor in its own way
+    else:
+        dcp.load(state, checkpoint_id=folder)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     moment = optimizer.state[model[0][1].weight]["exp_avg"].to_local()
     return losses + steps(model, optimizer, range(STEPS - 5, STEPS)), (moment.dtype, len(moment))
@@ -141,6 +143,42 @@ def test_gathering_in_fp8_halves_the_bytes_and_changes_no_gradient(recipe):
     (ours, found), (plain, exact) = run_ranks(2, gathered_bytes_and_gradients, recipe)[0]
     print(f"{ours / plain:.3f} of BF16's bytes, gradients {(found - exact).norm() / exact.norm():.1e} apart")
     assert 0.5 < ours / plain < 0.55 and (found - exact).norm() < 1e-3 * exact.norm()
+
+
+def one_shard():
+    return steps(*sharded(), range(STEPS))
+
+
+def test_fsdp2_on_one_rank():
+    assert_learns_as_one_rank(run_ranks(1, one_shard)[0])
+
+
+def residual_gradients():
+    found = []
+    for add in (torch.Tensor.add, torch.Tensor.add_):
+        model, _ = sharded("delayed")
+        model[1].register_forward_hook(lambda module, inputs, y, add=add: add(y, inputs[0]))
+        loss_of(model, 0).backward()
+        found.append(torch.cat([param.grad.full_tensor().flatten() for param in model.parameters()]))
+    fp8.end_step(model)
+    return found, model[0][1].matmuls.amax.known
+
+
+def test_a_sharded_modules_output_can_be_changed_in_place_and_delayed_scales_advance():
+    (apart, in_place), known = run_ranks(2, residual_gradients)[0]
+    assert torch.equal(apart, in_place) and known == [True, True]
+
+
+def test_a_frozen_weight_stays_frozen_when_fsdp2_moves_it():
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _move_states_to_device
+
+    model = fp8.convert(new_model())
+    model[0].requires_grad_(False)
+    params = list(fp8.fsdp.gather_in_fp8(model).parameters())
+    _move_states_to_device(params, [], torch.device("cpu", 0))  # which is not their device, "cpu"
+    assert (
+        not any(param.requires_grad for param in model[0].parameters()) and model[1][1].weight.requires_grad
+    )
 
 
 def test_the_calls_in_a_wrong_order_are_refused():

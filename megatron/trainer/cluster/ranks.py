@@ -69,8 +69,9 @@ def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: Non
 @contextlib.contextmanager
 def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     """With a `store` it also makes the default group, and ends it."""
-    if config.parallel.tensor_model_parallel_size > 1:
-        # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it.
+    if config.parallel.tensor_model_parallel_size > 1 and not config.parallel.fsdp_shards("grads"):
+        # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it. Full sharding
+        # needs more queues, or its transfers would hold up TP's.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if config.training.cuda_graph_impl != "none":
         # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.

@@ -69,7 +69,7 @@ class LayerGather:
         groups = [modules for modules in (start, *([layer] for layer in layers), ends) if modules]
         units = [_Unit(self._states_of(modules), modules is start) for modules in groups]
         if start and ends and chunk.share_embeddings_and_output_weights:
-            units[-1].states.append(self._states[id(chunk.shared_embedding_or_output_weight())])
+            units[-1].states += self._states_of([chunk.embedding.word_embeddings])
         # Backward repeats the forward pass of so many layers in a row, before it goes back through them.
         config = chunk.config
         is_uniform = (config.recompute_granularity, config.recompute_method) == ("full", "uniform")

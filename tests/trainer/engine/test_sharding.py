@@ -55,6 +55,11 @@ def test_fp32_losses_are_one_ranks():
         ("", 4, f"{FULL} {TWICE} --context-parallel-size 2"),
         (f"{LLAMA} {EXPERTS} {BALANCED}", 4, f"{FULL} {EP2} {RECOMPUTE}"),
         ("", 4, f"{FULL} {INTERLEAVED}"),
+        (
+            f"{EXPERTS} {BALANCED}",
+            2,
+            f"{FULL} {TP2} {SP} --expert-tensor-parallel-size 1",
+        ),  # only experts are sharded
         pytest.param("", 4, f"{GRADS} {PP2} --overlap-param-gather", marks=slow),
         pytest.param(f"{EXPERTS} {BALANCED}", 4, f"{FULL} {EP2} {TWICE}", marks=slow),
         pytest.param(
