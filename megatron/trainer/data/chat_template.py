@@ -26,6 +26,7 @@ from megatron.trainer.support.errors import UserError
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these out of all text
 _PROBE = "4f1b9c7e2d"
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _REFUSED = "that the chat template cannot render"
 
 Span = tuple[int, int]
@@ -39,7 +40,6 @@ class ChatTemplate:
         self._added = {
             n: token.content for n, token in theirs.added_tokens_decoder.items() if token.content.strip()
         }
-        self._roles_shown = {"assistant"}
         example = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}]
         try:
             _, found, after = self._render(example, None).rpartition(_PROBE)
@@ -75,6 +75,7 @@ class ChatTemplate:
         trained = [number for number, message in enumerate(messages) if message.pop("weight", 0)]
         text = self._render(messages, tools)
         self._check_nothing_is_left_out(messages, tools, text)
+        _check_reasoning_is_kept(messages[trained[-1]], text)
         spans = self._marked(messages, tools, text, [n for n in trained if _is_plain(messages[n])])
         encoded = self._theirs(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, (starts, ends), edges = encoded.input_ids, zip(*encoded.offset_mapping, strict=True), [0]
@@ -113,11 +114,13 @@ class ChatTemplate:
         before = self._render(messages[:-1], tools, add_generation_prompt=True)
         through, start = self._render(messages, tools), len(os.path.commonprefix([before, text]))  # noqa: RUF071
         end = len(through.rstrip())
-        if self.closer and self.closer in before[start:]:  # the two part in an earlier turn
-            end = 0
-        elif not text.startswith(
-            through[:end]
-        ):  # as when a template drops the reasoning of all turns but the last
+        probed = [*messages[:-2], messages[-2] | {"content": messages[-2]["content"] + _PROBE}]
+        _, is_found, header = self._render(probed, tools, add_generation_prompt=True).rpartition(_PROBE)
+        if (self.closer and self.closer in before[start:]) or (
+            is_found and len(before) - start > len(header)
+        ):
+            end = 0  # the two part in an earlier turn, as when the tools are listed before the last question
+        elif not text.startswith(through[:end]):  # as when only the last turn keeps its reasoning
             found = text.find(self.closer, start) if self.closer else -1
             end = found + len(self.closer) if found >= 0 else 0
         if end <= start:
@@ -129,12 +132,16 @@ class ChatTemplate:
 
     def _check_nothing_is_left_out(self, messages: list[Message], tools: Any, text: str) -> None:
         advice = "use a tokenizer whose template takes that, or write it into the other messages"
-        for number, message in enumerate(messages):
-            if message["role"] not in self._roles_shown:
-                probed = [*messages[:number], message | {"content": _PROBE}, *messages[number + 1 :]]
-                if _PROBE not in self._render(probed, tools):
-                    raise Unusable(f"the chat template leaves out the {message['role']} message; {advice}")
-                self._roles_shown.add(message["role"])
+        probes = {n: f"{_PROBE}{n}x" for n, message in enumerate(messages) if message["role"] != "assistant"}
+        probed = [
+            message | {"content": probes.get(n, message["content"])} for n, message in enumerate(messages)
+        ]
+        shown = set(re.findall(rf"{_PROBE}\d+x", self._render(probed, tools)))
+        for number, probe in probes.items():
+            if probe not in shown:
+                raise Unusable(
+                    f"the chat template leaves out the {messages[number]['role']} message; {advice}"
+                )
         uncalled = [{key: x for key, x in message.items() if key != "tool_calls"} for message in messages]
         if uncalled != messages and self._renders_as(text, uncalled, tools):
             raise Unusable(f"the chat template leaves out the tool calls; {advice}")
@@ -157,7 +164,18 @@ class ChatTemplate:
 
 
 def _is_plain(message: Message) -> bool:
-    return not any(map(message.get, ("tool_calls", "reasoning_content", "reasoning", "thinking")))
+    return not any(map(message.get, ("tool_calls", *_REASONING)))
+
+
+def _check_reasoning_is_kept(last_answer: Message, text: str) -> None:
+    """Templates drop that of earlier turns on purpose, since a server does too."""
+    inline = last_answer["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    thoughts = (inline, *map(last_answer.get, _REASONING))
+    if any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts):
+        raise Unusable(
+            "the chat template leaves out the last answer's reasoning; end the conversation with that answer, "
+            "use a template that writes reasoning, or remove the reasoning"
+        )
 
 
 def _source(tokenizer: Tokenizer) -> str:

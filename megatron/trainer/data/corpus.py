@@ -156,13 +156,17 @@ class Corpus:
             for batch in table.iter_batches(256, columns=self.columns(columns), use_threads=False):
                 for value in batch.to_pylist():
                     row += 1
-                    yield f"{path}, row {row}", value
+                    yield f"{path}, row {row}", self.from_row(value)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(f"{path}, row {row + 1}: the file is damaged or cut short ({error})") from None
 
     def columns(self, present: list[str]) -> list[str]:
         """Those of a Parquet file that `parts` reads."""
         return list(self.config.json_keys)
+
+    def from_row(self, row: dict[str, Any]) -> Any:
+        """The record that a row of a Parquet file stands for."""
+        return row
 
     def parts(self, record: Any) -> list[list[str]] | Broken:
         keys = self.config.json_keys

@@ -152,6 +152,10 @@ def _encoder(tokenizer: Tokenizer, config: PreprocessConfig) -> Encode:
         return Encoder(tokenizer, eod, config.split_sentences, config.keep_newlines)
     if not (template := ChatTemplate(tokenizer)).closer:
         _notice("the chat template puts no end token after an answer, so the model will not learn to stop")
+    elif template.end_id is None:
+        _notice(
+            f"an answer ends in {template.closer!r}, which is no special token; give it to a server as a stop string"
+        )
     return template
 
 

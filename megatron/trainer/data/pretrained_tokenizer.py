@@ -1,5 +1,6 @@
 """Reads a Hugging Face tokenizer, to the ids that `AutoTokenizer` gives."""
 
+import codecs
 import json
 import tempfile
 from collections.abc import Iterator
@@ -143,7 +144,11 @@ def _companions(folder: Path, vocabularies: bool = True) -> dict[str, bytes]:
         for pattern in COMPANIONS[: None if vocabularies else -4]
         for path in sorted(folder.glob(pattern))
     )
-    return {str(path.relative_to(folder)): read(FLAG, path) for path in paths if path.stat().st_size}
+    files = {str(path.relative_to(folder)): read(FLAG, path) for path in paths if path.stat().st_size}
+    # transformers would write a template's byte order mark into every conversation.
+    return {
+        name: x.removeprefix(codecs.BOM_UTF8) if name.endswith(".jinja") else x for name, x in files.items()
+    }
 
 
 def _through_transformers(name: str) -> Pretrained:

@@ -73,6 +73,16 @@ def test_sampling_follows_its_seed_and_its_options(chat_model):
     assert greedy != first == again != other and also_greedy == [greedy, greedy]
 
 
+def test_the_models_own_penalty_is_not_applied_and_failures_are_messages(chat_model, tmp_path):
+    exported_model(chat_model, tmp_path)
+    transformers.GenerationConfig(repetition_penalty=0.1).save_pretrained(tmp_path)
+    plain, repeating = (generated(tmp_path, "Hi", flags) for flags in ("", "--repetition-penalty 0.1"))
+    assert generated(chat_model, "Hi") == plain != repeating
+    for flags, message in {"--temperature 1e-45": "cannot generate", "--ckpt-step 7": "has no steps"}.items():
+        with pytest.raises(UserError, match=message):
+            generated(tmp_path, "Hi", flags)
+
+
 def test_a_model_trained_on_ids_goes_on_to_its_length_and_no_further(saved):
     folder = saved(LLAMA).folder
     assert len(generated(folder, "1 " * 29)["ids"]) == 3
@@ -85,9 +95,14 @@ def test_a_model_trained_on_ids_goes_on_to_its_length_and_no_further(saved):
             generated(folder, prompt, flags)
 
 
-@pytest.mark.parametrize("hidden", [256, 576])
-@pytest.mark.parametrize("architecture", FAMILIES)
-def test_transformers_loads_the_fp8_export(tmp_path, architecture, hidden):
+@pytest.mark.parametrize(
+    ("architecture", "hidden", "flags"),
+    [
+        *((name, hidden, "") for name in FAMILIES for hidden in (256, 576)),
+        ("LlamaForCausalLM", 256, "--scale-rows"),
+    ],
+)
+def test_transformers_loads_the_fp8_export(tmp_path, architecture, hidden, flags):
     kind = getattr(transformers, architecture)
     sizes = {"hidden_size": hidden, "intermediate_size": 384, "head_dim": 64, "num_key_value_heads": 2}
     torch.manual_seed(0)
@@ -98,9 +113,11 @@ def test_transformers_loads_the_fp8_export(tmp_path, architecture, hidden):
         )
     original.save_pretrained(tmp_path / "hf")
     command(f"import --hf-model {tmp_path}/hf --save-dir {tmp_path}/ours")
-    command(f"export --load-dir {tmp_path}/ours --save-dir {tmp_path}/fp8 --dtype fp8 --max-shard-mb 1")
+    command(
+        f"export --load-dir {tmp_path}/ours --save-dir {tmp_path}/fp8 --dtype fp8 --max-shard-mb 1 {flags}"
+    )
     method = json.loads((tmp_path / "fp8/config.json").read_text())["quantization_config"]["quant_method"]
-    assert method == ("fp8" if hidden == 256 else "compressed-tensors")
+    assert method == ("fp8" if hidden == 256 and not flags else "compressed-tensors")
     wide, narrow = (
         {
             k: x

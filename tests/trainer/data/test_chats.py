@@ -29,6 +29,11 @@ from tests.trainer.checkpoint.helpers import command
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 ALTERNATING = "{{ raise_exception('roles must alternate') if (m.role == 'user') != (loop.index is odd) }}"
+WITH_CALLS = (
+    "{% for m in messages %}{{ TURN + m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
+    "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}".replace("TURN", TURN)
+    + PROMPT
+)
 # Each template, a conversation, and the texts that are trained on. They do what the templates of public models do.
 TEMPLATES = {
     "an answer that repeats the question": (
@@ -66,9 +71,7 @@ TEMPLATES = {
         ["b<|im_end|>", "<think>y</think>d<|im_end|>"],
     ),
     "tool calls": (
-        "{% for m in messages %}{{ TURN + m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}"
-        "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}".replace("TURN", TURN)
-        + PROMPT,
+        WITH_CALLS,
         [
             *turns("a"),
             {"role": "assistant", "tool_calls": [CALL]},
@@ -158,6 +161,70 @@ def test_every_way_of_saving_conversations_gives_the_same_tokens(tmp_path):
     assert len(results) == 4 and all(result == results[0] for result in results)
 
 
+def test_tool_calls_and_weights_read_the_same_from_every_file(tmp_path):
+    theirs = chat_tokenizer(tmp_path / "tokenizer", WITH_CALLS)
+    (tmp_path / "tokenizer/chat_template.jinja").write_text(WITH_CALLS, "utf-8-sig")
+    arguments = [{"lat": 48.85}, {"city": "Paris"}]
+
+    def records(written):
+        calls = ([{"function": {"name": "f", "arguments": written(x)}}] for x in arguments)
+        unweighted = [*turns("a"), turns("", "bad")[1] | {"weight": 0.0}, *turns("c")]
+        return [
+            {"System": "s", "messages": [*unweighted, {"role": "assistant", "tool_calls": c}]} for c in calls
+        ]
+
+    write_chats(tmp_path / "lines.jsonl", records(dict))
+    write_chats(tmp_path / "openai.jsonl", records(json.dumps))
+    (tmp_path / "array.json").write_text(json.dumps(records(dict), indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records(dict)), tmp_path / "table.parquet")
+    for file in ("lines.jsonl", "openai.jsonl", "array.json", "table.parquet"):
+        preprocess(tmp_path, tmp_path / file, name=file)
+        for (ids, trained), x in zip(
+            stored(tmp_path / f"out/{file}_messages_document"), arguments, strict=True
+        ):
+            assert theirs.decode(ids).startswith("<|im_start|>system\ns<|im_end|>")
+            assert list(map(theirs.decode, trained)) == [
+                json.dumps({"name": "f", "arguments": x}) + "<|im_end|>"
+            ]
+
+
+@pytest.mark.parametrize(
+    ("template", "good", "bad", "message"),
+    [
+        (  # the tools are listed before the last question, so the text of a prefix is no prefix of the text
+            WITH_CALLS.replace(
+                "messages %}", "messages %}{{ 'TOOLS' * (m.role == 'user' and loop.revindex < 3) }}"
+            ),
+            turns("a", "b", "c", "d"),
+            [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}, *turns("c", "d")],
+            "message 2 cannot be found",
+        ),
+        (
+            CHATML.replace("m.content", "m.content.split('</think>')[-1]"),
+            turns("a", "<think>ponder</think>b", "c", "d"),
+            turns("a", "<think>ponder</think>b"),
+            "leaves out the last answer's reasoning",
+        ),
+        (
+            CHATML,
+            turns("a", "b"),
+            [*turns("a"), turns("", "b")[1] | {"reasoning_content": "ponder"}],
+            "reasoning",
+        ),
+        (  # the system prompt is written only while a question is open
+            CHATML.replace("messages %}", "messages if m.role != 'system' or messages[-1].role == 'user' %}"),
+            turns("a", "b", "c", system="s"),
+            turns("a", "b", system="s"),
+            "leaves out the system message",
+        ),
+    ],
+)
+def test_a_template_that_fails_only_some_conversations_is_caught(tmp_path, template, good, bad, message):
+    chat_tokenizer(tmp_path / "tokenizer", template)
+    with pytest.raises(UserError, match=f"line 2: .*{message}"):
+        preprocess(tmp_path, [good, bad])
+
+
 @pytest.mark.slow
 def test_workers_give_the_same_files(tmp_path):
     chat_tokenizer(tmp_path / "tokenizer")
@@ -185,6 +252,12 @@ def test_workers_give_the_same_files(tmp_path):
         ([{"speaker": "user"}], "needs role and content", "1 unreadable record"),
         ({"messages": "Hello"}, "--chat needs a list", "1 unreadable record"),
         ({"conversations": turns("a", "b")}, "--json-keys could be 'conversations'", "1 unreadable record"),
+        (
+            {"system": "t", "messages": turns("a", "b", system="s")},
+            "different system prompts",
+            "1 unreadable",
+        ),
+        ([*turns("a"), turns("", "b")[1] | {"function_call": CALL}], "give it as tool_calls", "1 unreadable"),
         (turns("a", "b") * 1001, "over 2,000 messages", "1 unreadable record"),
         (turns("a") + turns("a", "b"), "roles must alternate", "1 record that the chat template cannot"),
         (

@@ -42,6 +42,11 @@ def export_main(argv: list[str]) -> None:
         help="if left out, one that rounds no weight; fp8 is for serving",
     )
     parser.add_argument(
+        "--scale-rows",
+        action="store_true",
+        help="with --dtype fp8, a scale for each row even where blocks fit; a server can cut those at any TP",
+    )
+    parser.add_argument(
         "--max-shard-mb",
         type=float,
         default=2000,
@@ -52,10 +57,13 @@ def export_main(argv: list[str]) -> None:
     args = vars(parser.parse_args(argv))
     if not 0 < args["max_shard_mb"] < 1e12:
         raise UserError(f"--max-shard-mb {args['max_shard_mb']:g} is not a size; 2000 would work")
+    if args["scale_rows"] and args["dtype"] != "fp8":
+        raise UserError("--scale-rows needs --dtype fp8")
     target = Folder(args["save_dir"], "--save-dir")
     target.require_empty()
     checkpoint = open_source(args)
     from megatron.trainer.checkpoint.huggingface.exporting import export_model
 
-    architecture = export_model(checkpoint, target, args["dtype"], int(args["max_shard_mb"] * 1e6), warn)
+    shard_bytes = int(args["max_shard_mb"] * 1e6)
+    architecture = export_model(checkpoint, target, args["dtype"], shard_bytes, warn, args["scale_rows"])
     print(f"wrote {checkpoint.directory} to {target.path} as a {architecture}")

@@ -29,6 +29,7 @@ def export_model(
     dtype_name: str | None,
     shard_bytes: int,
     notify: Callable[[str], None],
+    scale_rows: bool = False,
 ) -> str:
     """Returns the architecture's name."""
     description = checkpoint.described()
@@ -37,7 +38,7 @@ def export_model(
     family = configs.family_for(model, imported_as := origin.get("config", {}).get("model_type"), notify)
     config = configs.config_from_model(family, model, vocab_size)
     held = list(pairings(family, model, vocab_size))
-    quantizer = Quantizer(family, held) if dtype_name == "fp8" else None
+    quantizer = Quantizer(family, held, scale_rows) if dtype_name == "fp8" else None
     checkpoint.verify()
     # One type that holds every stored one exactly.
     exact = functools.reduce(

@@ -46,7 +46,7 @@ class Decoding:
     def options(self) -> dict[str, Any]:
         """For transformers. What is not given is neutral, whatever the model's generation config says."""
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        options = {"repetition_penalty": self.repetition_penalty} if self.repetition_penalty else {}
+        options: dict[str, Any] = {"repetition_penalty": self.repetition_penalty or 1.0}
         if self.temperature == 0 or not given.keys() & set(_SAMPLING):
             return options | {"do_sample": False}
         neutral = dict(zip(_SAMPLING, (1.0, 0, 1.0), strict=True))
@@ -80,6 +80,10 @@ def main(argv: list[str]) -> None:
     if not find_spec("transformers"):
         raise UserError("generate needs transformers; pip install 'megatron-fp8[huggingface]'")
     if Path(args["load_dir"], "config.json").is_file():
+        if args["ckpt_step"] is not None:
+            raise UserError(
+                f"--load-dir {args['load_dir']} is an export, which has no steps; drop --ckpt-step"
+            )
         _generate(Path(args["load_dir"]), None, messages, decoding)
         return
     checkpoint = open_source(args)
@@ -93,9 +97,15 @@ def main(argv: list[str]) -> None:
             f"{checkpoint.directory} holds no tokenizer; export it, and add the tokenizer's files there"
         )
     with tempfile.TemporaryDirectory() as scratch:
-        export_model(checkpoint, Folder(scratch, "TMPDIR"), None, 2 * 10**9, lambda notice: None)
+        export_model(checkpoint, Folder(scratch, "TMPDIR"), None, 2 * 10**9, _warn_only)
         is_converted = Path(scratch, "tokenizer.json").is_file()
         _generate(Path(scratch), None if is_converted else build_tokenizer(config), messages, decoding)
+
+
+def _warn_only(notice: str) -> None:
+    """The export's other notices are about files that nobody sees."""
+    if notice.startswith("warning"):
+        warn(notice)
 
 
 def _generate(
@@ -137,9 +147,12 @@ def _generate(
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(decoding.seed)
     inputs, most = torch.tensor([prompt], device=model.device), min(decoding.max_new_tokens, room)
-    whole = model.generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **decoding.options()
-    )
+    try:
+        whole = model.generate(
+            inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **decoding.options()
+        )
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise UserError(f"transformers cannot generate: {' '.join(str(error).split())}") from None
     ids = whole[0, len(prompt) :].tolist()
     shown = ids if is_chat else prompt + ids
     text = ours.decode(shown) if ours else theirs.decode(shown, skip_special_tokens=True)

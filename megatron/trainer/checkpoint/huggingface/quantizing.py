@@ -18,14 +18,14 @@ BLOCK = 128
 class Quantizer:
     """A folder has one format, so it has blocks only if they divide every linear: loaders misread a partial one."""
 
-    def __init__(self, family: Family, held: Sequence[Pairing]) -> None:
+    def __init__(self, family: Family, held: Sequence[Pairing], by_rows: bool) -> None:
         if family.transposed or held[0].model.family == "bert":
             raise UserError(
                 f"transformers loads no FP8 weights into a {family.model_type} model, and that is what this checkpoint "
                 "exports as; use --dtype bfloat16. FP8 is for the Llama, Mistral, Mixtral and Qwen types"
             )
         shapes = [shape for pairing in held if pairing.role == Role.LINEAR for shape in pairing.their_shapes]
-        self.has_blocks = not any(side % BLOCK for shape in shapes for side in shape)
+        self.has_blocks = not by_rows and not any(side % BLOCK for shape in shapes for side in shape)
         routers = [
             name for pairing in held if pairing.ours.endswith(".router.weight") for name in pairing.theirs
         ]

@@ -69,11 +69,15 @@ def tokenizer_for_export(
 
 
 def end_of_turn(checkpoint: Checkpoint, notify: Callable[[str], None]) -> int | None:
+    warning = "warning: the model was trained on conversations, and may not stop after an answer"
     try:
-        return ChatTemplate(build_tokenizer(build(TokenizerConfig, checkpoint.tokenizer_flags()))).end_id
+        template = ChatTemplate(build_tokenizer(build(TokenizerConfig, checkpoint.tokenizer_flags())))
     except UserError as error:
-        notify(f"warning: the model was trained on conversations, and may not stop after an answer: {error}")
+        notify(f"{warning}: {error}")
         return None
+    if template.end_id is None:
+        notify(f"{warning}: the chat template ends one in {template.closer!r}, which is no special token")
+    return template.end_id
 
 
 def _match_training(files: dict[str, bytes], model: ModelConfig, ids: dict[str, int]) -> None:
