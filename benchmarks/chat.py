@@ -24,7 +24,7 @@ VARIANTS = {
     "state": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-format none",
     **{name: f"--fp8-opt-level O3 --fp8-recipe {name}" for name in ("tensorwise", "blockwise")},
     "rowwise": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-recipe rowwise",
-    "blockwise-ends": "--fp8-opt-level O3 --fp8-recipe blockwise --first-last-layers-bf16",
+    "ends": "--fp8-opt-level O3 --first-last-layers-bf16 --num-layers-at-start-in-bf16 2 --num-layers-at-end-in-bf16 2",
 }
 _RUN = (
     "--use-checkpoint-args --sft --seq-length 256 --micro-batch-size 1 --global-batch-size 2 --train-epochs 1 "
