@@ -80,7 +80,9 @@ def scaled_mm(
     right, right_scale = _padded_operand(b, padded_n, padded_k)
 
     # Before 2.8 torch has a rowwise kernel for Hopper alone, and older ones write BF16 alone.
-    if rowwise and not (out_dtype == torch.bfloat16 and (capability[0] == 9 or TORCH_RELEASE >= (2, 8))):
+    # Before 2.12 Ada's ignores the current stream.
+    has_kernel = capability[0] == 9 or TORCH_RELEASE >= ((2, 12) if capability == (8, 9) else (2, 8))
+    if rowwise and not (out_dtype == torch.bfloat16 and has_kernel):
         one = torch.ones((), dtype=torch.float32, device=left.device)
         raw = torch._scaled_mm(
             left, right.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accumulate

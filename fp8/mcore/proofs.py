@@ -210,9 +210,15 @@ def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
 
 
 def _prove_grouped_gemms(uses: Uses, target: Target, device: torch.device) -> None:
+    """torch has one kernel for small matrices and another for large ones."""
+    _compare_grouped_gemms(uses, target, device, [16, 208, 256], 128)
+    _compare_grouped_gemms(uses, target, device, [16, 400, 768], 256)
+
+
+def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, ends: list[int], n: int) -> None:
     """In 16 bits, which layers that stay out of FP8 use too, and in FP8 with another scale for every row."""
     assert uses.recipe is not None
-    ends, n, k = [16, 208, 256], 128, 256
+    k = 256
     groups = Groups(ends, torch.tensor(ends, dtype=torch.int32, device=device), uses.dtype, target)
     block, cuts = uses.recipe.activation_block, ends[:-1]
     shapes = (ends[-1], k), (ends[-1], n), (len(ends) * n, k)

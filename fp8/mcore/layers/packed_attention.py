@@ -6,6 +6,7 @@ No document spans two samples.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,11 @@ def has_varlen_kernel(target: Target, dtype: torch.dtype, width: int) -> bool:
     return fits and VARLEN_ATTENTION not in target.turned_off
 
 
+def _offsets_fit(edges: tuple[int, ...], heads: int, width: int) -> bool:
+    """The kernel's backward pads each document by 128 tokens, and up to torch 2.10 indexes those in 32 bits."""
+    return (edges[-1] + 128 * len(edges)) * heads * math.ceil(width / 64) * 64 < 2**31
+
+
 def attend_packed(
     query: Tensor,
     key: Tensor,
@@ -55,7 +61,7 @@ def attend_packed(
     """[s, b, heads, d] to [s, b, heads * d]."""
     length, samples = query.shape[:2]
     q, k, v = (x.transpose(0, 1).flatten(0, 1) for x in (query, key, value))
-    if has_varlen_kernel(target, q.dtype, q.shape[2]):
+    if has_varlen_kernel(target, q.dtype, q.shape[2]) and _offsets_fit(edges, *q.shape[1:]):
         starts, longest = _on_device(edges, q.device)
         # The operator under torch's `varlen_attn`, which came only with 2.10, and has no dropout.
         out = torch.ops.aten._flash_attention_forward(

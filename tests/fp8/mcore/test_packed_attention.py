@@ -83,6 +83,19 @@ def test_what_a_gpus_kernel_is_asked_for(window, causal, monkeypatch):
     check(attention(window, causal, Target(True, (9, 0))), EDGES, window, torch.bfloat16, 45)
 
 
+@pytest.mark.parametrize(("length", "by_kernel"), [(128, True), (32, False)])
+def test_documents_too_many_for_the_kernels_offsets_go_one_by_one(length, by_kernel, monkeypatch):
+    """128k tokens of an 8B Llama. The kernel pads 4,096 documents to more than 2**31 values."""
+    calls, heads = [], torch.empty(2**17, 1, 32, 128, dtype=torch.bfloat16, device="meta")
+    monkeypatch.setattr(
+        torch.ops.aten, "_flash_attention_forward", lambda q, *_, **__: calls.append(q) or [q]
+    )
+    monkeypatch.setattr(packed_attention, "_blocks", lambda heads, *_: heads[:1])
+    edges, reach = tuple(range(0, 2**17 + 1, length)), packed_attention.Reach(-1, 0)
+    packed_attention.attend_packed(heads, heads, heads, edges, reach, 0, None, Target(True, (9, 0)))
+    assert len(calls) == by_kernel
+
+
 def test_a_boolean_mask_still_serves_and_wrong_edges_are_refused():
     heads = torch.randn(3, 8, 1, 2, 4, generator=torch.Generator().manual_seed(0))
     document, module = torch.arange(8) // 5, attention((2, 0), causal=True)
