@@ -81,8 +81,8 @@ def scaled_mm(
 
     # Before 2.8 torch has a rowwise kernel for Hopper alone, and older ones write BF16 alone.
     # Before 2.12 Ada's ignores the current stream.
-    has_kernel = capability[0] == 9 or TORCH_RELEASE >= ((2, 12) if capability == (8, 9) else (2, 8))
-    if rowwise and not (out_dtype == torch.bfloat16 and has_kernel):
+    first_release = {(9, 0): (2, 6), (8, 9): (2, 12)}.get(capability, (2, 8))
+    if rowwise and not (out_dtype == torch.bfloat16 and first_release <= TORCH_RELEASE):
         one = torch.ones((), dtype=torch.float32, device=left.device)
         raw = torch._scaled_mm(
             left, right.t(), one, one, out_dtype=torch.float32, use_fast_accum=fast_accumulate

@@ -131,8 +131,9 @@ def add_flags(parser: argparse.ArgumentParser, config_type: type) -> None:
         if typing.get_origin(kind) is tuple:
             kind, common["nargs"] = typing.get_args(kind)[0], "+"
         # A default that the flag would refuse only stands for "left out".
-        if field.default not in (None, ()) and not (spec.at_least and field.default == 0):
-            text += f" (default: {field.default})"
+        if field.default not in (None, (), "") and not (spec.at_least and field.default == 0):
+            defaults = field.default if isinstance(field.default, tuple) else [field.default]
+            text += f" (default: {' '.join(map(str, defaults))})"
         metavar = None if spec.choices else {int: "N", float: "X"}.get(kind, "TEXT")
         group.add_argument(
             *names, type=_converter(kind, spec), choices=spec.choices, metavar=metavar, help=text, **common
