@@ -24,6 +24,7 @@ from tests.support.chats import (
     turns,
     write_chats,
 )
+from tests.support.shell import shell
 from tests.support.training import TINY
 from tests.trainer.checkpoint.helpers import command
 
@@ -136,6 +137,14 @@ def test_only_answers_and_their_end_tokens_are_trained(tmp_path, name):
     )
     assert list(map(theirs.decode, trained)) == expected
     assert all(f"[[{text}]]" in output for text in expected) and "--sft --data-path" in output
+
+
+def test_the_first_conversation_is_shown_on_a_terminal_that_has_only_ascii(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer")
+    write_chats(tmp_path / "chats.jsonl", [turns("Who?", "Zoë")])
+    flags = "--input chats.jsonl --output-prefix out --tokenizer-type HuggingFaceTokenizer --tokenizer-model tokenizer"
+    done = shell(f"megatron-fp8 preprocess --chat {flags}", tmp_path, PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and r"[[Zo\xeb<|im_end|>]]" in done.stdout
 
 
 def test_every_way_of_saving_conversations_gives_the_same_tokens(tmp_path):
