@@ -41,7 +41,7 @@ def prove(recipe, kernel):
 
 @pytest.mark.parametrize(("recipe", "calls"), [("tensorwise", 4), ("rowwise", 4), ("blockwise", 0)])
 def test_each_product_is_one_call(recipe, calls):
-    assert prove(recipe, scaled_grouped_mm) == calls
+    assert prove(recipe, scaled_grouped_mm) == 2 * calls  # the check tries a small size and a large one
 
 
 def test_the_check_at_start_up_sees_scales_in_another_order():
