@@ -14,9 +14,13 @@ import filelock
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which becomes `path` when the block ends and is removed if the block fails."""
-    _clear_remains(path)
+def replacing(path: Path, clear: bool = True) -> Iterator[BinaryIO]:
+    """A file to write, which becomes `path` when the block ends and is removed if the block fails.
+
+    Clearing an earlier attempt's remains lists the folder. For many files, call `clear_remains` once instead.
+    """
+    if clear:
+        clear_remains(path.parent, glob.escape(path.name))
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
@@ -30,9 +34,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def _clear_remains(path: Path) -> None:
-    """Of writers that were killed. A living one holds a lock on its file."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+def clear_remains(folder: Path, pattern: str) -> None:
+    """Of writers of the files that match, if they were killed. A living one holds a lock on its file."""
+    for partial in folder.glob(f".{pattern}.{'?' * 8}.partial"):
         with contextlib.suppress(OSError), partial.open("r+b") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

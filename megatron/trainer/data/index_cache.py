@@ -1,6 +1,7 @@
 """Keeps sample indices on disk, so that a host's ranks share them and later runs start at once."""
 
 import contextlib
+import functools
 import os
 import tokenize
 import zlib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.trainer.data.atomic import host_lock, replacing
+from megatron.trainer.data.atomic import clear_remains, host_lock, replacing
 
 Arrays = Sequence[np.ndarray]
 
@@ -41,12 +42,13 @@ class IndexCache:
         for folder in self.folders:
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
+                _clear_once(folder)
                 with host_lock(folder, key):
                     if stored := _load(folder, files):
                         return stored
                     arrays = arrays or compute()
                     for name, array in zip(files, arrays, strict=True):
-                        with replacing(folder / name) as file:
+                        with replacing(folder / name, clear=False) as file:
                             np.save(file, array)
                             file.write(_checksum(array))
                 return _load(folder, files) or arrays
@@ -56,6 +58,12 @@ class IndexCache:
                 "indices at every start; give a writable --data-cache-path"
             )
         return arrays or compute()
+
+
+@functools.cache
+def _clear_once(folder: Path) -> None:
+    """A blend's datasets share a folder, so listing it for each would take time by the square of their number."""
+    clear_remains(folder, "*.npy")
 
 
 def _checksum(array: np.ndarray) -> bytes:

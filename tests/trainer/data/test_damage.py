@@ -7,6 +7,7 @@ import lzma
 import random
 import shlex
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -219,3 +220,11 @@ def test_a_killed_writers_file_is_cleared_and_a_living_ones_is_not(tmp_path):
 def test_an_absurd_size_is_refused_before_anything_is_built(flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         parse_run(f"{TINY} {flags}".split(), "gpt", 1)
+
+
+def test_many_indices_clear_their_folder_of_remains_in_one_listing(tmp_path):
+    (remains := tmp_path / ".other-x.npy.0123abcd.partial").write_text("left")
+    with mock.patch.object(type(tmp_path), "glob", autospec=True, side_effect=type(tmp_path).glob) as listing:
+        for key in range(20):
+            IndexCache([tmp_path], []).fetch(str(key), ["x", "y"], lambda: [np.arange(3)] * 2)
+    assert listing.call_count == 1 and not remains.exists() and len(list(tmp_path.iterdir())) == 40
