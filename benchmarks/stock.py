@@ -191,7 +191,6 @@ def adapt_experts_to_cpu() -> None:
                 setattr(dispatcher, name, splits.numpy())
         return tokens_per_expert
 
-    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = object()
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = read_counts
     TopKRouter._apply_expert_bias = inspect.unwrap(TopKRouter._apply_expert_bias)
 

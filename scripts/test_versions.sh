@@ -49,7 +49,7 @@ make_environment() {
         "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
             "python=$python" "pytorch-cpu=$torch" pip
     fi
-    "$prefix/bin/python" -m pip install --quiet --config-settings cmake.define.FP8_CUDA=OFF --editable ".[cpu]" \
+    "$prefix/bin/python" -m pip install --quiet --config-settings cmake.define.FP8_CUDA=OFF --editable ".[cpu,plots]" \
         "torch==$torch.*" "megatron-core==$core" ml_dtypes pytest pytest-timeout
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 _enabled = False
 
@@ -27,9 +28,9 @@ def enable_cpu_ranks() -> None:
     _enabled = True
 
 
-def cuda_replacements(device: torch.device) -> list[tuple[Any, str, Callable[..., Any]]]:
+def cuda_replacements(device: torch.device) -> list[tuple[Any, str, Any]]:
     """The attributes to set, and their values, for Megatron to take `device` for its GPU."""
-    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+    replacements: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: device),
         (torch.cuda, "synchronize", lambda device=None: None),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
@@ -44,6 +45,8 @@ def cuda_replacements(device: torch.device) -> list[tuple[Any, str, Callable[...
         (random, "_get_cuda_rng_state", _get_rng_state),
         (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
         *((torch, name, _making_on(device, getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+        # A layer with experts builds this dispatcher, 0.21's default, which would make a stream. Ours runs instead.
+        (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", object()),
     ]
     if hasattr(RotaryEmbedding, "_get_cached_emb"):  # 0.21 keys this cache by a CUDA device
         replacements.append(
