@@ -91,7 +91,7 @@ def test_torchs_adamw_takes_over_from_it(dtype):
 
 def test_every_ratio_survives_the_state_dict_and_so_does_the_first_releases_form():
     codes = torch.arange(256).to(torch.uint8).view(fp8.E4M3.dtype)
-    ratio = codes[~codes.float().isnan()].expand(60, -1).contiguous()
+    ratio = codes.float()[~codes.float().isnan()].expand(60, -1).contiguous().to(codes.dtype)
     v = torch.logspace(-37, 30, 60)[:, None].expand_as(ratio).bfloat16().contiguous()
     param = nn.Parameter(torch.zeros(ratio.shape))
     first, second = fp8.optim.AdamW([param]), fp8.optim.AdamW([param])
