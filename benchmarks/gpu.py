@@ -14,7 +14,8 @@ import fp8
 from benchmarks.peers import Forward, peer_linears
 from benchmarks.steps import measure
 from benchmarks.timing import best_seconds, common_flags, start
-from fp8.gemm import gemm_support
+from fp8.gemm import gemm_support, missing_gemm
+from fp8.kernels.tensor_cores import target_of
 from fp8.scaling import RECIPES
 
 
@@ -89,7 +90,8 @@ def _supported_recipes(device: torch.device) -> list[str]:
     supported = []
     for recipe in RECIPES:
         try:
-            gemm_support(device, recipe)
+            if gemm_support(device, recipe) == "absent" and (lack := missing_gemm(target_of(device), recipe)):
+                raise ValueError(lack)
             supported.append(recipe)
         except ValueError as refusal:
             print(f"skipping {recipe}: {refusal}")

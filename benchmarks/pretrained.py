@@ -19,12 +19,13 @@ _O1 = f"{_EVALUATE} --fp8-opt-level O1"
 _VARIANTS = {
     "FP32": _EVALUATE,
     "BF16": f"{_EVALUATE} --bf16",
-    "FP8 links alone": f"{_O1} --fp8-format none",
-    **{name: f"{_O1} --fp8-recipe {name}" for name in ("tensorwise", "rowwise", "blockwise")},
+    "links": f"{_O1} --fp8-format none",
+    "gemms": f"{_O1} --fp8-comm none",
+    **{name: f"{_O1} --fp8-recipe {name}" for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")},
     # A step that moves no weight gives the scales a history, from other samples than are evaluated.
     "delayed": "--train-iters 1 --lr 0 --fp8-opt-level O1 --fp8-recipe delayed",
 }
-_WITH_A_STAGE_PER_LAYER = ("FP8 links alone", "tensorwise", "blockwise")
+_WITH_A_STAGE_PER_LAYER = ("links", "tensorwise")
 
 
 def main(argv: list[str]) -> None:
@@ -33,13 +34,24 @@ def main(argv: list[str]) -> None:
         "corpus", type=Path, help="text with blank lines between its paragraphs, or JSON Lines"
     )
     parser.add_argument("--hf-model", default="openai-community/gpt2")
+    parser.add_argument(
+        "--variants",
+        nargs="+",
+        choices=list(_VARIANTS),
+        default=list(_VARIANTS),
+        help="gaps are to the first",
+    )
     args, extra = parser.parse_known_args(argv)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags, layers = _prepare(args.hf_model, args.corpus, folder)
-        runs = [("TP2 x PP2", 4, _TP2_PP2, variant) for variant in _VARIANTS]
+        runs = [("TP2 x PP2", 4, _TP2_PP2, variant) for variant in args.variants]
         deep = f"--pipeline-model-parallel-size {layers}"
-        runs += [(f"PP{layers}", layers, deep, variant) for variant in _WITH_A_STAGE_PER_LAYER]
+        runs += [
+            (f"PP{layers}", layers, deep, variant)
+            for variant in _WITH_A_STAGE_PER_LAYER
+            if variant in args.variants
+        ]
         losses = []
         for number, (title, ranks, layout, variant) in enumerate(runs):
             metrics = folder / f"{number}.jsonl"

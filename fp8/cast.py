@@ -17,6 +17,7 @@ from fp8.kernels import casts, decoding, gradients
 from fp8.kernels.cast_results import CASTS, GUESS_WORDS, MISSES, NEEDED, SCALE, SETTLE, TRY
 from fp8.kernels.heads import Heads
 from fp8.kernels.operand import (
+    PACKED,
     SEGMENT,
     WHOLE,
     Block,
@@ -58,6 +59,7 @@ def quantize(
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
     agree: Callable[[Tensor], Any] | None = None,
+    packed: bool = False,
 ) -> ScaledTensor:
     """Cast `x` with one scale per `block`. A `ScaledTensor` is re-tiled, as if decoded to FP32 first.
 
@@ -68,8 +70,14 @@ def quantize(
     `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast. With it,
     `agree` is handed the bits of the scale that `x` needs, as int32 [1], and may raise them in place to what
     other ranks need.
+
+    With `packed`, for MXFP8's blocks, the scales are written as its GEMM reads them. An `out` keeps its own layout.
     """
-    q = ScaledTensor.empty(x.shape, format, block, x.device) if out is None else _checked(out, format, block)
+    q = (
+        ScaledTensor.empty(x.shape, format, block, x.device, packed)
+        if out is None
+        else _checked(out, format, block)
+    )
     if agree is not None and guess is None:
         guess = new_guess(x.device)
     _cast(x, q, None, scale, amax, saturated, partial_sums, guess, agree)
@@ -88,6 +96,7 @@ def quantize_both(
     column_sums: Tensor | None = None,
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
+    packed: bool = False,
 ) -> tuple[ScaledTensor, ScaledTensor]:
     """`quantize` of `x` (into `out`) and of its transposed matrix, with `block` applied to each.
 
@@ -95,8 +104,12 @@ def quantize_both(
     (FP32 [cols]) receives the sums of the values before rounding, which is the gradient of a bias.
     """
     shape, device = x.shape, x.device
-    q = ScaledTensor.empty(shape, format, block, device) if out is None else _checked(out, format, block)
-    qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device)
+    q = (
+        ScaledTensor.empty(shape, format, block, device, packed)
+        if out is None
+        else _checked(out, format, block)
+    )
+    qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device, q.scale.dtype == PACKED)
     if column_sums is not None and partial_sums is None:
         partial_sums = new_partial_sums(shape, device)
     _cast(x, q, qt, scale, amax, saturated, partial_sums, guess)
@@ -115,13 +128,14 @@ def quantize_transposed(
     amax: Tensor | None = None,
     saturated: Tensor | None = None,
     out: ScaledTensor | None = None,
+    packed: bool = False,
 ) -> ScaledTensor:
     """`quantize` of the transposed matrix of `x`.
 
     An FP8 `x` that already has this format, and a block of None or (128, 128), keeps its codes and scales.
     """
     if out is None:
-        qt = ScaledTensor.empty(matrix_shape(x.shape)[::-1], format, block, x.device)
+        qt = ScaledTensor.empty(matrix_shape(x.shape)[::-1], format, block, x.device, packed)
     else:
         qt = _checked(out, format, block)
     keeps_scales = (
@@ -269,5 +283,5 @@ def _cast(
         kernel(*source, *results, SETTLE)
     if first.data.numel() == 0:
         for result in (q, qt):
-            if result is not None:
+            if result is not None and not result.packed:
                 result.scale.fill_(MIN_SCALE if given is None or given.dim() else given)

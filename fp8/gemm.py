@@ -10,23 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8.cast import quantize
 from fp8.formats import E4M3
 from fp8.kernels import cublaslt, tensor_cores
-from fp8.kernels.operand import SEGMENT, WHOLE, as_matrix, check_float, check_tensor
+from fp8.kernels.operand import RUN, SEGMENT, WHOLE, as_matrix, check_float, check_tensor
 from fp8.kernels.tensor_cores import target_of
 from fp8.kernels.vocabulary import add_indexed_rows
 from fp8.scaled_tensor import ScaledTensor, operand_of
-from fp8.scaling import RECIPES
+from fp8.scaling import DEFAULT_RECIPE, RECIPES, Needs
 from fp8.target import FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
 
-_ROW, _STRIP = (1, WHOLE), (1, SEGMENT)
+_ROW, _STRIP, _RUN = (1, WHOLE), (1, SEGMENT), (1, RUN)
 # The weight gradient's operands are both activations.
 _RECIPE_OF_BLOCKS = {
     (scaling.activation_block, second): name
     for name, scaling in reversed(RECIPES.items())
     for second in (scaling.weight_block, scaling.activation_block)
 }
-_LT_SCALING = {None: cublaslt.PER_TENSOR, _ROW: cublaslt.PER_ROW, _STRIP: cublaslt.PER_SEGMENT}
+_LT_SCALING = {
+    None: cublaslt.PER_TENSOR,
+    _ROW: cublaslt.PER_ROW,
+    _STRIP: cublaslt.PER_SEGMENT,
+    _RUN: cublaslt.PER_RUN,
+}
 # Values of an operand or a product that a CPU holds in FP32 at a time: 4 MB, which its allocator and cache keep.
 _PANEL = 1 << 20
 _MOST_ROUTES = 4096  # bounds the memory of a program whose shapes never repeat
@@ -37,9 +43,9 @@ _routes: dict[tuple[Any, ...], Route] = {}
 
 
 def gemm_support(device: torch.device | str | Target, recipe_name: str) -> str:
-    """How `gemm` runs: "native", "emulated" (CPUs), or "absent" (GPUs without FP8 tensor cores).
+    """How `gemm` runs: "native", "emulated" (CPUs), or "absent" (GPUs without the recipe's tensor cores).
 
-    Raises ValueError for a recipe that an FP8 GPU cannot run.
+    Raises ValueError for `blockwise` on an FP8 GPU that cannot run it.
     """
     if recipe_name not in RECIPES:
         raise ValueError(f"unknown FP8 recipe {recipe_name!r}; choose from {', '.join(RECIPES)}")
@@ -48,20 +54,39 @@ def gemm_support(device: torch.device | str | Target, recipe_name: str) -> str:
         return "emulated"
     if target.capability < (8, 9) or TENSOR_CORES in target.turned_off:
         return "absent"
-    if needs := RECIPES[recipe_name].needs:
-        major, torch_release, cuda_release = needs
-        if (
-            target.capability[0] != major
-            or target.torch_release < torch_release
-            or target.cuda_release < cuda_release
-        ):
-            raise ValueError(
-                "the {} recipe needs compute capability {}.0 and torch {}.{} or later built for CUDA {}.{} or later; "
-                "this is {}.{} with torch {}. Use the rowwise or tensorwise recipe".format(
-                    recipe_name, major, *torch_release, *cuda_release, *target.capability, torch.__version__
-                )
-            )
+    if (needs := RECIPES[recipe_name].needs) and (lack := missing_gemm(target, recipe_name)):
+        if needs.refused:
+            raise ValueError(lack)
+        return "absent"
     return "native"
+
+
+def missing_gemm(target: Target, recipe_name: str) -> str | None:
+    """Why a GPU with FP8 tensor cores cannot use them for this recipe, and which to use instead. None if it can."""
+
+    def runs(needs: Needs) -> bool:
+        is_recent = target.torch_release >= needs.torch_release and target.cuda_release >= needs.cuda_release
+        return target.capability[0] in needs.majors and is_recent
+
+    needs = RECIPES[recipe_name].needs
+    if needs is None or target.capability < (8, 9) or runs(needs):
+        return None
+    others = [name for name, scaling in RECIPES.items() if scaling.needs and runs(scaling.needs)] or [
+        "rowwise"
+    ]
+    return (
+        "the {} recipe needs {} and torch {}.{} or later built for CUDA {}.{} or later; "
+        "this is compute capability {}.{} with torch {}. Use the {} or {} recipe"
+    ).format(
+        recipe_name,
+        needs.gpus,
+        *needs.torch_release,
+        *needs.cuda_release,
+        *target.capability,
+        torch.__version__,
+        others[0],
+        DEFAULT_RECIPE,
+    )
 
 
 def gemm(
@@ -77,7 +102,7 @@ def gemm(
 ) -> Tensor:
     """`a @ b.T + bias` as a contiguous [m, n], for `a` [m, k] and `b` [n, k] of any size.
 
-    The blocks are both None, both (1, -1), or (1, 128) with (128, 128) or (1, 128). `b` is E4M3.
+    The blocks are both None, both (1, -1), or (1, c) with (c, c) or (1, c), for c of 32 or 128. `b` is E4M3.
     `fast_accumulate` lets tensor cores keep a shorter accumulator, except with block scales.
     The result is written to `out` if that is given, or with `accumulate` added to it.
     """
@@ -135,7 +160,7 @@ def accumulates_wide(target: Target) -> bool:
 
 def accumulates_fp8(target: Target, block: tuple[int, int] | None) -> bool:
     """Whether cuBLASLt can add the product of two operands with these blocks to its output."""
-    fits = block is None or (
+    fits = block in (None, _RUN) or (
         block in _LT_SCALING and target.capability[0] == 9 and target.cuda_release >= (12, 9)
     )
     return target.gpu and fits and FP8_ACCUMULATION not in target.turned_off
@@ -168,17 +193,22 @@ def _route(
         check_tensor("out", out, (m, n), out_dtype, a.device)
     elif accumulate:
         raise ValueError("accumulate adds the product to out, and there is none")
-    if gemm_support(target, _RECIPE_OF_BLOCKS[a.block, b.block]) != "native" or not (m and n and k):
+    recipe = _RECIPE_OF_BLOCKS[a.block, b.block]
+    if gemm_support(target, recipe) != "native" or not (m and n and k):
+        if lack := missing_gemm(target, recipe):
+            warnings.warn(f"fp8: GEMMs are emulated, which is slow: {lack}", stacklevel=3)
         return _emulated
     padded = functools.partial(_padded, target.capability)
     if not laid_out or a.data.dim() != 2 or b.data.dim() != 2 or m % 16 or n % 16 or k % 16:
+        return padded
+    if a.block == _RUN and (k % SEGMENT or m % RUN or n % RUN or not (a.packed and b.packed)):
         return padded
     if accumulate:
         whole_segments = a.block != _STRIP or k % SEGMENT == 0
         fits = bias is None and whole_segments and accumulates_fp8(target, b.block)
         return _Accumulating(padded) if fits else padded
     fused_bias = bias is None or bias.dtype == out_dtype != torch.float32
-    return _direct if a.block is None and fused_bias else padded
+    return {None: _direct, _RUN: _direct_packed}.get(a.block, padded) if fused_bias else padded
 
 
 def _direct(
@@ -188,6 +218,14 @@ def _direct(
     return torch._scaled_mm(
         a.data, b.data.t(), a.scale, b.scale, bias=bias, out_dtype=dtype, use_fast_accum=fast, **into
     )
+
+
+def _direct_packed(
+    a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
+) -> Tensor:
+    into = {} if out is None else {"out": out}
+    scales = tensor_cores.as_e8m0(a.scale), tensor_cores.as_e8m0(b.scale)
+    return torch._scaled_mm(a.data, b.data.t(), *scales, bias=bias, out_dtype=dtype, **into)
 
 
 def _padded(
@@ -201,6 +239,8 @@ def _padded(
     accumulate: bool,
 ) -> Tensor:
     into = None if accumulate else out
+    if a.block == _RUN:  # by a cast, since FP32 scales need not be powers of two
+        a, b = (x if x.packed else quantize(x, x.format, x.block, packed=True) for x in (a, b))
     product = tensor_cores.scaled_mm(operand_of(a), operand_of(b), dtype, bias, fast, capability, into)
     return product if out is None or product is out else _store(product, out, accumulate)
 

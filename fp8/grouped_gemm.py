@@ -6,36 +6,40 @@ group. A transposed operand is the transpose of that whole matrix, so the usual 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8.cast import quantize
 from fp8.formats import E4M3
 from fp8.gemm import gemm, plain_gemm
-from fp8.kernels.operand import SEGMENT, WHOLE, block_count
+from fp8.kernels.operand import RUN, SEGMENT, WHOLE, block_count
+from fp8.kernels.tensor_cores import as_e8m0
 from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block
 from fp8.target import GROUPED_GEMM, TENSOR_CORES, Target
 
 Operand = Tensor | ScaledTensor
 _ALIGNMENT, _MOST_GROUPS = 16, 1023  # of torch's kernels
+_FIRST_RELEASE = {9: (2, 8), 10: (2, 9)}  # of torch with such kernels, by major compute capability
+_MAJOR_OF_BLOCK: dict[Block, int] = {None: 9, (1, WHOLE): 9, (1, RUN): 10}
 
 
 def token_unit(block: Block) -> int:
     """Each group needs a multiple of so many tokens, and at least one: torch's kernel may not write an empty sum."""
-    return max(_ALIGNMENT, block[1] if block else 0)
+    return SEGMENT if block and block[1] != WHOLE else _ALIGNMENT
 
 
 def has_grouped_kernel(target: Target, dtype: torch.dtype, in_fp8: bool, block: Block) -> bool:
-    """Whether torch has one for operands with these blocks. On later GPUs its FP8 kernel is accepted, and traps."""
+    """Whether torch has one for operands with these blocks. Beyond Hopper it accepts row scales, and traps."""
     if not target.gpu or dtype != torch.bfloat16 or GROUPED_GEMM in target.turned_off:
         return False
-    if in_fp8 and (block not in (None, (1, WHOLE)) or TENSOR_CORES in target.turned_off):
+    major = target.capability[0]
+    if in_fp8 and (_MAJOR_OF_BLOCK.get(block) != major or TENSOR_CORES in target.turned_off):
         return False
-    first_release = {9: (2, 8), **({} if in_fp8 else {10: (2, 9)})}.get(target.capability[0])
-    return first_release is not None and target.torch_release >= first_release
+    return major in _FIRST_RELEASE and target.torch_release >= _FIRST_RELEASE[major]
 
 
 class Groups(NamedTuple):
@@ -51,29 +55,39 @@ class Groups(NamedTuple):
         if not self._is_grouped(x, rows // count, k):
             return self._one_by_one(x, weight, 0, fast_accumulate)
         stacked = _values(weight).view(count, -1, k).mT
+        if _is_packed(x) and _is_packed(weight):
+            return self._microscaled(x, x.scale, stacked, weight.scale)
         return self._grouped(x, stacked, 1, _scales(weight, 1, count), fast_accumulate)
 
     def input_grad(self, dy: Operand, weight_t: Operand) -> Tensor:
         count, (k, cols) = len(self.ends), weight_t.shape
         if not self._is_grouped(dy, cols // count, k):
             return self._one_by_one(dy, weight_t, 1, False)
+        if _is_packed(dy) and _is_packed(
+            weight_t
+        ):  # that kernel takes no strides, so each group is copied together
+            data, scale = (_apart(x, count) for x in (weight_t.data.view(torch.uint8), weight_t.scale))
+            return self._microscaled(dy, dy.scale, data.view(E4M3.dtype).mT, scale)
         stacked = _values(weight_t).T.unflatten(0, (count, -1))
         return self._grouped(dy, stacked, 1, _scales(weight_t, count, count), False)
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Operand, x_t: Operand) -> None:
         count, edges = len(self.ends), [0, *self.ends]
         if self._is_grouped(dy_t, dy_t.shape[0], x_t.shape[0]):
-            products = self._grouped(dy_t, _values(x_t).T, count, _scales(x_t, count), False).view(
-                total.shape
-            )
-            (total.copy_ if overwrite else total.add_)(products)
+            if _is_packed(dy_t) and _is_packed(x_t):
+                scales = [self._by_group(x.scale) for x in (dy_t, x_t)]
+                products = self._microscaled(dy_t, scales[0], x_t.data.T, scales[1])
+            else:
+                products = self._grouped(dy_t, _values(x_t).T, count, _scales(x_t, count), False)
+            (total.copy_ if overwrite else total.add_)(products.view(total.shape))
             return
         for a, b, out in zip(_parts(dy_t, 1, edges), _parts(x_t, 1, edges), total.chunk(count), strict=True):
             self._product(a, b, out, not overwrite, False)
 
     def _is_grouped(self, a: Operand, n: int, k: int) -> bool:
         in_fp8, block = isinstance(a, ScaledTensor), getattr(a, "block", None)
-        fits = not (n % _ALIGNMENT or k % _ALIGNMENT) and len(self.ends) <= _MOST_GROUPS
+        unit = SEGMENT if _is_packed(a) else _ALIGNMENT
+        fits = not (n % unit or k % unit) and len(self.ends) <= _MOST_GROUPS
         return fits and has_grouped_kernel(self.target, self.dtype, in_fp8, block)
 
     def _grouped(self, a: Operand, b: Tensor, copies: int, b_scale: Any, fast_accumulate: bool) -> Tensor:
@@ -89,6 +103,23 @@ class Groups(NamedTuple):
             out_dtype=self.dtype,
             use_fast_accum=fast_accumulate,
         )
+
+    def _microscaled(self, a: ScaledTensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+        """The scales are packed group by group. Where the groups divide the rows, whole tiles make that so."""
+        scales = (
+            as_e8m0(a_scale).view(a.shape[0], -1),
+            as_e8m0(b_scale).view(b.shape[0 if b.dim() == 3 else 1], -1),
+        )
+        return torch._scaled_grouped_mm(a.data, b, *scales, self.device_ends, out_dtype=self.dtype)
+
+    def _by_group(self, tiles: Tensor) -> Tensor:
+        """Reorders the packed scales of a matrix whose columns the groups divide."""
+        (down, across), edges = tiles.shape[:2], F.pad(self.device_ends // SEGMENT, (1, 0))
+        columns, rows = (torch.arange(count, device=tiles.device) for count in (across, down))
+        group = torch.bucketize(columns, edges, right=True)
+        first, last = edges[group - 1], edges[group]
+        places = (first * (down - 1) + columns) + rows[:, None] * (last - first)
+        return torch.empty_like(tiles.flatten(0, 1)).index_copy_(0, places.view(-1), tiles.flatten(0, 1))
 
     def _one_by_one(self, x: Operand, weight: Operand, dim: int, fast_accumulate: bool) -> Tensor:
         count, edges = len(self.ends), [0, *self.ends]
@@ -106,6 +137,15 @@ class Groups(NamedTuple):
             gemm(a, b, out.dtype, None, fast_accumulate, out=out, accumulate=accumulate, target=self.target)
 
 
+def _is_packed(x: Operand) -> TypeGuard[ScaledTensor]:
+    return isinstance(x, ScaledTensor) and x.packed
+
+
+def _apart(x: Tensor, count: int) -> Tensor:
+    """[rows, count * cols, ...] to a contiguous [count, rows, cols, ...]."""
+    return x.unflatten(1, (count, -1)).transpose(0, 1).contiguous()
+
+
 def _values(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else x.data
 
@@ -121,10 +161,10 @@ def _parts(x: Operand, dim: int, edges: Sequence[int]) -> Iterator[Any]:
     spans = [(start, stop - start) for start, stop in itertools.pairwise(edges)]
     if isinstance(x, Tensor):
         return (x.narrow(dim, *span) for span in spans)
-    side = x.block[dim] if x.block else WHOLE
+    side = SEGMENT if x.packed else x.block[dim] if x.block else WHOLE
     if side == SEGMENT and any(start % side for start, _ in spans):
         # A tile spans two groups. Casting again only moves the values by powers of two.
-        return (quantize(part, E4M3, x.block) for part in _parts(x.dequantize(), dim, edges))
+        return (quantize(part, E4M3, x.block, packed=x.packed) for part in _parts(x.dequantize(), dim, edges))
     return (_part(x, dim, side, *span) for span in spans)
 
 

@@ -49,6 +49,7 @@ class FP8Matmuls(WeightCache):
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
         self._is_delayed, self._is_fast = recipe.scaling.delayed, recipe.scaling.fast_accumulate
         self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
+        self._packed = recipe.scaling.packed
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy starts without guesses and casts, which may be stale. An older pickle lacks some attributes."""
@@ -111,7 +112,7 @@ class FP8Matmuls(WeightCache):
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
         """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
         scale = x.scale if isinstance(x, ScaledTensor) and self._block is None else scale
-        return quantize_transposed(x, self._formats[operand], self._block, scale=scale)
+        return quantize_transposed(x, self._formats[operand], self._block, scale=scale, packed=self._packed)
 
     def output(
         self,
@@ -150,7 +151,7 @@ class FP8Matmuls(WeightCache):
         self, x: Source, operand: int, record: bool, agree: Callable[[Tensor], Any] | None = None
     ) -> dict[str, Any]:
         if self._block is not None:
-            return {}
+            return {"packed": self._packed}
         device, scaling = x.device, {}
         if (amax := self.history(device)) is not None:
             scaling = {"amax": amax.observed[operand], "saturated": amax.saturated} if record else {}
@@ -171,14 +172,14 @@ class FP8Matmuls(WeightCache):
         }
 
     def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, show: bool) -> ScaledTensor:
-        block = self.recipe.weight_block
+        block, packed = self.recipe.weight_block, self._packed
         if type(weight) is ManagedParameter and (held := weight.quantized) is not None:
             return quantize_transposed(
-                held, E4M3, block, scale=held.scale if block is None else None, out=out
+                held, E4M3, block, scale=held.scale if block is None else None, out=out, packed=packed
             )
         if transposed:
-            return quantize_transposed(weight.detach(), E4M3, block, out=out)
-        cast = quantize(weight.detach(), E4M3, block, out=out)
+            return quantize_transposed(weight.detach(), E4M3, block, out=out, packed=packed)
+        cast = quantize(weight.detach(), E4M3, block, out=out, packed=packed)
         if show and self.probe is not None:
             self.probe("weight", weight, cast)
         return cast

@@ -12,6 +12,7 @@ class LinkKind(NamedTuple):
     wide_sums: bool = False  # a ring rounds at every rank, which matters in a group of hundreds
     operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
     cut_from: str | None = None  # the link whose group one of those four divides
+    corrected: bool = False  # whether its FP8 messages keep outliers exact; see `FP8Codec`
 
 
 # To Megatron Core, ranks that hold parts of one sample are data-parallel ranks with shorter samples. So its
@@ -24,7 +25,7 @@ _EXPERTS = "expert_tensor_and_model_parallel"
 
 # By their attributes in `fp8.mcore.Links`.
 LINKS = {
-    "tp_gather": LinkKind("tensor_model_parallel", "tp", ("tp", "tp-gather")),
+    "tp_gather": LinkKind("tensor_model_parallel", "tp", ("tp", "tp-gather"), corrected=True),
     "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",)),
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
     "expert_dp": LinkKind("expert_data_parallel", "dp", ("dp",), wide_sums=True),

@@ -10,13 +10,15 @@ from fp8.scaling import DEFAULT_RECIPE, RECIPES, Block, Scaling
 class Recipe:
     """A choice of scaling and formats. Activations and weights are always E4M3.
 
+    Left out, `gradient_format` is E5M2, or E4M3 under `mxfp8`, whose small blocks need no more range.
+
     `margin`, `amax_history_len` and `amax_compute_algo` belong to `delayed`, which scales activations and
     gradients by the largest magnitudes of earlier steps, times `2 ** margin`. Weights change once a step, so
     every recipe scales them by their present values. Without `cache_weights` those casts are never kept.
     """
 
     name: str = DEFAULT_RECIPE
-    gradient_format: Format = E5M2
+    gradient_format: Format = None  # type: ignore[assignment]
     margin: int = 0
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
@@ -25,6 +27,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.name not in RECIPES:
             raise ValueError(f"unknown recipe {self.name!r}; the recipes are {', '.join(RECIPES)}")
+        if self.gradient_format is None:
+            object.__setattr__(self, "gradient_format", E4M3 if self.scaling.format == "e4m3" else E5M2)
         if self.gradient_format not in (E4M3, E5M2):
             raise ValueError(f"gradient_format is {self.gradient_format!r}; give fp8.E4M3 or fp8.E5M2")
         if self.amax_compute_algo not in ("max", "most_recent"):

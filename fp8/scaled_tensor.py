@@ -11,6 +11,8 @@ from torch import Tensor
 from fp8.formats import E4M3, E5M2, Format, format_of
 from fp8.kernels.decoding import decode
 from fp8.kernels.operand import (
+    PACKED,
+    SEGMENT,
     WHOLE,
     Block,
     Operand,
@@ -22,6 +24,7 @@ from fp8.kernels.operand import (
     matrix_shape,
     scale_shape,
 )
+from fp8.kernels.packing import pack, unpack
 
 _DTYPES = (E4M3.dtype, E5M2.dtype)
 
@@ -32,6 +35,8 @@ class ScaledTensor:
 
     With `block=None` the scale is one 0-dim FP32 tensor. With `block=(r, c)` it is FP32
     [ceil(rows / r), ceil(cols / c)], and the last blocks may be ragged. `c = -1` means whole rows.
+
+    The scales of blocks (1, 32) and (32, 32) may instead be `packed`: uint8, as MXFP8's GEMM reads them.
     """
 
     data: Tensor
@@ -41,13 +46,15 @@ class ScaledTensor:
     def __post_init__(self) -> None:
         data, scale = self.data, self.scale
         shape: tuple[int, ...] = ()
+        dtype = torch.float32
         if self.block is not None:
             self.block = checked_block(self.block)
-            shape = scale_shape(data.shape, self.block)
+            dtype = PACKED if scale.dtype == PACKED else dtype
+            shape = scale_shape(data.shape, self.block, dtype == PACKED)
         if data.dtype not in _DTYPES:
             format_of(data.dtype)
-        if scale.shape != shape or scale.dtype != torch.float32 or scale.device != data.device:
-            check_tensor("scale", scale, shape, torch.float32, data.device)
+        if scale.shape != shape or scale.dtype != dtype or scale.device != data.device:
+            check_tensor("scale", scale, shape, dtype, data.device)
 
     def check(self) -> None:
         """Raise unless the scales fit the data."""
@@ -55,13 +62,18 @@ class ScaledTensor:
 
     @classmethod
     def empty(
-        cls, shape: Sequence[int], format: Format, block: Block | None, device: torch.device
+        cls,
+        shape: Sequence[int],
+        format: Format,
+        block: Block | None,
+        device: torch.device,
+        packed: bool = False,
     ) -> ScaledTensor:
         if not isinstance(format, Format):
             raise TypeError(f"format must be fp8.E4M3 or fp8.E5M2, not {format!r}")
-        scales = () if block is None else scale_shape(shape, checked_block(block))
+        scales = () if block is None and not packed else scale_shape(shape, checked_block(block), packed)
         data = torch.empty(shape, dtype=format.dtype, device=device)
-        return cls(data, torch.empty(scales, dtype=torch.float32, device=device), block)
+        return cls(data, torch.empty(scales, dtype=PACKED if packed else torch.float32, device=device), block)
 
     @property
     def format(self) -> Format:
@@ -76,9 +88,13 @@ class ScaledTensor:
         return self.data.device
 
     @property
+    def packed(self) -> bool:
+        return self.scale.dtype == PACKED
+
+    @property
     def nbytes(self) -> int:
         """Bytes of data and scales."""
-        return self.data.numel() + 4 * self.scale.numel()
+        return self.data.numel() + self.scale.itemsize * self.scale.numel()
 
     def dequantize(self, dtype: torch.dtype = torch.float32, out: Tensor | None = None) -> Tensor:
         """The values, rounded once to `dtype`, or written to `out` in its own dtype."""
@@ -88,7 +104,10 @@ class ScaledTensor:
         return out
 
     def rows(self, start: int, stop: int) -> ScaledTensor:
-        """A 2-D view of rows [start, stop) and of their scales. `start` must begin a block."""
+        """A 2-D view of rows [start, stop) and of their scales. `start` must begin a block.
+
+        Packed scales are copied unless it is a multiple of 128.
+        """
         rows, cols = self.data.shape if self.data.dim() == 2 else matrix_shape(self.data.shape)
         if not 0 <= start <= stop <= rows:
             raise ValueError(f"rows [{start}, {stop}) are not within a tensor of {rows} rows")
@@ -98,6 +117,10 @@ class ScaledTensor:
         height = self.block[0]
         if start % height and start != stop:
             raise ValueError(f"row {start} is inside a block; start at a multiple of {height}")
+        if self.scale.dtype == PACKED:
+            if start % SEGMENT:
+                return ScaledTensor(data, pack(unpack(self.scale, rows, cols)[start:stop]), self.block)
+            height = SEGMENT
         first = start // height
         return ScaledTensor(data, self.scale[first : first + block_count(stop - start, height)], self.block)
 

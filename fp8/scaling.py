@@ -2,8 +2,18 @@
 
 from typing import NamedTuple
 
-# Rows and columns under one FP32 scale; -1 is a whole row, and None the tensor.
+# Rows and columns under one scale; -1 is a whole row, and None the tensor.
 Block = tuple[int, int] | None
+
+
+class Needs(NamedTuple):
+    """What a recipe's GEMM needs, beyond FP8 tensor cores."""
+
+    gpus: str
+    majors: tuple[int, ...]  # of the compute capability
+    torch_release: tuple[int, int]
+    cuda_release: tuple[int, int]
+    refused: bool  # elsewhere; otherwise the GEMMs go without tensor cores, and a run says so
 
 
 class Scaling(NamedTuple):
@@ -11,8 +21,10 @@ class Scaling(NamedTuple):
     weight_block: Block
     delayed: bool = False  # whether activations and gradients take their scales from earlier steps
     fast_accumulate: bool = True  # whether the forward GEMM may keep a shorter accumulator
-    needs: tuple[int, tuple[int, int], tuple[int, int]] | None = None  # one major capability, torch and CUDA
+    needs: Needs | None = None
     not_in_transformer_engine: str | None = None  # the reason
+    packed: bool = False  # whether the scales are bytes in the GEMM's layout, instead of FP32
+    format: str = "hybrid"  # the --fp8-format that suits it
 
     @property
     def can_hold_weights(self) -> bool:
@@ -29,6 +41,19 @@ RECIPES = {
         not_in_transformer_engine="checkpoints would lack its amax history, so a resumed run would have wrong scales",
     ),
     "rowwise": Scaling((1, -1), (1, -1), not_in_transformer_engine="it has no such recipe"),
-    "blockwise": Scaling((1, 128), (128, 128), fast_accumulate=False, needs=(9, (2, 9), (12, 9))),
+    "blockwise": Scaling(
+        (1, 128),
+        (128, 128),
+        fast_accumulate=False,
+        needs=Needs("compute capability 9.0", (9,), (2, 9), (12, 9), refused=True),
+    ),
+    "mxfp8": Scaling(
+        (1, 32),
+        (32, 32),
+        fast_accumulate=False,
+        needs=Needs("a Blackwell GPU", (10, 11, 12), (2, 8), (12, 8), refused=False),
+        packed=True,
+        format="e4m3",
+    ),
 }
 DEFAULT_RECIPE = "tensorwise"

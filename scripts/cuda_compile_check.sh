@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Compile and link the CUDA kernels for sm_80, sm_89 and sm_90 plus PTX. Needs nvcc, but no GPU.
+# Compile and link the CUDA kernels for sm_80, sm_89 and sm_90 plus PTX, and with nvcc 12.8 or later for sm_100 and
+# sm_120. Needs nvcc, but no GPU.
 # Fails on a warning, a register spill, an array in local memory or a cast with too many instructions, and unless
 # the PTX has 16-byte accesses and the hardware FP8 conversions. CUDACXX chooses another nvcc.
 set -euo pipefail
@@ -23,7 +24,11 @@ if ! {
     exit 1
 fi
 
-for arch in sm_80 sm_89 sm_90; do
+architectures=(sm_80 sm_89 sm_90)
+if [[ $("${CUDACXX:-nvcc}" --list-gpu-code) == *sm_120* ]]; then
+    architectures+=(sm_100 sm_120)
+fi
+for arch in "${architectures[@]}"; do
     if ! count=$(grep -c "Compiling entry function .* for '$arch'" "$build/log"); then
         cat "$build/log" >&2
         echo "No kernel was compiled for $arch." >&2

@@ -14,21 +14,27 @@
 namespace fp8 {
 
 constexpr int kSegment = 128;       // values per scale; also the side of a tile
+constexpr int kRun = 32;            // values per scale in MXFP8
+constexpr int kCorrections = 4;     // in each segment of a corrected message
 constexpr int kNormRows = 16;       // rows that share a partial sum of a norm's gradients
 constexpr int kPartialSums = 1024;  // length of SquaresArgs::partials
 
 enum DType : int64_t { kF32, kBF16, kF16, kE4M3, kE5M2 };
 
 // Which values share a scale in a cast's results.
-enum Scaling : int64_t { kPerTensor, kPerBand, kPerSegment, kPerTile };
+enum Scaling : int64_t { kPerTensor, kPerBand, kPerSegment, kPerTile, kPerRun, kPerSquare };
+
+// How wide a matrix's blocks are, and how their scales are stored. See `packed_at` for the last.
+enum Layout : int64_t { kSegments, kRuns, kPackedRuns };
 
 // Contiguous and row-major, aligned only to its element size. `data` is null if the matrix is absent.
-// FP8 data has `scale_cols` scales for each `block_rows` rows: one per segment, or one for whole rows.
+// FP8 data has `scale_cols` scales for each `block_rows` rows: one per run, segment or whole row.
 struct Matrix {
   void* data;
   float* scale;
   DType dtype;
   int64_t rows, cols, block_rows, scale_cols;
+  Layout layout = kSegments;
 };
 
 // What one place in a model remembers between its casts with one scale. A cast first tries the last scale
@@ -147,10 +153,11 @@ struct Messages {
   int64_t data_stride, scale_stride;  // in elements
 };
 
-// Each row of x becomes a message.
+// Each row of x becomes a message. `corrections` are the first message's, or null; see common/corrections.h.
 struct EncodeArgs {
   Matrix x;
   Messages messages;
+  char* corrections;
 };
 
 // Each row of `out` is the sum of `count` messages, times `multiplier`. Row r's are r, r + out.rows, and so
@@ -160,6 +167,7 @@ struct DecodeSumArgs {
   Matrix out;
   int64_t count;
   double multiplier;
+  const char* corrections;
 };
 
 // Row r of `out` is the sum of the rows picks[r][0..count) of `x`, where a negative pick stands for zeros. The rows

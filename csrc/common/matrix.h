@@ -1,6 +1,8 @@
 // Index arithmetic on a Matrix. A segment is up to 128 consecutive values of one row.
 #pragma once
 
+#include <string.h>
+
 #include "common/api.h"
 
 namespace fp8 {
@@ -22,6 +24,43 @@ FP8_SHARED float* scale_at(const Matrix& m, int64_t row, int64_t col) {
   const int64_t height = m.block_rows;
   const int64_t band = height == 1 ? row : row < height ? 0 : height == kSegment ? row >> 7 : row / height;
   return m.scale + band * m.scale_cols + (m.scale_cols > 1 ? col >> 7 : 0);
+}
+
+// Packed scales are what Blackwell's tensor cores read: only the exponents, and one for each run of each row,
+// even where rows share them. Each tile has 512 such bytes, which are zero beyond the matrix's edges.
+constexpr int kTileScales = kSegment * kSegment / kRun;
+
+FP8_SHARED int packed_in_tile(int row, int run) { return row % kRun * 16 + row / kRun * 4 + run; }
+
+FP8_SHARED uint8_t* packed_at(const Matrix& m, int64_t row, int64_t col) {
+  return reinterpret_cast<uint8_t*>(m.scale) + ((row >> 7) * ((m.cols + 127) >> 7) + (col >> 7)) * kTileScales +
+         packed_in_tile(int(row & 127), int(col & 127) >> 5);
+}
+
+// For `kRuns`, where a block is one row high or square.
+FP8_SHARED float* run_scale_at(const Matrix& m, int64_t row, int64_t col) {
+  return m.scale + (m.block_rows == 1 ? row : row >> 5) * m.scale_cols + (col >> 5);
+}
+
+// The scale of a value, in any layout.
+FP8_SHARED float scale_of(const Matrix& m, int64_t row, int64_t col) {
+  if (m.layout != kPackedRuns) return *(m.layout == kRuns ? run_scale_at(m, row, col) : scale_at(m, row, col));
+  const uint32_t bits = uint32_t(*packed_at(m, row, col)) << 23;
+  float scale;
+  memcpy(&scale, &bits, 4);
+  return scale;
+}
+
+// To be called for every run of every row of a tile, also beyond the matrix's edges.
+FP8_SHARED void set_run_scale(const Matrix& m, int64_t row, int64_t col, int32_t bits) {
+  const bool exists = row < m.rows && col < m.cols;
+  if (m.layout == kPackedRuns) {
+    *packed_at(m, row, col) = exists ? uint8_t(bits >> 23) : 0;
+  } else if (exists && (m.block_rows == 1 || row % kRun == 0)) {
+    float scale;
+    memcpy(&scale, &bits, 4);
+    *run_scale_at(m, row, col) = scale;
+  }
 }
 
 // An unscaled matrix with the shape of `like`.
@@ -71,6 +110,7 @@ FP8_SHARED bool has_one_scale(const Matrix& m) { return m.block_rows >= m.rows &
 
 // Whether every value keeps its scale when the matrix is read as one long row.
 FP8_SHARED bool can_flatten(const Matrix& m) {
+  if (m.layout != kSegments) return false;
   return !m.scale || has_one_scale(m) || (m.block_rows == 1 && m.cols == m.scale_cols * kSegment);
 }
 

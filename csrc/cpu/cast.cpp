@@ -1,7 +1,9 @@
 // Casts to FP8, and the choice between streaming through segments and working on tiles.
 #include <type_traits>
 
-#include "cpu/tile.h"
+#include "cpu/microscale.h"
+// The shared arithmetic needs the lane types first.
+#include "common/corrections.h"
 
 namespace fp8::FP8_VARIANT {
 namespace {
@@ -152,6 +154,7 @@ void cast_once(Args a, const Context& context) {
 
 template <class Fmt, class T, class Args>
 void cast_as(Args a, const Context& context) {
+  if (a.scaling >= kPerRun) return for_tiles(a, context, cast_runs<Fmt, Args>);
   if (!a.guess) return cast_once<Fmt, T>(a, context);
   Guess& guess = *a.guess;
   float amax = 0.0f, *const wanted_amax = a.amax;
@@ -167,6 +170,26 @@ void cast_as(Args a, const Context& context) {
     if (guess.needed != guess.scale) cast_once<Fmt, T>(a, context);
     finish_guess(guess);
   }
+}
+
+// `one.q` holds the codes of `one.x` already.
+void write_corrections(const CastArgs& one, char* corrections, int64_t first, int64_t last) {
+  for_segments(one.x, first, last, [&](int64_t, int64_t col, int length) {
+    alignas(64) float scratch[kSegment], rounded[kSegment];
+    const float* x = read_segment(one.x, 0, col, length, scratch);
+    read_into(one.q, 0, col, length, rounded);
+    const F inverse = broadcast(1.0f / one.q.scale[col / kSegment]);
+    I words[kSegment / kLanes];
+    FP8_EACH_VECTOR (i)
+      words[i / kLanes] = correction(load<F>(x + i) - load<F>(rounded + i), inverse, (I)lane_numbers() + i);
+    int32_t chosen = 1 << 16;
+    for (int k = 0; k < kCorrections; ++k) {
+      I largest = {};
+      for (const I& word : words) largest = greater(largest, word & (word < chosen));
+      chosen = max_lane(largest);
+      store(corrections + col / kSegment * kCorrectionBytes + 2 * k, uint16_t(chosen));
+    }
+  });
 }
 
 }  // namespace
@@ -197,6 +220,10 @@ FP8_KERNEL(encode_messages)(const EncodeArgs& a, const Context& context) {
     one.scaling = kPerSegment;
     a.x.dtype == kBF16 ? cast_streaming<E4M3, uint16_t>(one, context)
                        : cast_streaming<E4M3, float>(one, context);
+    if (!a.corrections) continue;
+    parallel_for(context, segment_count(one.x), kSegmentsPerTask, [&](int64_t first, int64_t last) {
+      write_corrections(one, a.corrections + row * a.messages.data_stride, first, last);
+    });
   }
   return nullptr;
 }

@@ -1,8 +1,17 @@
 // Decoding FP8, alone or summed over messages.
 #include "cpu/segment.h"
+// The shared arithmetic needs the lane types first.
+#include "common/corrections.h"
 
 namespace fp8::FP8_VARIANT {
 namespace {
+
+void add_corrections(const char* corrections, float scale, float* total) {
+  for (int k = 0; k < kCorrections; ++k) {
+    const uint16_t word = load<uint16_t>(corrections + 2 * k);
+    total[corrected_place(word)] += decode_code<E4M3>(splat(correction_code(word)))[0] * scale;
+  }
+}
 
 template <DType Type>
 void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
@@ -12,7 +21,8 @@ void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
   alignas(64) char spare[kSegment];
   for_segments(a.out, first, last, [&](int64_t row, int64_t col, int length) {
     for (int64_t k = 0; k < a.count; ++k) {
-      const Matrix message = message_at(a.messages, k * a.out.rows + row);
+      const int64_t index = k * a.out.rows + row;
+      const Matrix message = message_at(a.messages, index);
       char* const start = static_cast<char*>(message.data) + col;
       prefetch_ahead(start, 1);
       const void* codes = padded(start, length, 1, spare);
@@ -24,6 +34,9 @@ void sum_range(const DecodeSumArgs& args, int64_t first, int64_t last) {
         for (int i = 0; i < kSegment; i += kLanes)
           store(total + i, load<F>(total + i) + load_values<Type>(codes, i) * scale);
       }
+      if (a.corrections)
+        add_corrections(a.corrections + index * a.messages.data_stride + col / kSegment * kCorrectionBytes,
+                        scale, total);
     }
     for (int i = 0; i < kSegment; i += kLanes) store(total + i, load<F>(total + i) * multiplier);
     write_segment(a.out, row, col, length, total);

@@ -64,6 +64,12 @@ static inline const float* read_segment(const Matrix& m, int64_t row, int64_t co
     for (int i = 0; i < kSegment; i += kLanes) store(scratch + i, load_values<kBF16>(p, i));
   } else if (m.dtype == kF16) {
     for (int i = 0; i < kSegment; i += kLanes) store(scratch + i, load_values<kF16>(p, i));
+  } else if (m.layout != kSegments) {
+    for (int run = 0; run < kSegment; run += kRun) {
+      const float scale = run < length ? scale_of(m, row, col + run) : 1.0f;
+      for (int i = run; i < run + kRun; i += kLanes)
+        store(scratch + i, (m.dtype == kE4M3 ? load_values<kE4M3>(p, i) : load_values<kE5M2>(p, i)) * scale);
+    }
   } else {
     const float scale = *scale_at(m, row, col);
     if (m.dtype == kE4M3) {

@@ -1,4 +1,5 @@
 // Which kernels a cast launches.
+#include "cuda/cast_runs.cuh"
 #include "cuda/cast_stream.cuh"
 #include "cuda/cast_tile.cuh"
 #include "cuda/cast_whole.cuh"
@@ -47,14 +48,16 @@ void cast_as(Queue& queue, CastArgs a) {
 
 FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   Queue queue(context);
-  if (!cast_whole_tiles(queue, a))
+  if (a.scaling >= kPerRun)
+    cast_runs(queue, a);
+  else if (!cast_whole_tiles(queue, a))
     (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
   return queue.error();
 }
 
 FP8_KERNEL(encode_messages)(const EncodeArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(encode_stream, stream_blocks(a.x), kThreads, a);
+  queue.launch(a.corrections ? encode_stream<true> : encode_stream<false>, stream_blocks(a.x), kThreads, a);
   return queue.error();
 }
 

@@ -1,4 +1,5 @@
 // Which kernels a cast launches that computes its values as it reads.
+#include "cuda/cast_runs.cuh"
 #include "cuda/cast_tile.cuh"
 #include "cuda/cast_whole.cuh"
 
@@ -27,7 +28,9 @@ void cast_produced_as(Queue& queue, ProducedCastArgs a) {
 
 FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   Queue queue(context);
-  if (!cast_whole_tiles(queue, a))
+  if (a.scaling >= kPerRun)
+    cast_runs(queue, a);
+  else if (!cast_whole_tiles(queue, a))
     (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_produced_as<E4M3>(queue, a)
                                            : cast_produced_as<E5M2>(queue, a);
   return queue.error();

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+// The shared arithmetic needs the lane types first.
+#include "common/corrections.h"
 
 namespace fp8::cuda {
 
@@ -55,6 +57,23 @@ static __global__ void __launch_bounds__(kThreads) cast_stream(const CastArgs a)
   count_clipped(a.saturated, clipped);
 }
 
+// The segment's corrections, for a chunk of it and that chunk's codes. The whole warp must call it.
+FP8_LANES uint2 find_corrections(const Chunk& x, uint2 codes, F scale) {
+  const F inverse = 1.0f / scale;
+  I words[kChunk], chosen[kCorrections];
+  FP8_EACH (i, kChunk) {
+    const F error = x.v[i] - from_e4m3(i < 4 ? codes.x : codes.y, i % 4) * scale;
+    words[i] = correction(error, inverse, I(threadIdx.x % kSegmentThreads * kChunk) + i);
+  }
+  FP8_EACH (k, kCorrections) {
+    I largest = 0;
+    FP8_EACH (i, kChunk) largest = greater(largest, k == 0 || words[i] < chosen[k - !!k] ? words[i] : 0);
+    chosen[k] = group_max<kSegmentThreads>(largest);
+  }
+  return {U(chosen[0] | chosen[1] << 16), U(chosen[2] | chosen[3] << 16)};
+}
+
+template <bool Corrected>
 static __global__ void __launch_bounds__(kThreads) encode_stream(const EncodeArgs a) {
   Place at[kInFlight];
   RawChunk raw[kInFlight];
@@ -67,7 +86,12 @@ static __global__ void __launch_bounds__(kThreads) encode_stream(const EncodeArg
     const Matrix message = message_at(a.messages, at[i].row);
     if (leads_segment(at[i])) message.scale[at[i].col / kSegment] = scale;
     I clipped = 0;
-    store_encoded<E4M3>(message, {0, at[i].col, at[i].count}, x, scale, clipped);
+    const uint2 codes = store_encoded<E4M3>(message, {0, at[i].col, at[i].count}, x, scale, clipped);
+    if constexpr (Corrected) {
+      const int64_t offset = at[i].row * a.messages.data_stride + at[i].col / kSegment * kCorrectionBytes;
+      const uint2 corrections = find_corrections(x, codes, scale);
+      if (leads_segment(at[i])) store8(a.corrections + offset, kCorrectionBytes, corrections);
+    }
   }
 }
 

@@ -24,6 +24,12 @@ struct Tile {
   Chunk x[kTileRows];
 };
 
+FP8_LANES void place_tile(const Matrix& m, Tile& t) {
+  const U per_row = U(segments_per_row(m));
+  t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
+  t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
+}
+
 // Worked out where it is needed: holding it would cost the registers that let two blocks share an SM.
 FP8_LANES I row_amax(const Tile& t, int r) { return group_max<kSegmentThreads>(chunk_amax(t.x[r])); }
 
@@ -75,9 +81,7 @@ FP8_LANES void sum_columns(const ProducedCastArgs& a, const Tile& t) {
 // amax[128].
 template <class Args>
 FP8_LANES void load_tile(const Args& a, bool measure_columns, Tile& t, int (&amax)[kSegment + 1]) {
-  const U per_row = U(segments_per_row(a.x));
-  t.row = int64_t(blockIdx.x / per_row) * kSegment, t.col = int64_t(blockIdx.x % per_row) * kSegment;
-  t.top = threadIdx.x / kSegmentThreads * kTileRows, t.left = threadIdx.x % kSegmentThreads * kChunk;
+  place_tile(a.x, t);
   I all = read_rows(a, t);
   if (threadIdx.x <= kSegment) amax[threadIdx.x] = 0;
   __syncthreads();
@@ -118,6 +122,19 @@ static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
 // apart, 2 words) and its reads (4 adjacent columns, every fourth word) over all 32 banks.
 FP8_LANES int staged_index(int column, int word) {
   return column * kRowGroups + (word + column / kChunk * 2 + column % 4) % kRowGroups;
+}
+
+// Writes a tile's transpose from the codes that its threads have staged. The whole block must call it.
+FP8_LANES void store_staged(const Matrix& qt, const Tile& t, const U* staged) {
+  __syncthreads();
+  for (int piece = threadIdx.x; piece < kSegment * kSegment / 16; piece += kTileThreads) {
+    const int column = piece / 8, word = piece % 8 * 4;
+    const int64_t row = t.col + column, col = t.row + word * kTileRows;
+    if (row >= qt.rows) break;
+    store16(static_cast<char*>(qt.data) + row * qt.cols + col, int(smaller(16, qt.cols - col)),
+            {staged[staged_index(column, word)], staged[staged_index(column, word + 1)],
+             staged[staged_index(column, word + 2)], staged[staged_index(column, word + 3)]});
+  }
 }
 
 // kPerTensor needs `given`, and kPerBand finished scales.
@@ -171,15 +188,7 @@ static __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Args>)
         t.x[0].v[c], t.x[1].v[c], t.x[2].v[c], t.x[3].v[c], column_inverse[t.left + c], clipped);
   }
   if (!a.q.data) count_clipped(a.saturated, clipped);
-  __syncthreads();
-  for (int piece = threadIdx.x; piece < kSegment * kSegment / 16; piece += kTileThreads) {
-    const int column = piece / 8, word = piece % 8 * 4;
-    const int64_t row = t.col + column, col = t.row + word * kTileRows;
-    if (row >= a.qt.rows) break;
-    store16(static_cast<char*>(a.qt.data) + row * a.qt.cols + col, int(smaller(16, a.qt.cols - col)),
-            {staged[staged_index(column, word)], staged[staged_index(column, word + 1)],
-             staged[staged_index(column, word + 2)], staged[staged_index(column, word + 3)]});
-  }
+  store_staged(a.qt, t, staged);
 }
 
 static __global__ void finish_guess_kernel(Guess* guess) {

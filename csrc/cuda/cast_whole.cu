@@ -3,7 +3,7 @@
 // The general kernels decide types, formulas and edges at run time, and are bound by those instructions. Here
 // each formula is a kernel of its own, indices have 32 bits, and the transpose reuses the codes.
 #include "cuda/cast_whole.cuh"
-#include "cuda/cast_tile.cuh"
+#include "cuda/whole_tile.cuh"
 
 namespace fp8::cuda {
 namespace {
@@ -15,16 +15,6 @@ constexpr int kSettlingBlocks = 512;
 // A thread's codes: 8 columns of each of its rows.
 using Codes = uint2[kTileRows];
 
-// A thread's first row, and the number of its chunk within a row.
-struct Corner {
-  U row, chunk;
-};
-
-FP8_LANES Corner corner_of(U tile_row, U tile_col) {
-  return {tile_row * kSegment + threadIdx.x / kSegmentThreads * kTileRows,
-          tile_col * kSegmentThreads + threadIdx.x % kSegmentThreads};
-}
-
 // The whole block must call it.
 FP8_LANES void store_transposed(const Matrix& qt, U tile_row, U tile_col, const Codes& codes) {
   __shared__ U staged[kSegment * kRowGroups];
@@ -35,14 +25,7 @@ FP8_LANES void store_transposed(const Matrix& qt, U tile_row, U tile_col, const 
     staged[staged_index(left + c, word)] = __byte_perm(
         __byte_perm(four(0), four(1), pick), __byte_perm(four(2), four(3), pick), c % 2 ? 0x7632 : 0x5410);
   }
-  __syncthreads();
-  FP8_EACH (half, 2) {
-    const int column = threadIdx.x / 8 + half * (kSegment / 2), first = threadIdx.x % 8 * 4;
-    static_cast<uint4*>(
-        qt.data)[(tile_col * kSegment + column) * (U(qt.cols) / 16) + tile_row * 8 + first / 4] = {
-        staged[staged_index(column, first)], staged[staged_index(column, first + 1)],
-        staged[staged_index(column, first + 2)], staged[staged_index(column, first + 3)]};
-  }
+  store_staged_whole(qt, tile_row, tile_col, staged);
 }
 
 __global__ void __launch_bounds__(kTileThreads) transpose_whole(const __grid_constant__ CastArgs a) {
@@ -54,74 +37,6 @@ __global__ void __launch_bounds__(kTileThreads) transpose_whole(const __grid_con
   if (blockIdx.x == 0 && threadIdx.x == 0) *a.qt.scale = *a.given;
   store_transposed(a.qt, tile_row, tile_col, codes);
 }
-
-FP8_LANES F bfloat_at(const uint4& v, int i) {
-  const U word = i < 2 ? v.x : i < 4 ? v.y : i < 6 ? v.z : v.w;
-  return as_float(I(i % 2 ? word & 0xFFFF0000u : word << 16));
-}
-
-FP8_LANES uint4 chunk_at(const Matrix& m, U row, U chunk) {
-  return static_cast<const uint4*>(m.data)[row * (U(m.cols) / kChunk) + chunk];
-}
-
-// Adding -0 changes no value, and not even the sign of a zero.
-FP8_LANES uint4 shift_at(const Producer& p, U chunk) {
-  constexpr U kZeros = 0x80008000u;
-  return p.shift.data ? chunk_at(p.shift, 0, chunk) : uint4{kZeros, kZeros, kZeros, kZeros};
-}
-
-// What a thread loads before it computes anything, and the formula. It gives the bits of produce.cuh.
-template <Production Kind, bool Backward>
-struct Inputs {
-  uint4 x[kTileRows], upstream[kTileRows], linear[kTileRows], shift, second;
-  const F *mean, *rstd;  // read row by row: held, they would be the registers that do not fit
-  bool of_gate;
-
-  __device__ __forceinline__ Inputs(const Producer& p, Corner at) {
-    const U half = U(p.input.cols) / (2 * kChunk);
-    of_gate = at.chunk < half;
-    if (Kind == kSwiglu && !of_gate) at.chunk -= half;
-    FP8_EACH (r, kTileRows) {
-      if constexpr (Kind == kJoin) {
-        const U per_head = U(p.heads.width) / kChunk;
-        const char* head = head_address(p.heads, head_at(p.heads, at.chunk / per_head), at.row + r, kBF16);
-        x[r] = reinterpret_cast<const uint4*>(head)[at.chunk % per_head];
-      } else {
-        x[r] = chunk_at(p.input, at.row + r, at.chunk);
-      }
-      if constexpr (Backward && Kind >= kGelu) upstream[r] = chunk_at(p.upstream, at.row + r, at.chunk);
-      if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half);
-    }
-    if constexpr (Kind >= kNorm) shift = shift_at(p, at.chunk);
-    if constexpr (Kind == kNorm)
-      second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
-    if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
-  }
-
-  // Makes the compiler unpack a norm's shift for each row. Held as floats beside the gain, it would spill.
-  __device__ __forceinline__ void begin_row() {
-#ifdef __CUDA_ARCH__
-    if constexpr (Kind == kNorm)
-      asm volatile("" : "+r"(shift.x), "+r"(shift.y), "+r"(shift.z), "+r"(shift.w));
-#endif
-  }
-
-  __device__ __forceinline__ F value(int r, int i) const {
-    F z = bfloat_at(x[r], i);
-    if constexpr (Kind >= kGelu) z += bfloat_at(shift, i);
-    if constexpr (Kind == kNorm) {
-      return multiply_add((z - mean[r]) * rstd[r], bfloat_at(second, i), bfloat_at(shift, i));
-    } else if constexpr (Kind == kSwiglu) {
-      const F other = bfloat_at(linear[r], i) + bfloat_at(second, i);
-      return Backward ? swiglu_gradient(z, other, bfloat_at(upstream[r], i), of_gate) : swiglu(z, other);
-    } else if constexpr (Kind >= kGelu) {
-      const Activation a = Kind == kGelu ? gelu(z) : gelu_tanh(z);
-      return Backward ? a.slope * bfloat_at(upstream[r], i) : a.value;
-    } else {
-      return z;
-    }
-  }
-};
 
 // Encodes 8 values, and raises `amax` to their largest finite magnitude.
 template <class Fmt>
@@ -145,18 +60,6 @@ FP8_LANES uint2 encode_chunk(Chunk x, F inverse, I& amax, I& clipped) {
     FP8_EACH (j, kChunk - 1) x.v[j] = x.v[j + 1];
   }
   return codes;
-}
-
-// In a fixed order, so that a bias's gradient is repeatable. The whole block must call it.
-FP8_LANES void store_column_sums(float* out, const Chunk& own) {
-  __shared__ float4 sums[kRowGroups * kSegment / 4];
-  sums[2 * threadIdx.x] = {own.v[0], own.v[1], own.v[2], own.v[3]};
-  sums[2 * threadIdx.x + 1] = {own.v[4], own.v[5], own.v[6], own.v[7]};
-  __syncthreads();
-  if (threadIdx.x >= kSegment) return;
-  F total = 0.0f;
-  FP8_EACH (group, kRowGroups) total += reinterpret_cast<const F*>(sums)[group * kSegment + threadIdx.x];
-  out[threadIdx.x] = total;
 }
 
 // `Backward` is for gradients: of an activation's input, or ones that are only copied. They may be summed.
@@ -224,51 +127,24 @@ __global__ void __launch_bounds__(kTileThreads, Kind == kSwiglu ? 1 : kResidentB
   }
 }
 
-using WholeKernel = void (*)(ProducedCastArgs);
-
 template <class Fmt>
-WholeKernel gradient_kernel(Production kind) {
-  return kind == kJoin       ? cast_whole<Fmt, kJoin, true>
-         : kind == kCopy     ? cast_whole<Fmt, kCopy, true>
-         : kind == kGelu     ? cast_whole<Fmt, kGelu, true>
-         : kind == kGeluTanh ? cast_whole<Fmt, kGeluTanh, true>
-                             : cast_whole<Fmt, kSwiglu, true>;
-}
+struct OneScale {
+  template <Production Kind, bool Backward>
+  static WholeKernel kernel() {
+    if constexpr (Backward || Fmt::kMantissa == E4M3::kMantissa) return cast_whole<Fmt, Kind, Backward>;
+    else return nullptr;
+  }
+};
 
-WholeKernel kernel_for(const Producer& p, DType format) {
-  if (p.kind <= kCopy && p.shift.data) return nullptr;
-  if (p.kind <= kCopy || (p.kind >= kGelu && p.upstream.data))
-    return format == kE4M3 ? gradient_kernel<E4M3>(p.kind) : gradient_kernel<E5M2>(p.kind);
-  if (format != kE4M3 || p.column_sums) return nullptr;
-  return p.kind == kNorm       ? cast_whole<E4M3, kNorm, false>
-         : p.kind == kGelu     ? cast_whole<E4M3, kGelu, false>
-         : p.kind == kGeluTanh ? cast_whole<E4M3, kGeluTanh, false>
-                               : cast_whole<E4M3, kSwiglu, false>;
-}
-
-template <class... Words>
-bool are_aligned(Words... words) {
-  return (uintptr_t(words) | ...) % 16 == 0;
-}
-
-bool has_whole_tiles(const CastArgs& a) {
-  return a.scaling == kPerTensor && (a.given || a.guess) && a.x.rows % kSegment == 0 &&
-         a.x.cols % kSegment == 0 && a.x.rows * a.x.cols < (int64_t(1) << 33) &&
-         are_aligned(a.x.data, a.q.data, a.qt.data);
-}
-
-bool is_aligned(const Producer& p) {
-  for (const HeadTensor& t : p.heads.parts)
-    if (!are_aligned(t.data, 2 * t.position_stride, 2 * t.sample_stride, 2 * t.head_stride)) return false;
-  return are_aligned(p.input.data, p.upstream.data, p.gain.data, p.shift.data);
-}
+bool has_one_known_scale(const CastArgs& a) { return a.scaling == kPerTensor && (a.given || a.guess); }
 
 }  // namespace
 
 bool cast_whole_tiles(Queue& queue, const ProducedCastArgs& args) {
-  const WholeKernel kernel = kernel_for(args.from, (args.q.data ? args.q : args.qt).dtype);
-  if (!kernel || args.from.input.dtype != kBF16 || !has_whole_tiles(args) || !is_aligned(args.from))
-    return false;
+  const WholeKernel kernel = (args.q.data ? args.q : args.qt).dtype == kE4M3
+                                 ? whole_kernel_for<OneScale<E4M3>>(args)
+                                 : whole_kernel_for<OneScale<E5M2>>(args);
+  if (!kernel || !has_one_known_scale(args)) return false;
   ProducedCastArgs a = args;
   if (!a.guess) {
     a.phases = 0;
@@ -288,9 +164,7 @@ bool cast_whole_tiles(Queue& queue, const CastArgs& a) {
     queue.launch(transpose_whole, tile_count(a.x), kTileThreads, a);
     return true;
   }
-  ProducedCastArgs copy = {a, {}};
-  copy.from.kind = kCopy, copy.from.input = a.x;
-  return cast_whole_tiles(queue, copy);
+  return cast_whole_tiles(queue, as_copy(a));
 }
 
 }  // namespace fp8::cuda

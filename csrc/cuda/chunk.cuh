@@ -51,7 +51,7 @@ FP8_LANES RawChunk load_raw(const Matrix& m, const Place& at) {
   if (m.dtype >= kE4M3) {
     const uint2 codes = load8(p, at.count);
     raw.low.x = codes.x, raw.low.y = codes.y;
-    if (m.scale && at.count) raw.scale = *scale_at(m, at.row, at.col);
+    if (m.scale && at.count) raw.scale = scale_of(m, at.row, at.col);
   } else {
     raw.low = load16(p, at.count * element_size(m.dtype));
     if (m.dtype == kF32) raw.high = load16(p + 16, at.count * 4 - 16);
@@ -124,13 +124,14 @@ FP8_LANES I chunk_amax(const Chunk& x) {
   return amax;
 }
 
-// Encodes a chunk to nearest, and stores it in q.
+// Encodes a chunk to nearest, stores it in q, and returns the codes.
 template <class Fmt>
-FP8_LANES void store_encoded(const Matrix& q, const Place& at, const Chunk& x, F scale, I& clipped) {
+FP8_LANES uint2 store_encoded(const Matrix& q, const Place& at, const Chunk& x, F scale, I& clipped) {
   const F inverse = 1.0f / scale;
   const U low = encode_word<Fmt>(x.v[0], x.v[1], x.v[2], x.v[3], inverse, clipped);
   const U high = encode_word<Fmt>(x.v[4], x.v[5], x.v[6], x.v[7], inverse, clipped);
   store8(static_cast<char*>(q.data) + at.row * q.cols + at.col, at.count, {low, high});
+  return {low, high};
 }
 
 }  // namespace fp8::cuda

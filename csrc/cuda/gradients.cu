@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) accumulate_kernel(const AccumulateAr
 
 // As many tensors as fit in the 4 KB of a launch's arguments.
 struct SquaresBatch {
-  static constexpr int kCapacity = 64;
+  static constexpr int kCapacity = 63;
   Matrix tensors[kCapacity];
   double* partials;
   int count;

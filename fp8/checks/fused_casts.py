@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fp8.cast import new_guess, normalized, quantize, quantize_both, quantize_transposed
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES
-from fp8.kernels.operand import Block
+from fp8.kernels.operand import RUN_BLOCKS, Block
 from fp8.kernels.producers import Produced, Production
 from fp8.scaled_tensor import ScaledTensor
 
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, tuple[Production, Callable[[Tensor], Tensor]]] = {
     "swiglu": (Production.SWIGLU, lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]),
 }
 KINDS = ("layer norm", "rms norm", *_ACTIVATIONS, *(f"{name} gradient" for name in list(_ACTIVATIONS)[1:]))
-_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (1, -1))
+_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (1, -1), (1, 32))
 
 
 def fused_cases() -> Iterator[tuple[str, Callable[[torch.device], None]]]:
@@ -32,10 +32,12 @@ def fused_cases() -> Iterator[tuple[str, Callable[[torch.device], None]]]:
         shape = (131, 272 if kind.startswith("swiglu") else 259)
         option = (kind, block, shape, FLOAT_DTYPES[(i + j) % 3], j != i % 3)
         yield str(option), functools.partial(check_fused, *option)
-    for kind in KINDS:  # whole tiles of BF16 have CUDA kernels of their own
+    for kind, block in itertools.product(
+        KINDS, (None, (1, 32))
+    ):  # whole tiles of BF16 have CUDA kernels of their own
         yield (
-            f"{kind}, whole tiles",
-            functools.partial(check_fused, kind, None, (256, 512), torch.bfloat16, True),
+            f"{kind}, {block}, whole tiles",
+            functools.partial(check_fused, kind, block, (256, 512), torch.bfloat16, True),
         )
 
 
@@ -57,6 +59,12 @@ def check_fused(
         _compare_codes(result, quantize(values.float(), format, block), 1, 0.002)
     _compare_codes(quantize(produced, format, block), q, 0, 0)
     _compare_codes(quantize_transposed(produced, format, block, scale=None if block else q.scale), qt, 0, 0)
+    if block in RUN_BLOCKS:  # as a layer asks for it: E4M3, packed scales, and sums only of gradients
+        summed = torch.empty_like(sums) if kind.endswith("gradient") else None
+        operands = quantize_both(produced, E4M3, block, column_sums=summed, packed=True)
+        for result, values in zip(operands, (exact, exact.T), strict=True):
+            _compare_codes(result, quantize(values.float(), E4M3, block, packed=True), 1, 0.002)
+        sums = sums if summed is None else torch.stack([sums, summed])
     torch.testing.assert_close(amax.cpu().double(), exact.abs().max(), rtol=1e-5, atol=0)
     # The kernels' GELU is accurate to about 1e-7 times its input, however small its result.
     if ((sums.cpu() - exact.sum(0)).abs() > (1e-5 * exact.abs() + 1e-6).sum(0)).any():

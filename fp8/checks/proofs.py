@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -31,7 +31,8 @@ from fp8.kernels import (
 from fp8.kernels.cast_results import SETTLE, TRY
 from fp8.kernels.dispatch import kernels_for
 from fp8.kernels.launch import Kernel, flattened
-from fp8.kernels.operand import SEGMENT, WHOLE, Block, block_count, scale_shape
+from fp8.kernels.operand import PACKED, RUN_BLOCKS, SEGMENT, WHOLE, Block, block_count, scale_shape
+from fp8.kernels.packing import packed_scales
 from fp8.kernels.producers import Production
 
 Arguments = tuple[Any, ...]
@@ -46,13 +47,14 @@ class Example(NamedTuple):
     gradient_format: Format = E5M2
     activation: Production = Production.GELU
     compact_state: bool = True
+    packed: bool = False
 
 
 def prove(kernel: Kernel, example: Example, device: torch.device) -> None:
     """Raises AssertionError if the kernel's results are not the reference's."""
     cases, exact = PROOFS[kernel]
     shapes = [_RAGGED, _WHOLE_TILES] if kernels_for(device).variant == "cuda" else [_RAGGED]
-    for arguments in cases(_Draw(example.dtype, shapes), example):
+    for arguments in cases(_Draw(example.dtype, shapes, example.packed), example):
         copies: dict[int, Tensor] = {}
         kernel(*(_copied(argument, device, copies) for argument in arguments))
         kernel.reference(*arguments)
@@ -88,7 +90,8 @@ def _compare(got: Tensor, expected: Tensor, exact: bool) -> None:
 
 
 class _Draw:
-    def __init__(self, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> None:
+    def __init__(self, dtype: torch.dtype, shapes: list[tuple[int, int]], packed: bool) -> None:
+        self._packed = packed
         self.shapes = shapes  # of the matrices to cast
         self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
 
@@ -104,25 +107,27 @@ class _Draw:
     def scaled(self, shape: tuple[int, int], block: Block | None, format: Format = E4M3) -> Arguments:
         """An FP8 `Operand`."""
         scale = 2.0 ** self.integers(-3, 4, *scale_shape(shape, block))
+        if self._packs(block):
+            scale = packed_scales(scale, block[0], shape[0])
         return self(*shape, dtype=format.dtype), scale, *(block or (WHOLE, WHOLE))
 
+    def results(
+        self, shape: tuple[int, int], format: Format, block: Block | None, given: Tensor | None = None
+    ) -> Arguments:
+        """Both orientations, and for a fresh scale per tensor a guess that is wrong."""
+        tensors, packed = [], self._packs(block)
+        for sides in (shape, shape[::-1]):
+            scale = torch.ones(scale_shape(sides, block, packed), dtype=PACKED if packed else torch.float32)
+            tensors += [torch.zeros(sides, dtype=format.dtype), scale]
+        guess = (
+            (new_guess(torch.device("cpu")), TRY | SETTLE) if block is None and given is None else (None, 0)
+        )
+        counters = torch.zeros(()), torch.zeros((), dtype=torch.int64)
+        # The kernels that write MXFP8's operands are not used where an amax is asked for.
+        return *tensors, *(block or (WHOLE, WHOLE)), given, *((None, None) if packed else counters), *guess
 
-def _results(
-    shape: tuple[int, int], format: Format, block: Block | None, given: Tensor | None = None
-) -> Arguments:
-    """Both orientations, and for a fresh scale per tensor a guess that is wrong."""
-    tensors = []
-    for sides in (shape, shape[::-1]):
-        tensors += [torch.zeros(sides, dtype=format.dtype), torch.zeros(scale_shape(sides, block))]
-    guess = (new_guess(torch.device("cpu")), TRY | SETTLE) if block is None and given is None else (None, 0)
-    return (
-        *tensors,
-        *(block or (WHOLE, WHOLE)),
-        given,
-        torch.zeros(()),
-        torch.zeros((), dtype=torch.int64),
-        *guess,
-    )
+    def _packs(self, block: Block | None) -> TypeGuard[Block]:
+        return self._packed and block in RUN_BLOCKS
 
 
 def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
@@ -130,13 +135,13 @@ def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
         x = draw(*shape)
         x[1, 2], x[3, 40], x[5, 6] = math.inf, math.nan, -0.0
         for block in example.blocks:
-            yield x, None, WHOLE, WHOLE, *_results(shape, format, block)
+            yield x, None, WHOLE, WHOLE, *draw.results(shape, format, block)
             yield (
                 x,
                 None,
                 WHOLE,
                 WHOLE,
-                *_results(shape, format, block)[:2],
+                *draw.results(shape, format, block)[:2],
                 None,
                 None,
                 *(block or (WHOLE, WHOLE)),
@@ -146,9 +151,9 @@ def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
             )
             source = draw.scaled(shape, block, format)
             given = None if block else source[1]
-            yield *source, None, None, *_results(shape, format, block)[2:6], given, None, None
+            yield *source, None, None, *draw.results(shape, format, block)[2:6], given, None, None
         if None in example.blocks:  # as under delayed scaling, with values that are clipped
-            yield x, None, WHOLE, WHOLE, *_results(shape, format, None, torch.tensor(2 / format.max))
+            yield x, None, WHOLE, WHOLE, *draw.results(shape, format, None, torch.tensor(2 / format.max))
 
 
 def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
@@ -157,8 +162,8 @@ def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
         x, shift, block = draw(rows, cols), draw(cols), example.blocks[0]
         narrow = cols // 2 if kind == Production.SWIGLU else cols
         forward, backward = (
-            _results((rows, cols), E4M3, block),
-            _results((rows, cols), example.gradient_format, block),
+            draw.results((rows, cols), E4M3, block),
+            draw.results((rows, cols), example.gradient_format, block),
         )
         yield (
             x,
@@ -171,7 +176,7 @@ def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
             None,
             *forward,
         )
-        yield x, shift, None, None, None, None, int(kind), None, *_results((rows, narrow), E4M3, block)
+        yield x, shift, None, None, None, None, int(kind), None, *draw.results((rows, narrow), E4M3, block)
         for source in (
             (shift, draw(rows, narrow), None, None, None, int(kind)),
             (*[None] * 5, int(Production.COPY)),
@@ -188,7 +193,7 @@ def _head_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
     for positions in (rows // 2 for rows, _ in draw.shapes):
         x = _heads(draw, positions)
         sums = new_partial_sums(x.shape, x.device).zero_()
-        yield *x, sums, *_results((2 * positions, 256), example.gradient_format, example.blocks[0])
+        yield *x, sums, *draw.results((2 * positions, 256), example.gradient_format, example.blocks[0])
 
 
 def _rotations(draw: _Draw, example: Example) -> Iterator[Arguments]:
@@ -235,9 +240,12 @@ def _squares(draw: _Draw, example: Example) -> Iterator[Arguments]:
 
 
 def _messages(draw: _Draw, *leading: int) -> Tensor:
-    """Of 300 values, with their scales from byte 304."""
+    """Of 300 values, with their scales from byte 304, and room for corrections from byte 320."""
     codes = draw(*leading, 304, dtype=E4M3.dtype).view(torch.uint8)
-    return torch.cat([codes, draw.wide(*leading, block_count(300, SEGMENT) + 1).view(torch.uint8)], -1)
+    scales = draw.wide(*leading, block_count(300, SEGMENT) + 1).view(torch.uint8)
+    places = draw.integers(0, 32, *leading, 12) * 4 + torch.arange(12) % 4  # no two alike in a segment
+    words = draw.integers(0, 0x58, *leading, 12) << 8 | places << 1 | draw.integers(0, 2, *leading, 12)
+    return torch.cat([codes, scales, words.short().view(torch.uint8)], -1)
 
 
 def _picks(draw: _Draw, example: Example) -> Iterator[Arguments]:
@@ -283,8 +291,14 @@ PROOFS: dict[Kernel, tuple[Cases, bool]] = {
         lambda draw, e: [(*draw.scaled((21, 144), block), draw(21, 144)) for block in e.blocks],
         True,
     ),
-    messages.encode_messages: (lambda draw, _: [(draw(3, 300), _messages(draw, 3), 304)], True),
-    messages.sum_messages: (lambda draw, _: [(_messages(draw, 3, 2), 304, 0.25, draw(2, 300))], True),
+    messages.encode_messages: (
+        lambda draw, _: [(draw(3, 300), _messages(draw, 3), 304, start) for start in (0, 320)],
+        True,
+    ),
+    messages.sum_messages: (
+        lambda draw, _: [(_messages(draw, 3, 2), 304, 0.25, draw(2, 300), start) for start in (0, 320)],
+        True,
+    ),
     casts.cast_produced: (_produced_casts, False),
     casts.cast_heads: (_head_casts, False),
     heads.rotary: (_rotations, True),

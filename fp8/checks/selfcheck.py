@@ -16,19 +16,20 @@ from fp8.checks.fused_casts import fused_cases
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES, Format
 from fp8.gemm import gemm, gemm_support
 from fp8.kernels.dispatch import describe, using
-from fp8.kernels.operand import Block
+from fp8.kernels.operand import RUN_BLOCKS, Block
 from fp8.optim.slots import AdamSlot, adamw_step, sum_of_squares
 from fp8.scaled_tensor import ScaledTensor
 
 # Computes its results on a device, from inputs that are the same on every device.
 Case = Callable[[torch.device], Sequence[Tensor]]
 
-_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (128, 128), (1, -1), (48, -1))
+_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (128, 128), (1, -1), (48, -1), *RUN_BLOCKS)
 _SHAPES = ((1, 1), (131, 259), (256, 384))
 _GEMM_BLOCKS: dict[str, list[tuple[Block | None, Block | None]]] = {
     "tensorwise": [(None, None)],
     "rowwise": [((1, -1), (1, -1))],
     "blockwise": [((1, 128), (128, 128)), ((1, 128), (1, 128))],
+    "mxfp8": [((1, 32), (32, 32)), ((1, 32), (1, 32))],
 }
 # BF16 output alone is about 55 dB from exact. A single misplaced scale gives less than 20.
 _GEMM_FLOOR_DB = 40.0
@@ -110,6 +111,9 @@ def _casts(
     x = sample(shape, dtype).to(device)
     amax, saturated = torch.zeros(2, device=device), torch.zeros((), dtype=torch.int64, device=device)
     results = [quantize(x, format, block, amax=amax[0]), *quantize_both(x, format, block, amax=amax[1])]
+    if block in RUN_BLOCKS:
+        results += [quantize(x, format, block, packed=True), *quantize_both(x, format, block, packed=True)]
+        results += quantize_both(results[-2], format, block, packed=True)
     if block is None:
         small, odd = torch.tensor([2.0**-12, 0.003], device=device)
         results += quantize_both(x, format, scale=small, saturated=saturated)
@@ -118,7 +122,12 @@ def _casts(
 
 
 def _retile(format: Format, source: Block | None, block: Block | None, device: torch.device) -> list[Tensor]:
-    x = quantize(sample((131, 259), torch.float32).to(device), format, source)
+    x = quantize(
+        sample((131, 259), torch.float32).to(device),
+        format,
+        source,
+        packed=source in RUN_BLOCKS and format == E4M3,
+    )
     results = quantize(x, E4M3, block), quantize_transposed(x, E4M3, block)
     return [t for q in results for t in (q.data, q.scale)]
 
@@ -126,7 +135,9 @@ def _retile(format: Format, source: Block | None, block: Block | None, device: t
 def _decode(
     shape: tuple[int, int], format: Format, block: Block | None, device: torch.device
 ) -> list[Tensor]:
-    x = quantize(sample(shape, torch.float32).to(device), format, block)
+    x = quantize(
+        sample(shape, torch.float32).to(device), format, block, packed=block in RUN_BLOCKS and format == E4M3
+    )
     return [x.dequantize(dtype) for dtype in FLOAT_DTYPES]
 
 
@@ -208,7 +219,9 @@ def _check_gemm(
         powers = torch.randint(-5, -1, (rows // 128 + 1, k // 128 + 1), generator=generator)
         sizes = torch.kron(2.0**powers, torch.ones(128, 128))[:rows, :k]
         x = sample((rows, k), torch.float32, seed, special=False) * sizes / 8
-        operands.append(quantize(x.to(device), (format, E4M3)[seed], blocks[seed]))
+        operands.append(
+            quantize(x.to(device), (format, E4M3)[seed], blocks[seed], packed=blocks[seed] in RUN_BLOCKS)
+        )
     a, b = operands
     exact = a.dequantize().cpu().double() @ b.dequantize().cpu().double().T
     bias = (torch.linspace(-1, 2, n) * exact.std()).to(dtype) if with_bias else None

@@ -1,7 +1,7 @@
 """What a message holds. A message is one uint8 buffer, and k messages of one size are [k, bytes].
 
-An FP8 message is its payload and then its FP32 scales, each padded to 16 bytes. Both sides know the shape, so
-nothing else is sent.
+An FP8 message is its payload and then its FP32 scales, each padded to 16 bytes. A corrected one has its
+corrections after the scales. Both sides know the shape, so nothing else is sent.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8.formats import E4M3, Format
-from fp8.kernels.messages import encode_messages, sum_messages
+from fp8.kernels.messages import correction_bytes, encode_messages, sum_messages
 from fp8.kernels.operand import scale_shape
 from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block
@@ -26,18 +26,20 @@ def round_up(value: int, multiple: int) -> int:
 class Envelope:
     """Where a [rows, cols] `ScaledTensor` lies in a message."""
 
-    def __init__(self, rows: int, cols: int, format: Format, block: Block) -> None:
+    def __init__(self, rows: int, cols: int, format: Format, block: Block, corrected: bool = False) -> None:
         self.shape, self.format, self.block = (rows, cols), format, block
         self.scale_shape = scale_shape(self.shape, block)
         self.scale_start = round_up(rows * cols, 16)
         self._scale_stop = self.scale_start + 4 * torch.Size(self.scale_shape).numel()
-        self.nbytes = round_up(self._scale_stop, 16)
+        self.correction_start = self._scale_stop if corrected else 0
+        self._stop = self._scale_stop + corrected * correction_bytes(rows * cols)
+        self.nbytes = round_up(self._stop, 16)
 
     def new(self, device: torch.device, *count: int) -> Tensor:
         messages = torch.empty(*count, self.nbytes, dtype=torch.uint8, device=device)
         for start, stop in (
             (self.shape[0] * self.shape[1], self.scale_start),
-            (self._scale_stop, self.nbytes),
+            (self._stop, self.nbytes),
         ):
             if start < stop:  # never send whatever the allocator left there
                 messages[..., start:stop] = 0
@@ -59,16 +61,20 @@ class Envelope:
 
 
 class FP8Codec:
-    """E4M3 with one scale per 128 consecutive values."""
+    """E4M3 with one scale per 128 consecutive values.
 
-    def __init__(self) -> None:
+    If `corrected`, the four of them that rounding changes most arrive with about BF16's precision, for 8 more bytes.
+    """
+
+    def __init__(self, corrected: bool = False) -> None:
+        self.corrected = corrected
         self.probe: Callable[[Tensor, ScaledTensor], None] | None = None
 
     def encode(self, chunks: Tensor, dtype: torch.dtype) -> Tensor:
         """[k, n] values to k messages. `dtype` is what a link without FP8 would carry."""
-        envelope = _envelope(chunks.shape[1])
+        envelope = _envelope(chunks.shape[1], self.corrected)
         messages = envelope.new(chunks.device, chunks.shape[0])
-        encode_messages(chunks, messages, envelope.scale_start)
+        encode_messages(chunks, messages, envelope.scale_start, envelope.correction_start)
         if self.probe is not None:
             for chunk, message in zip(chunks, messages, strict=True):
                 self.probe(chunk.view(envelope.shape), envelope.open(message))
@@ -76,11 +82,12 @@ class FP8Codec:
 
     def inbox(self, out: Tensor) -> Tensor:
         """Room for the k messages that `decode` will turn into `out`, [k, n]."""
-        return out.new_empty(out.shape[0], _envelope(out.shape[1]).nbytes, dtype=torch.uint8)
+        return out.new_empty(out.shape[0], _envelope(out.shape[1], self.corrected).nbytes, dtype=torch.uint8)
 
     def decode(self, messages: Tensor, out: Tensor) -> None:
         if out.numel():
-            sum_messages(messages[None], _envelope(out.shape[1]).scale_start, 1.0, out)
+            envelope = _envelope(out.shape[1], self.corrected)
+            sum_messages(messages[None], envelope.scale_start, 1.0, out, envelope.correction_start)
 
     def sum(
         self, messages: Tensor, count: int, sent: torch.dtype, multiplier: float, dtype: torch.dtype
@@ -88,13 +95,16 @@ class FP8Codec:
         """Sums [k, ..., bytes] messages of `count` values over k, in FP32 and in order, to [..., count]."""
         out = messages.new_empty(*messages.shape[1:-1], count, dtype=dtype)
         stacked = messages.view(messages.shape[0], -1, messages.shape[-1])
-        sum_messages(stacked, _envelope(count).scale_start, float(multiplier), out.view(-1, count))
+        envelope = _envelope(count, self.corrected)
+        sum_messages(
+            stacked, envelope.scale_start, float(multiplier), out.view(-1, count), envelope.correction_start
+        )
         return out
 
 
 @functools.lru_cache(maxsize=1024)
-def _envelope(count: int) -> Envelope:
-    return Envelope(1, count, E4M3, (1, VALUES_PER_SCALE))
+def _envelope(count: int, corrected: bool) -> Envelope:
+    return Envelope(1, count, E4M3, (1, VALUES_PER_SCALE), corrected)
 
 
 class PlainCodec:

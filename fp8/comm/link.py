@@ -17,6 +17,8 @@ from fp8.comm.hosts import members_per_host
 from fp8.comm.ledger import Ledger
 from fp8.comm.pending import Pending, Steps
 from fp8.comm.transport import Transport
+from fp8.kernels.operand import SEGMENT
+from fp8.kernels.packing import pack, unpack
 from fp8.scaled_tensor import ScaledTensor
 
 
@@ -25,6 +27,7 @@ class Link:
 
     `name` is the link's name in `ledger`. `hosts` has a number for each member's host (see `find_hosts`).
     Without FP8 the backend sums, in the tensors' type. With `wide_sums`, 16-bit tensors are summed here in FP32.
+    `corrected` is `FP8Codec`'s.
     """
 
     def __init__(
@@ -36,9 +39,10 @@ class Link:
         ledger: Ledger | None = None,
         hosts: Sequence[int] | None = None,
         wide_sums: bool = False,
+        corrected: bool = False,
     ) -> None:
         self.fp8, self._wide_sums = fp8, wide_sums
-        self.codec = FP8Codec() if fp8 else PlainCodec()
+        self.codec = FP8Codec(corrected) if fp8 else PlainCodec()
         self.transport = Transport(group, name, ledger, hosts)
         self.rank, self.size = group.rank(), group.size()
         self._local = members_per_host(self.transport.hosts)
@@ -164,13 +168,15 @@ class Link:
             own.scale,
             None,
         )
+        repack = own.packed and own.data.shape[0] % SEGMENT  # the members' rows share tiles
         if own.block is not None:
-            scale = scale.new_empty(self.size * scale.shape[0], scale.shape[1])
-            scales = Pending(self.transport.gather(own.scale, scale, "all_gather"))
+            part = unpack(scale, *own.shape).contiguous() if repack else scale
+            scale = part.new_empty(self.size * part.shape[0], *part.shape[1:])
+            scales = Pending(self.transport.gather(part, scale, "all_gather"))
         yield from self.transport.gather(own.data.view(torch.uint8), data.view(torch.uint8), "all_gather")
         if scales is not None:
             scales.wait()
-        return ScaledTensor(data, scale, own.block)
+        return ScaledTensor(data, pack(scale) if repack else scale, own.block)
 
     def _all_to_all(self, x: Tensor) -> Steps[Tensor]:
         chunks = _as_rows(x, self.size)

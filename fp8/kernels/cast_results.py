@@ -11,6 +11,7 @@ from fp8.formats import format_of
 from fp8.kernels.fields import Field, announce_block, matrix, whole_rows
 from fp8.kernels.launch import Cost
 from fp8.kernels.operand import (
+    RUN,
     SEGMENT,
     WHOLE,
     Operand,
@@ -31,7 +32,14 @@ TRY, SETTLE = 1, 2  # `Phase` in csrc/common/api.h
 # The int32 words of a `Guess` there. The first two hold the bits of floats.
 SCALE, NEEDED, _, CASTS, MISSES = GUESS_WORDS = range(5)
 
-_PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE = range(4)
+_PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE, _PER_RUN, _PER_SQUARE = range(6)
+# The blocks whose scales a kernel finds as it casts.
+_WITHIN_A_TILE = {
+    (1, SEGMENT): _PER_SEGMENT,
+    (SEGMENT, SEGMENT): _PER_TILE,
+    (1, RUN): _PER_RUN,
+    (RUN, RUN): _PER_SQUARE,
+}
 
 
 class Results(NamedTuple):
@@ -79,8 +87,8 @@ class Results(NamedTuple):
                 )
         if self.block_rows == WHOLE:
             scaling = _PER_TENSOR
-        elif self.block_cols == SEGMENT and self.block_rows in (1, SEGMENT):
-            scaling = _PER_SEGMENT if self.block_rows == 1 else _PER_TILE
+        elif self[4:6] in _WITHIN_A_TILE:
+            scaling = _WITHIN_A_TILE[self.block_rows, self.block_cols]
         elif all(map(whole_rows, results)):
             scaling = _PER_BAND
         else:
@@ -116,7 +124,7 @@ class Results(NamedTuple):
             if specialized:
                 return Cost(trying + settling, trying * whole)
             return Cost(trying + 2 * settling, trying * read + settling * whole)
-        if self.given is not None or (self.block_cols == SEGMENT and self.block_rows in (1, SEGMENT)):
+        if self.given is not None or self[4:6] in _WITHIN_A_TILE:
             return Cost(1, whole)
         memsets = len(results) if produced or self.block_rows != WHOLE else 1
         return Cost(memsets + 2, read + whole)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8.formats import E4M3
 from fp8.kernels.cast_results import RESULTS, Results
 from fp8.kernels.dispatch import kernels_for
-from fp8.kernels.fields import DTYPES, NO_HEADS, SOURCE, Field, matrix, readable
+from fp8.kernels.fields import NO_HEADS, SOURCE, Field, matrix, only_shape, readable
 from fp8.kernels.heads import HEADS, Heads
 from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import (
@@ -59,7 +59,7 @@ def _computed_fields(x: Produced | Heads, sums: Tensor | None, results: Results)
     if sums is not None:
         check_tensor("partial_sums", sums, (block_count(rows, SEGMENT), cols), torch.float32, x.device)
     fields = results.fields(x.shape, x.device)
-    return None if fields is None else [0, 0, DTYPES[torch.float32], rows, cols, 1, 1, *fields]
+    return None if fields is None else [*only_shape(torch.float32, rows, cols), *fields]
 
 
 def _computed_reference(x: Produced | Heads, sums: Tensor | None, *results: Any) -> None:
@@ -117,7 +117,7 @@ def _heads_layout(*args: Any) -> list[Field] | None:
         raise ValueError("the results of a cast of heads must be contiguous")
     if heads is None or fields is None or x.query.shape[3] % 8:
         return None
-    shape: list[Field] = [0, 0, DTYPES[x.dtype], *x.shape, 1, 1]
+    shape = only_shape(x.dtype, *x.shape)
     return [*fields, _JOIN, *shape, *matrix(None) * 3, None, None, sums, *heads]
 
 

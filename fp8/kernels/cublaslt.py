@@ -20,7 +20,8 @@ from fp8.formats import E4M3, E5M2
 from fp8.kernels import dispatch
 
 NAME = "cublasLtMatmul"
-PER_TENSOR, PER_ROW, PER_SEGMENT = 0, 3, 4  # cublasLtMatmulMatrixScale_t; the last two came with CUDA 12.9
+# cublasLtMatmulMatrixScale_t. The second came with CUDA 12.8, and the last two with 12.9.
+PER_TENSOR, PER_RUN, PER_ROW, PER_SEGMENT = 0, 2, 3, 4
 
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, E4M3.dtype: 28, E5M2.dtype: 29}
 _COMPUTE_IN_FP32, _TRANSPOSE = 68, 1
@@ -48,7 +49,7 @@ class _Heuristic(ctypes.Structure):
 def add_product(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, scaling: int) -> None:
     """`total += a @ b.T` for contiguous [m, n], [m, k] and [n, k] at multiples of 16 bytes, like their sides.
 
-    Scales per segment are [k / 128, m] and [k / 128, n].
+    Scales per segment are [k / 128, m] and [k / 128, n], and those per run are packed.
     """
     increment_version(total)
     if total.is_meta:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8.formats import format_of
-from fp8.kernels.fields import DTYPES, SOURCE, Field, matrix, readable
+from fp8.kernels.fields import SOURCE, Field, first_row, matrix, readable
 from fp8.kernels.launch import Kernel
 from fp8.kernels.operand import (
     SEGMENT,
@@ -45,8 +45,8 @@ def _sum_layout(data: Tensor, scale: Tensor, multiplier: float, out: Tensor) -> 
     check_float("the sum", out.dtype)
     if not (data[:1].is_contiguous() and scale[:1].is_contiguous() and out.is_contiguous()):
         return None
-    first: list[Field] = [data, scale, DTYPES[data.dtype], 1, size, 1, scale.shape[1]]
-    return [*first, data.stride(0), scale.stride(0), *matrix(out), count, multiplier]
+    first = first_row(data, scale, data.dtype, size)
+    return [*first, data.stride(0), scale.stride(0), *matrix(out), count, multiplier, None]
 
 
 def _sum_reference(data: Tensor, scale: Tensor, multiplier: float, out: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8.formats import E4M3
 from fp8.kernels import casts
 from fp8.kernels.dispatch import kernels_for
-from fp8.kernels.fields import DTYPES, NO_HEADS, Field, matrix
+from fp8.kernels.fields import NO_HEADS, Field, first_row, matrix
 from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count, check_float, check_tensor
 from fp8.kernels.producers import Produced, Production
@@ -25,17 +25,7 @@ def _rows(name: str, x: Tensor, scale: Tensor | None, shape: tuple[int, int]) ->
         check_tensor(f"the scale of {name}", scale, (shape[0], scales), torch.float32, x.device)
     if any(part is not None and part.numel() and not part[0].is_contiguous() for part in (x, scale)):
         raise ValueError(f"the values within a row of {name} must be consecutive")
-    return [
-        x,
-        scale,
-        DTYPES[x.dtype],
-        1,
-        shape[1],
-        1,
-        scales,
-        x.stride(0),
-        0 if scale is None else scale.stride(0),
-    ]
+    return [*first_row(x, scale, x.dtype, shape[1]), x.stride(0), 0 if scale is None else scale.stride(0)]
 
 
 def _pick_layout(

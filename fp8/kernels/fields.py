@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8.formats import E4M3, E5M2
-from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count, matrix_shape
+from fp8.kernels.operand import PACKED, RUN, RUN_BLOCKS, SEGMENT, WHOLE, Operand, block_count, matrix_shape
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ Field = Tensor | Inside | None | int | float | tuple[float, float]
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3.dtype: 3, E5M2.dtype: 4}
 SOURCE = "Tensor x, Tensor? x_scale, int x_block_rows, int x_block_cols"  # an `Operand` in a schema
 NO_HEADS = [0] * 15  # an empty `Heads`
+_SEGMENTS, _RUNS, _PACKED_RUNS = range(3)  # `Layout`
 
 _announced_blocks: set[tuple[int, int]] = set()
 
@@ -33,12 +34,24 @@ _announced_blocks: set[tuple[int, int]] = set()
 def matrix(x: Operand | Tensor | None) -> list[Field]:
     """A `Matrix`."""
     if x is None:
-        return [0] * 7
+        return [0] * 8
     data, scale, block_rows, block_cols = x if isinstance(x, Operand) else Operand(x)
     rows, cols = matrix_shape(data.shape)
+    layout, scale_cols = _SEGMENTS, block_count(cols, SEGMENT) if block_cols == SEGMENT else 1
+    if scale is not None and (block_rows, block_cols) in RUN_BLOCKS:
+        layout, scale_cols = _PACKED_RUNS if scale.dtype == PACKED else _RUNS, block_count(cols, RUN)
     block_rows = rows if block_rows == WHOLE else min(block_rows, rows)
-    scale_cols = block_count(cols, SEGMENT) if block_cols == SEGMENT else 1
-    return [data, scale, DTYPES[data.dtype], rows, cols, block_rows, scale_cols]
+    return [data, scale, DTYPES[data.dtype], rows, cols, block_rows, scale_cols, layout]
+
+
+def only_shape(dtype: torch.dtype, rows: int, cols: int) -> list[Field]:
+    """A `Matrix` without data."""
+    return [0, 0, DTYPES[dtype], rows, cols, 1, 1, _SEGMENTS]
+
+
+def first_row(data: Field, scale: Field, dtype: torch.dtype, cols: int) -> list[Field]:
+    """The `Matrix` that `Messages` begin with."""
+    return [data, scale, DTYPES[dtype], 1, cols, 1, block_count(cols, SEGMENT), _SEGMENTS]
 
 
 def whole_rows(x: Operand) -> bool:
@@ -47,7 +60,7 @@ def whole_rows(x: Operand) -> bool:
 
 def readable(x: Operand) -> bool:
     """Whether a `Matrix` can describe these blocks. If not, says so once."""
-    if x.block_cols == SEGMENT or whole_rows(x):
+    if x.block_cols == SEGMENT or x[2:] in RUN_BLOCKS or whole_rows(x):
         return True
     announce_block(x)
     return False
@@ -59,6 +72,6 @@ def announce_block(x: Operand) -> None:
         _announced_blocks.add(block)
         warnings.warn(
             f"fp8: block {block} runs on the slower PyTorch reference. "
-            "Native kernels cover None, (1, 128), (128, 128) and (n, -1).",
+            "Native kernels cover None, (1, 32), (32, 32), (1, 128), (128, 128) and (n, -1).",
             stacklevel=2,
         )

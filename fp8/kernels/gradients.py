@@ -15,7 +15,7 @@ from fp8.kernels.reference import block_sides, element_scales, logical_index, sc
 from fp8.kernels.rounding import random_bits, round_stochastic
 
 PARTIAL_SUMS = 1024  # fixed, so that the order of additions does not depend on threads or on the GPU
-_TENSORS_PER_LAUNCH = 64  # SquaresBatch in csrc/cuda/gradients.cu
+_TENSORS_PER_LAUNCH = 63  # SquaresBatch in csrc/cuda/gradients.cu
 _PIECE = 1 << 20  # elements per step of a reduction, which bounds its temporaries
 
 

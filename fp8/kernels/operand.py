@@ -14,10 +14,13 @@ from fp8.formats import FLOAT_DTYPES, format_of
 Block = tuple[int, int]
 WHOLE = -1  # a block side that spans its whole dimension
 SEGMENT = 128  # values per scale in messages and in blockwise GEMMs
+RUN = 32  # values per scale in MXFP8
+RUN_BLOCKS = ((1, RUN), (RUN, RUN))
+PACKED = torch.uint8  # the dtype of scales in the layout of `fp8.kernels.packing`
 
 
 class Operand(NamedTuple):
-    """`data` is read as [rows, cols]; `scale` has one FP32 per block, or is None."""
+    """`data` is read as [rows, cols]; `scale` has one FP32 per block, or is packed, or is None."""
 
     data: Tensor
     scale: Tensor | None = None
@@ -34,12 +37,21 @@ def block_count(size: int, side: int) -> int:
     return 1 if side == WHOLE else (size + side - 1) // side
 
 
-def scale_shape(shape: Sequence[int], block: Block | None) -> tuple[int, ...]:
+def scale_shape(shape: Sequence[int], block: Block | None, packed: bool = False) -> tuple[int, ...]:
     """Shape of the scales of a tensor of `shape`."""
+    if packed:
+        if block not in RUN_BLOCKS:
+            raise ValueError(f"only the scales of blocks (1, 32) and (32, 32) can be packed, not of {block}")
+        rows, cols = matrix_shape(shape)
+        return -(-rows // SEGMENT), -(-cols // SEGMENT), SEGMENT * SEGMENT // RUN
     if block is None:
         return ()
     rows, cols = matrix_shape(shape)
     return block_count(rows, block[0]), block_count(cols, block[1])
+
+
+def scale_bytes(shape: Sequence[int], block: Block | None, packed: bool = False) -> int:
+    return math.prod(scale_shape(shape, block, packed)) * (1 if packed else 4)
 
 
 def checked_block(block: Sequence[int] | None) -> Block | None:
@@ -96,7 +108,9 @@ def check_operand(name: str, x: Operand) -> None:
         return
     format_of(x.data.dtype)
     block = None if x.block_rows == WHOLE else checked_block((x.block_rows, x.block_cols))
-    check_tensor(f"{name}.scale", x.scale, scale_shape(x.data.shape, block), torch.float32, x.data.device)
+    packed = x.scale.dtype == PACKED
+    shape = scale_shape(x.data.shape, block, packed)
+    check_tensor(f"{name}.scale", x.scale, shape, PACKED if packed else torch.float32, x.data.device)
 
 
 def signed_key(key: int) -> int:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8.formats import format_of
-from fp8.kernels.operand import WHOLE, Operand, block_count
+from fp8.kernels.operand import PACKED, WHOLE, Operand, block_count
+from fp8.kernels.packing import packed_scales, unpack
 from fp8.kernels.rounding import finite_magnitude, scale_for
 
 
@@ -20,8 +21,11 @@ def block_sides(x: Operand) -> tuple[int, int]:
 
 
 def scale_grid(x: Operand) -> Tensor:
+    """An FP32 for each block. It is a view, unless the scales are packed."""
     assert x.scale is not None
     rows, cols = x.data.shape
+    if x.scale.dtype == PACKED:
+        return (unpack(x.scale, rows, cols)[:: x.block_rows].int() << 23).view(torch.float32)
     return x.scale.view(block_count(rows, x.block_rows), block_count(cols, x.block_cols))
 
 
@@ -43,7 +47,11 @@ def set_scales(q: Operand, x: Tensor) -> None:
     rows, cols = block_sides(q)
     padded = F.pad(finite_magnitude(x), (0, -x.shape[1] % cols, 0, -x.shape[0] % rows))
     amax = padded.reshape(-1, rows, padded.shape[1] // cols, cols).amax((1, 3))
-    scale_grid(q).copy_(scale_for(amax, format_of(q.data.dtype)))
+    scales = scale_for(amax, format_of(q.data.dtype))
+    if q.scale is not None and q.scale.dtype == PACKED:
+        q.scale.copy_(packed_scales(scales, rows, len(x)))
+    else:
+        scale_grid(q).copy_(scales)
 
 
 def raise_to_amax(amax: Tensor | None, x: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8.kernels.operand import SEGMENT, WHOLE, Operand, block_count
+from fp8.kernels.operand import PACKED, RUN, SEGMENT, WHOLE, Operand, block_count
 from fp8.target import Target
 
 _ALIGNMENT = 16  # of n and k, and of pointers in bytes
@@ -29,6 +29,10 @@ def target_of(device: torch.device | str) -> Target:
         return Target()
     capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
     return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE)
+
+
+def as_e8m0(packed: Tensor) -> Tensor:
+    return packed.view(torch.float8_e8m0fnu).view(-1)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -58,6 +62,8 @@ def _padded_operand(x: Operand, rows: int, cols: int) -> tuple[Tensor, Tensor]:
     data = _padded(x.data.view(torch.uint8), rows, cols, 0).view(x.data.dtype)
     if x.block_rows == WHOLE:
         return data, _aligned(x.scale)
+    if x.scale.dtype == PACKED:  # which are padded to whole tiles already
+        return data, as_e8m0(_aligned(x.scale))
     return data, _padded(x.scale, block_count(rows, x.block_rows), block_count(cols, x.block_cols), 1.0)
 
 
@@ -73,10 +79,11 @@ def scaled_mm(
     """`a @ b.T + bias` for [m, k] and [n, k] operands, none of them empty. It is in `out`, if that was of use."""
     (m, k), n = a.data.shape, b.data.shape[0]
     blockwise = a.block_cols == SEGMENT
-    rowwise = a.block_rows == 1 and not blockwise
-    padded_k = _round_up(k, _BLOCKWISE_K if blockwise else _ALIGNMENT)
-    padded_n = _round_up(n, SEGMENT if b.block_rows == SEGMENT else _ALIGNMENT)
-    left, left_scale = _padded_operand(a, _round_up(m, _ALIGNMENT), padded_k)
+    microscaled, rowwise = a.block_cols == RUN, a[2:] == (1, WHOLE)
+    unit = RUN if microscaled else _ALIGNMENT
+    padded_k = _round_up(k, _BLOCKWISE_K if blockwise else SEGMENT if microscaled else unit)
+    padded_n = _round_up(n, SEGMENT if b.block_rows == SEGMENT else unit)
+    left, left_scale = _padded_operand(a, _round_up(m, unit), padded_k)
     right, right_scale = _padded_operand(b, padded_n, padded_k)
 
     # Before 2.8 torch has a rowwise kernel for Hopper alone, and older ones write BF16 alone.
@@ -113,7 +120,7 @@ def scaled_mm(
         right_scale,
         bias=fused_bias,
         out_dtype=out_dtype,
-        use_fast_accum=fast_accumulate and not blockwise,
+        use_fast_accum=fast_accumulate and not (blockwise or microscaled),
         **into,
     )
     return _finish(product, m, n, bias, out_dtype)

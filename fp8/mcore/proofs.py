@@ -17,9 +17,10 @@ from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.comm import Link
 from fp8.formats import E4M3
 from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, plain_gemm
-from fp8.grouped_gemm import Groups, has_grouped_kernel
+from fp8.grouped_gemm import Groups, has_grouped_kernel, token_unit
 from fp8.kernels import dispatch
 from fp8.kernels.operand import Operand, scale_shape
+from fp8.kernels.packing import packed_scales
 from fp8.kernels.producers import Production
 from fp8.kernels.reference import values
 from fp8.mcore.layers.dense_attention import attend, may_use_cudnn
@@ -106,6 +107,7 @@ def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], N
         recipe.gradient_format,
         uses.activation or uses.expert_activation or Production.GELU,
         uses.compact_state,
+        recipe.scaling.packed,
     )
     needs = dict.fromkeys(_EVERY_RUN, True) | dict.fromkeys(_FUSED_LAYER, bool(uses.activation))
     needs |= dict.fromkeys(_EXPERTS, bool(uses.expert_activation))
@@ -165,23 +167,27 @@ def _draw(seed: int, *shape: int) -> Tensor:
 
 
 def _fp8_operand(
-    rows: int, dtype: torch.dtype, block: Block, device: torch.device
+    rows: int, dtype: torch.dtype, block: Block, packed: bool, device: torch.device
 ) -> tuple[ScaledTensor, Tensor]:
     """[rows, 512], with another scale in every block, and its values."""
     data, scale = (
         _draw(rows, rows, 512).to(dtype),
         2 ** (_draw(rows, *scale_shape((rows, 512), block)).round() - 1),
     )
-    return ScaledTensor(data.to(device), scale.to(device), block), values(
-        Operand(data, scale, *(block or ()))
-    )
+    exact = values(Operand(data, scale, *(block or ())))
+    return ScaledTensor(
+        data.to(device),
+        (packed_scales(scale, block[0], rows) if block and packed else scale).to(device),
+        block,
+    ), exact
 
 
 def _prove_fp8_gemms(uses: Uses, target: Target, device: torch.device) -> None:
     assert uses.recipe is not None
-    weight, exact_weight = _fp8_operand(256, E4M3.dtype, uses.recipe.weight_block, device)
+    packed = uses.recipe.scaling.packed
+    weight, exact_weight = _fp8_operand(256, E4M3.dtype, uses.recipe.weight_block, packed, device)
     for format, bias in ((E4M3, 8 * _draw(0, 256).to(uses.dtype)), (uses.recipe.gradient_format, None)):
-        x, exact = _fp8_operand(128, format.dtype, uses.recipe.activation_block, device)
+        x, exact = _fp8_operand(128, format.dtype, uses.recipe.activation_block, packed, device)
         got = gemm(
             x, weight, uses.dtype, None if bias is None else bias.to(device), bias is not None, target=target
         )
@@ -191,8 +197,9 @@ def _prove_fp8_gemms(uses: Uses, target: Target, device: torch.device) -> None:
 
 def _prove_accumulation(uses: Uses, target: Target, device: torch.device) -> None:
     assert uses.recipe is not None
-    dy, exact_dy = _fp8_operand(128, uses.recipe.gradient_format.dtype, uses.recipe.activation_block, device)
-    x, exact_x = _fp8_operand(256, E4M3.dtype, uses.recipe.activation_block, device)
+    scaling = uses.recipe.activation_block, uses.recipe.scaling.packed
+    dy, exact_dy = _fp8_operand(128, uses.recipe.gradient_format.dtype, *scaling, device)
+    x, exact_x = _fp8_operand(256, E4M3.dtype, *scaling, device)
     total = torch.full((128, 256), torch.nan, dtype=uses.grad_dtype, device=device)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "fp8: ")  # that cuBLASLt has refused
@@ -211,8 +218,11 @@ def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
 
 def _prove_grouped_gemms(uses: Uses, target: Target, device: torch.device) -> None:
     """torch has one kernel for small matrices and another for large ones."""
-    _compare_grouped_gemms(uses, target, device, [16, 208, 256], 128)
-    _compare_grouped_gemms(uses, target, device, [16, 400, 768], 256)
+    unit = token_unit(uses.recipe and uses.recipe.activation_block)
+    _compare_grouped_gemms(
+        uses, target, device, [unit, unit + 128, unit + 256] if unit > 16 else [16, 208, 256], 128
+    )
+    _compare_grouped_gemms(uses, target, device, [unit, unit + 384, 768], 256)
 
 
 def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, ends: list[int], n: int) -> None:
@@ -225,13 +235,15 @@ def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, end
     # Small integers times powers of two, which every cast keeps exact.
     x, dy, weight = (
         (2 * _draw(seed, *shape)).round().clamp(-7, 7)
-        * 2.0 ** (torch.arange(shape[0])[:, None] % 3 + torch.arange(shape[1]) % 2)
+        * 2.0 ** (_steps(shape[0], 3)[:, None] + _steps(shape[1], 2))
         for seed, shape in enumerate(shapes)
     )
     parts = list(zip(x.tensor_split(cuts), dy.tensor_split(cuts), weight.split(n), strict=True))
     for in_fp8 in {False, uses.fp8_gemms and has_grouped_kernel(target, uses.dtype, True, block)}:
         a, b, w, a_t, b_t, w_t = (
-            quantize(m.to(device), E4M3, block) if in_fp8 else m.to(device, uses.dtype)
+            quantize(m.to(device), E4M3, block, packed=uses.recipe.scaling.packed)
+            if in_fp8
+            else m.to(device, uses.dtype)
             for m in (x, dy, weight, x.T, dy.T, weight.T)
         )
         total = torch.full(weight.shape, torch.nan, dtype=uses.grad_dtype, device=device)
@@ -240,6 +252,11 @@ def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, end
         _require(groups.output(a, w, True), torch.cat([x @ w.T for x, _, w in parts]), _GEMM_FLOOR_DB)
         _require(groups.input_grad(b, w_t), torch.cat([dy @ w for _, dy, w in parts]), _GEMM_FLOOR_DB)
         _require(total, 2 * torch.cat([dy.T @ x for x, dy, _ in parts]), _GEMM_FLOOR_DB)
+
+
+def _steps(count: int, period: int) -> Tensor:
+    """Exponents that change from one row or column to the next, and from one run of 32 to the next."""
+    return torch.arange(count) % period + torch.arange(count) // 32 % 3
 
 
 def _prove_attention(uses: Uses, target: Target, device: torch.device) -> None:

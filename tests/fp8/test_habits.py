@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8
 from tests.support.numerics import same_bits, snr_db
 
-pytestmark = pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "rowwise", "blockwise"])
+pytestmark = pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"])
 X, TARGET = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
 
 

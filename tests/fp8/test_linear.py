@@ -8,7 +8,7 @@ from torch import nn
 import fp8
 from tests.support.numerics import same_bits, snr_db
 
-RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise"]
+RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]
 
 
 @pytest.fixture(autouse=True)

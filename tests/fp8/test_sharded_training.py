@@ -138,7 +138,7 @@ def gathered_bytes_and_gradients(recipe):
     return results
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise", "mxfp8"])
 def test_gathering_in_fp8_halves_the_bytes_and_changes_no_gradient(recipe):
     (ours, found), (plain, exact) = run_ranks(2, gathered_bytes_and_gradients, recipe)[0]
     print(f"{ours / plain:.3f} of BF16's bytes, gradients {(found - exact).norm() / exact.norm():.1e} apart")

@@ -48,7 +48,7 @@ MODELS = {
     "experts": ("gpt", f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"),
     "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
 }
-RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise")]
+RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")]
 O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
 CP2 = "--context-parallel-size 2"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
@@ -146,13 +146,11 @@ def losses_alone(trainer):
 
 def is_refused(flags):
     try:
-        gemm_support(
-            "cuda" if torch.cuda.is_available() else "cpu",
-            "blockwise" if "blockwise" in flags else "tensorwise",
-        )
+        recipe = next((name for name in ("blockwise", "mxfp8") if name in flags), "tensorwise")
+        support = gemm_support("cuda" if torch.cuda.is_available() else "cpu", recipe)
     except ValueError:
         return True
-    return False
+    return recipe == "mxfp8" and support == "absent"
 
 
 def main(folder, group):

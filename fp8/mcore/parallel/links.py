@@ -69,7 +69,13 @@ class Links:
         def link(group: dist.ProcessGroup, kind: mesh.LinkKind) -> Link:
             members = [hosts[rank] for rank in dist.get_process_group_ranks(group)]
             options: dict[str, Any] = {"name": kind.counted_as, "wide_sums": kind.wide_sums, "hosts": members}
-            return Link(group, fp8=not set(fp8).isdisjoint(kind.fp8_with), ledger=ledger, **options)
+            return Link(
+                group,
+                fp8=not set(fp8).isdisjoint(kind.fp8_with),
+                ledger=ledger,
+                corrected=kind.corrected,
+                **options,
+            )
 
         links: dict[str, Any] = {}
         for name, kind in mesh.LINKS.items():

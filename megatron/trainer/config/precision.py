@@ -26,7 +26,8 @@ class PrecisionConfig(Freezable):
     )
     fp8_format: str | None = flag(
         None,
-        "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3; auto is hybrid unless the layers are too small to gain",
+        "FP8 GEMMs, with gradients in E5M2 (hybrid) or E4M3. "
+        "A level takes hybrid, or e4m3 under mxfp8, and so does auto unless the layers are too small to gain",
         choices=["hybrid", "e4m3", "auto", "none"],
     )
     fp8_recipe: str = flag(DEFAULT_RECIPE, "how GEMM operands are scaled", choices=list(RECIPES))
@@ -79,7 +80,7 @@ class PrecisionConfig(Freezable):
             )
         self.bf16 |= level is not None
         self.fp8_param_gather |= level == "O3"
-        self.fp8_format = self.fp8_format or ("hybrid" if level else "none")
+        self.fp8_format = self.fp8_format or (self.scaling.format if level else "none")
         preset = tuple(axis for axis in mesh.axes_in_use(1) if not (self.uses_te and axis == "tp"))
         self.fp8_comm = self.fp8_comm or (preset if level else ("none",))
         self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
@@ -88,7 +89,7 @@ class PrecisionConfig(Freezable):
         if self.fp8_param_gather and not self.scaling.can_hold_weights:
             raise UserError(
                 f"{'--fp8-opt-level O3' if level == 'O3' else '--fp8-param-gather'} holds weights in FP8, which "
-                f"--fp8-recipe {self.fp8_recipe} cannot transpose exactly; use blockwise or tensorwise, or level O2"
+                f"--fp8-recipe {self.fp8_recipe} cannot transpose exactly; use another recipe, or level O2"
             )
 
     @property

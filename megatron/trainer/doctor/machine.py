@@ -87,7 +87,7 @@ def _gemms(device: torch.device) -> str:
     meanings = {
         "native": "on tensor cores",
         "emulated": "emulated in FP32, with no gain in speed",
-        "absent": "no FP8 tensor cores, so GEMMs stay 16-bit",
+        "absent": "no FP8 tensor cores for that, so GEMMs stay 16-bit",
     }
     recipes: dict[str, list[str]] = {}
     for recipe in RECIPES:

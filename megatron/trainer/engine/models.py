@@ -20,9 +20,9 @@ from megatron.trainer.support.quiet import quiet_megatron
 
 
 def head_recipe(recipe: fp8.Recipe) -> fp8.Recipe:
-    """The logits' gradient spans more powers of two than E4M3 has, and no checkpoint holds a history for the head."""
+    """Outside MXFP8 the logits' gradient needs E5M2's range, and no checkpoint holds a history for the head."""
     name = DEFAULT_RECIPE if recipe.scaling.delayed else recipe.name
-    return fp8.Recipe(name, gradient_format=fp8.E5M2, cache_weights=recipe.cache_weights)
+    return fp8.Recipe(name, cache_weights=recipe.cache_weights)
 
 
 def transformer_config(config: RunConfig, device: torch.device) -> TransformerConfig:

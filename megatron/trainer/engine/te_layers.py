@@ -74,10 +74,11 @@ def _check_sizes(config: RunConfig) -> None:
         "--ffn-hidden-size": model.ffn_hidden_size // tp,
         "--num-query-groups x --kv-channels": model.num_query_groups * model.kv_channels // tp,
     }
+    unit = 32 if precision.scaling.packed else 16
     for name, size in sizes.items():
-        if size % 16:
+        if size % unit:
             raise UserError(
-                f"{TE_FLAG} needs multiples of 16 in FP8, but a rank's share of {name} is {size}; change it, "
+                f"{TE_FLAG} needs multiples of {unit} in FP8, but a rank's share of {name} is {size}; change it, "
                 "or use --transformer-impl local"
             )
     most = model.num_layers // parallel.pipeline_model_parallel_size

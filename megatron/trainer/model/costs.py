@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fp8.scaling import Scaling
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import linear_shapes
 
@@ -24,10 +25,18 @@ class GPU:
     link_gb_per_second: float
     capability: tuple[int, int]
 
+    def multiplies(self, scaling: Scaling) -> bool:
+        """Whether the layers' GEMMs are FP8 under this recipe, unless it is refused altogether."""
+        needs = scaling.needs
+        return self.fp8_tflops is not None and (
+            needs is None or needs.refused or self.capability[0] in needs.majors
+        )
+
 
 GPUS = {
     "H100": GPU(80, 989, 1979, 3350, 450, (9, 0)),
     "H200": GPU(141, 989, 1979, 4800, 450, (9, 0)),
+    "B200": GPU(180, 2250, 4500, 7700, 900, (10, 0)),
     "A100": GPU(80, 312, None, 2039, 300, (8, 0)),
     "L40S": GPU(48, 362, 733, 864, 32, (8, 9)),
 }
@@ -82,10 +91,11 @@ def choose_gemms(config: RunConfig, tensor_cores: bool) -> RunConfig:
     if config.precision.fp8_format != "auto":
         return config
     plain, fp8 = (linears_seconds(config, GPUS["H100"], EFFICIENCY, in_fp8) for in_fp8 in (False, True))
+    usual = config.precision.scaling.format
     if not tensor_cores or fp8 < plain:
-        return config.with_fields(fp8_format="hybrid")
+        return config.with_fields(fp8_format=usual)
     return config.with_fields(
         f"--fp8-format auto keeps the GEMMs out of FP8: by estimate a layer's would take {fp8 * 1e3:.2f} ms with "
-        f"their casts, and take {plain * 1e3:.2f} ms in BF16. --fp8-format hybrid overrides this",
+        f"their casts, and take {plain * 1e3:.2f} ms in BF16. --fp8-format {usual} overrides this",
         fp8_format="none",
     )

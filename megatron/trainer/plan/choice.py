@@ -166,7 +166,9 @@ def _estimate(choice: Choice, request: Request, cluster: Cluster) -> tuple[float
     """A step's seconds, and the fullest GPU's gigabytes. Most launches never ask, and need not wait for torch."""
     with heavy_imports():
         from megatron.trainer.plan.run import make_plan
-    config = choose_gemms(choice.config, tensor_cores=cluster.kind.fp8_tflops is not None)
+    config = choose_gemms(
+        choice.config, tensor_cores=cluster.kind.multiplies(choice.config.precision.scaling)
+    )
     plan = make_plan(config, request.vocab_size, cluster, exact=False)
     return plan.estimated_step_seconds, plan.estimated_memory_bytes / 1e9
 

@@ -5,13 +5,14 @@ import json
 import math
 from dataclasses import dataclass
 
+from fp8.scaling import DEFAULT_RECIPE, RECIPES
 from megatron.trainer.arguments.extra import split_flags, without_a_length
 from megatron.trainer.config.data import TokenizerConfig
 from megatron.trainer.config.flags import as_flags, build, flag
 from megatron.trainer.config.parallel import CP_FLAG, EP_FLAG, PP_FLAG, TP_FLAG, ParallelConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.tokenizers import build_tokenizer
-from megatron.trainer.model.costs import choose_gemms
+from megatron.trainer.model.costs import GPUS, choose_gemms
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.imports import heavy_imports
@@ -43,11 +44,15 @@ def main(argv: list[str]) -> None:
             notes.append(f"no --seq-length was given; assuming the model's longest, {model.seq_length}")
         values["model_family"] = model.family
         trainer_argv = [*as_flags(model), *trainer_argv]
+    scaling = RECIPES[values.get("fp8_recipe", DEFAULT_RECIPE)]
+    if "gpu" not in values and not GPUS[Cluster.gpu].multiplies(scaling):
+        values["gpu"] = next(name for name, gpu in GPUS.items() if gpu.multiplies(scaling))
+        notes.append(f"no --gpu was given; assuming the {values['gpu']}, which runs this recipe")
     options, cluster = build(PlanOptions, values), build(Cluster, values)
     _count_nodes(cluster, build(ParallelConfig, values))
     config = without_a_length(trainer_argv, options.model_family, cluster.world_size)
     remarks = len(config.notices)  # the trainer's, on its flags; that of choose_gemms bears on the plan
-    config = choose_gemms(config, tensor_cores=cluster.kind.fp8_tflops is not None)
+    config = choose_gemms(config, tensor_cores=cluster.kind.multiplies(config.precision.scaling))
     vocab_size, guesses = (values.get("vocab_size", rows), []) if name else vocabulary(config.tokenizer)
     notes += guesses + config.notices[remarks:]
     with heavy_imports():
@@ -125,6 +130,9 @@ def _remarks(config: RunConfig, cluster: Cluster) -> list[str]:
         "activations, tp and time are those of our layers, not Transformer Engine's": config.precision.uses_te,
         f"the {cluster.gpu} has no FP8 tensor cores, so its GEMMs stay 16-bit": cluster.kind.fp8_tflops
         is None,
+        f"the {cluster.gpu} has no GEMM for --fp8-recipe {config.precision.fp8_recipe}, so its GEMMs stay 16-bit; "
+        f"use {DEFAULT_RECIPE}": bool(cluster.kind.fp8_tflops)
+        and not cluster.kind.multiplies(config.precision.scaling),
         "the figures are for a step at the full --global-batch-size": bool(config.training.rampup_batch_size),
         "attention's time is for samples of one document; shorter documents take less": config.has_documents,
         "every expert is taken to get the same share of the tokens; a busier rank needs more memory and time": bool(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fp8.formats import E4M3
+from fp8.kernels.operand import scale_bytes
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS
 from megatron.trainer.plan.groups import FP8, DataGroups, Groups, Sent
 from megatron.trainer.plan.stages import Held, Stage
@@ -93,5 +94,5 @@ def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
 
 def _weight_bytes(storage: Storage, rows: int, cols: int) -> int:
     block = storage.weight_block
-    scales = 0 if block is None else -(-rows // block[0]) * -(-cols // block[1])
-    return rows * cols * storage.weight.itemsize + 4 * scales
+    scales = 0 if block is None else scale_bytes((rows, cols), block, storage.packed)
+    return rows * cols * storage.weight.itemsize + scales

@@ -71,8 +71,10 @@ class Groups:
         return width == FP8 or (self._wide_sums and width < 4)
 
 
-def message_bytes(values: int, width: int) -> int:
-    return Envelope(1, values, E4M3, (1, VALUES_PER_SCALE)).nbytes if width == FP8 else values * width
+def message_bytes(values: int, width: int, corrected: bool = False) -> int:
+    return (
+        Envelope(1, values, E4M3, (1, VALUES_PER_SCALE), corrected).nbytes if width == FP8 else values * width
+    )
 
 
 @dataclass(frozen=True)

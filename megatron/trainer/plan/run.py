@@ -68,7 +68,10 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         instances=parallel.num_distributed_optimizer_instances,
     )
     micro_batches = config.micro_batches(batch_size)
-    stages = [Stage(config, vocab_size, i, cluster.kind.fp8_tflops is not None) for i in range(grid.pp)]
+    stages = [
+        Stage(config, vocab_size, i, cluster.kind.multiplies(config.precision.scaling))
+        for i in range(grid.pp)
+    ]
     states = [stage.state_bytes() if exact else [stage.even_state_bytes()] for stage in stages]
     memory = [
         StagePlan(

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from fp8.formats import E4M3
-from fp8.kernels.operand import scale_shape
+from fp8.kernels.operand import scale_bytes
 from fp8.mcore.parallel.context import key_copies
-from fp8.scaling import Block
+from fp8.scaling import Block, Scaling
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Role, Shape
 from megatron.trainer.state.buckets import cut_rows
@@ -151,10 +151,10 @@ class Stage:
         precision, model = self.config.precision, self.config.model
         if not precision.fp8_weight_cache:
             return 0
-        block = precision.scaling.weight_block
-        head = _cast_bytes((self.vocab_rows, model.hidden_size), block, held=False)
+        scaling = precision.scaling
+        head = _cast_bytes((self.vocab_rows, model.hidden_size), scaling, held=False)
         kept = (p for p in self._fp8_linears if p.storage.whole_weight)
-        layers = sum(_cast_bytes(p.shape, block, precision.fp8_param_gather) for p in kept)
+        layers = sum(_cast_bytes(p.shape, scaling, precision.fp8_param_gather) for p in kept)
         return layers + head * (self.has_fp8_head and self.matrices[-1].storage.whole_weight)
 
     def gathered_bytes(self) -> int:
@@ -188,7 +188,10 @@ class Stage:
     def _unsharded_bytes(self) -> int:
         precision, total = self.config.precision, 0
         for p in self.parameters:
-            total += _bytes(p.shape, p.storage.weight, p.storage.weight_block) * p.storage.whole_weight
+            total += (
+                _bytes(p.shape, p.storage.weight, p.storage.weight_block, p.storage.packed)
+                * p.storage.whole_weight
+            )
             total += _bytes(p.shape, p.storage.grad, GRADIENT_BLOCK) * p.storage.whole_grad
             total += 0 if self.sharded and p.entry.is_matrix else p.size * _owned_bytes(p.storage)
         return total + self.delayed_scales * precision.fp8_amax_history_len * 4
@@ -203,13 +206,15 @@ class Stage:
         )
 
 
-def _bytes(shape: tuple[int, ...], dtype: torch.dtype, block: Block) -> int:
-    scales = math.prod(scale_shape(shape, block)) if dtype == E4M3.dtype else 0
-    return math.prod(shape) * dtype.itemsize + 4 * scales
+def _bytes(shape: tuple[int, ...], dtype: torch.dtype, block: Block, packed: bool = False) -> int:
+    return math.prod(shape) * dtype.itemsize + (
+        scale_bytes(shape, block, packed) if dtype == E4M3.dtype else 0
+    )
 
 
-def _cast_bytes(shape: Shape, block: Block, held: bool) -> int:
-    return _bytes(shape[::-1], E4M3.dtype, block) + (0 if held else _bytes(shape, E4M3.dtype, block))
+def _cast_bytes(shape: Shape, scaling: Scaling, held: bool) -> int:
+    shapes = [shape[::-1]] if held else [shape[::-1], shape]
+    return sum(_bytes(sides, E4M3.dtype, scaling.weight_block, scaling.packed) for sides in shapes)
 
 
 def _owned_bytes(storage: Storage) -> int:

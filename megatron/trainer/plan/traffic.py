@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fp8 import mesh
-from fp8.comm.codec import Envelope
-from fp8.formats import E4M3
+from fp8.kernels.operand import RUN, SEGMENT, block_count, scale_bytes
 from fp8.mcore.layers.router import LOSSES
 from fp8.mcore.parallel import dispatcher
 from megatron.trainer.config.model import ModelConfig
@@ -105,9 +104,13 @@ def _half_layer(stage: Stage, tensor: Groups, rows: int, in_fp8: bool, passes: i
     gathered, reduced = _width(stage, "tp_gather"), _width(stage, "tp_reduce")
     if not config.parallel.sequence_parallel:
         return tensor.all_reduce(rows * hidden, reduced) * passes
-    shard = message_bytes(rows // stage.tp * hidden, gathered)
+    shard = message_bytes(rows // stage.tp * hidden, gathered, mesh.LINKS["tp_gather"].corrected)
     if in_fp8 and gathered == FP8:
-        shard = Envelope(rows // stage.tp, hidden, E4M3, config.precision.scaling.activation_block).nbytes
+        scaling, own = config.precision.scaling, rows // stage.tp
+        scales = scale_bytes((own, hidden), scaling.activation_block, scaling.packed)
+        if scaling.packed and own % SEGMENT:  # the scales travel without their tiles' padding
+            scales = own * block_count(hidden, RUN)
+        shard = own * hidden + scales
     # Backward gathers the input a second time, for the weight's gradient.
     return tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
 
@@ -153,7 +156,7 @@ def _pipeline(stage: Stage, grid: Grid) -> Sent:
     values = stage.tokens * config.model.hidden_size // stage.tp**config.parallel.sequence_parallel
     forward = between_stages(grid, stage.index, (stage.index + 1) % grid.pp) * (chunks - stage.is_last)
     backward = between_stages(grid, stage.index, (stage.index - 1) % grid.pp) * (chunks - stage.is_first)
-    return (forward + backward) * message_bytes(values, _width(stage, "pp"))
+    return (forward + backward) * message_bytes(values, _width(stage, "pp"), mesh.LINKS["pp"].corrected)
 
 
 def _replicas(stage: Stage, grid: Grid) -> Sent:

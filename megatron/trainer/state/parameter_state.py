@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8.cast import accumulate, finite_amax, quantize, scale_for
 from fp8.formats import E4M3
-from fp8.kernels.operand import scale_shape
+from fp8.kernels.operand import PACKED, scale_shape
 from fp8.optim.keys import key_of
 from fp8.optim.moments import new_moments
 from fp8.optim.placement import Placement, StateBlock
@@ -40,7 +40,9 @@ class ParameterState:
         shape = placement.local_shape
         owned_shape = (len(owns), *shape[1:])
         self.weight = (
-            _allocate(shape, storage.weight, storage.weight_block, device) if storage.whole_weight else None
+            _allocate(shape, storage.weight, storage.weight_block, device, storage.packed)
+            if storage.whole_weight
+            else None
         )
         if storage.whole_grad:
             self.grad, self._grad_start = _allocate(shape, storage.grad, GRADIENT_BLOCK, device), 0
@@ -164,7 +166,10 @@ class ParameterState:
         shape = storage.share(rows, ranks), cols
         if storage.weight == E4M3.dtype:
             self._cast_into(
-                cast := ScaledTensor.empty(shape, E4M3, storage.weight_block, self.master.device), 0
+                cast := ScaledTensor.empty(
+                    shape, E4M3, storage.weight_block, self.master.device, storage.packed
+                ),
+                0,
             )
             return cast
         own = self.master.new_empty(shape, dtype=storage.weight)
@@ -177,7 +182,7 @@ class ParameterState:
         assert weight is not None
         parts = [(weight if isinstance(weight, Tensor) else weight.data)[rows.start : rows.stop]]
         if isinstance(weight, ScaledTensor) and weight.block is not None:
-            height = weight.block[0]  # a tile's scale travels with its first row
+            height = self.storage.rows_per_scale  # a tile's scale travels with its first row
             parts.append(weight.scale[-(-rows.start // height) : -(-rows.stop // height)])
         return [part.view(-1).view(torch.uint8) for part in parts if len(part)]
 
@@ -209,13 +214,16 @@ def add_to(total: Tensor, grad: Tensor | LazyGradient, overwrite: bool) -> None:
         (total.copy_ if overwrite else total.add_)(grad)
 
 
-def _allocate(shape: Shape, dtype: torch.dtype, block: Block, device: torch.device) -> Tensor | ScaledTensor:
+def _allocate(
+    shape: Shape, dtype: torch.dtype, block: Block, device: torch.device, packed: bool = False
+) -> Tensor | ScaledTensor:
     data = torch.zeros(shape, dtype=dtype, device=device)
     if dtype != E4M3.dtype:
         return data
-    return ScaledTensor(
-        data, torch.ones(scale_shape(shape, block), dtype=torch.float32, device=device), block
+    scale = torch.ones(
+        scale_shape(shape, block, packed), dtype=PACKED if packed else torch.float32, device=device
     )
+    return ScaledTensor(data, scale, block)
 
 
 def _rows(x: Tensor | ScaledTensor, start: int, stop: int) -> Tensor | ScaledTensor:

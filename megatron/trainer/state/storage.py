@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8.formats import E4M3
+from fp8.kernels.operand import SEGMENT
 from fp8.scaling import Block
 from megatron.trainer.config.run_config import MOST_ACCUMULATIONS, RunConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role
@@ -14,7 +15,7 @@ GRADIENT_BLOCK = (1, 128)
 
 @dataclass(frozen=True)
 class Storage:
-    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`.
+    """The dtype of each copy. An FP8 `weight` has one scale per `weight_block`, which may be `packed`.
 
     Without `whole_grad`, `grad` is the type of one micro-batch's, and a rank sums its own rows in FP32. Without
     `whole_weight`, the weight exists only while it is in use.
@@ -27,10 +28,13 @@ class Storage:
     weight_block: Block = None
     whole_grad: bool = True
     whole_weight: bool = True
+    packed: bool = False
 
     @property
     def rows_per_scale(self) -> int:
         """A shard starts at a multiple of this, so that it can be cast alone."""
+        if self.packed:
+            return SEGMENT
         return self.weight_block[0] if self.weight == E4M3.dtype and self.weight_block is not None else 1
 
     def share(self, rows: int, ranks: int) -> int:
@@ -63,6 +67,8 @@ def _types(parameter: Parameter, config: RunConfig) -> Storage:
         return Storage(dtype, grad, master, compact)
     grad = E4M3.dtype if precision.main_grads_dtype == "fp8" else grad
     if precision.fp8_param_gather and parameter.layer not in precision.plain_layers(config.model.num_layers):
-        return Storage(E4M3.dtype, grad, master, compact, precision.scaling.weight_block)
+        return Storage(
+            E4M3.dtype, grad, master, compact, precision.scaling.weight_block, packed=precision.scaling.packed
+        )
     # These layers cast their weight for each GEMM anyway, so a 16-bit master can be the weight itself.
     return Storage(master if compact else dtype, grad, master, compact)

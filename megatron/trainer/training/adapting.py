@@ -1,5 +1,6 @@
 """What a run's flags become on the ranks that have really started."""
 
+from fp8.gemm import missing_gemm
 from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.gpus import can_compile
 from megatron.trainer.cluster.ranks import Rank
@@ -12,6 +13,10 @@ def adapted(config: RunConfig, rank: Rank) -> RunConfig:
         config.with_fields(*rank.notices), gemm_mode(config.precision, rank.target) == "native"
     )
     training, saving, on_gpu = config.training, config.checkpoint, rank.device.type == "cuda"
+    if gemm_mode(config.precision, rank.target) == "absent" and (
+        lack := missing_gemm(rank.target, config.precision.fp8_recipe)
+    ):
+        config = config.with_fields(f"warning: the GEMMs stay out of FP8: {lack}")
     if training.cuda_graph_impl != "none" and gemm_mode(config.precision, rank.target) != "native":
         config = config.with_fields("--cuda-graph-impl has no effect without FP8 GEMMs on tensor cores")
     if config.logging.profile and not (config.logging.use_pytorch_profiler or on_gpu):

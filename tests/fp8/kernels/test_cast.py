@@ -18,42 +18,15 @@ from fp8.cast import (
 from fp8.checks.selfcheck import differences, sample
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES
 from fp8.scaled_tensor import ScaledTensor
-
-ml_dtypes = pytest.importorskip("ml_dtypes")
-ORACLE = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
-formats = pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
-
-
-def codes(q):
-    return q.data.cpu().view(torch.uint8).numpy()
-
-
-def oracle_codes(x, scale, format):
-    with np.errstate(all="ignore"):
-        scaled = x.double().numpy() / scale
-        scaled = np.where(np.isfinite(scaled), scaled.clip(-format.max, format.max), scaled)
-        return scaled.astype(np.float32).astype(ORACLE[format]).view(np.uint8)
-
-
-def assert_codes(q, expected, format):
-    nan = np.isnan(expected.view(ORACLE[format]))
-    np.testing.assert_array_equal(np.isnan(codes(q).view(ORACLE[format])), nan)
-    np.testing.assert_array_equal(codes(q)[~nan], expected[~nan])
-
-
-def assert_matches_oracle(q, x, format, block):
-    height, width = (block[0], x.shape[1] if block[1] < 0 else block[1]) if block else x.shape
-    magnitudes = x.double().abs().nan_to_num(0, 0).numpy()
-    amax = np.maximum.reduceat(magnitudes, range(0, x.shape[0], height), 0)
-    amax = np.maximum.reduceat(amax, range(0, x.shape[1], width), 1)
-    scale = 2.0 ** np.ceil(np.log2(np.maximum(amax / format.max, 2.0**-126)))
-    np.testing.assert_array_equal(q.scale.cpu().numpy(), scale if block else scale[0, 0])
-    expanded = scale.repeat(height, 0).repeat(width, 1)[: x.shape[0], : x.shape[1]]
-    assert_codes(q, oracle_codes(x, expanded, format), format)
-
-
-def every_value(dtype):
-    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+from tests.support.oracle import (
+    ORACLE,
+    assert_codes,
+    assert_matches_oracle,
+    codes,
+    every_value,
+    formats,
+    oracle_codes,
+)
 
 
 @formats
@@ -93,7 +66,9 @@ def test_fp32_values_next_to_every_tie(device, format):
 
 
 @pytest.mark.filterwarnings("ignore:fp8. block")
-@pytest.mark.parametrize("block", [None, (1, 128), (128, 128), (1, -1), (5, -1), (1, 257), (3, 7)], ids=str)
+@pytest.mark.parametrize(
+    "block", [None, (1, 128), (128, 128), (1, -1), (5, -1), (1, 257), (3, 7), (1, 32), (32, 32)], ids=str
+)
 @pytest.mark.parametrize("shape", [(1, 1), (17, 2), (3, 128), (129, 257), (300, 15)], ids=str)
 def test_ragged_shapes(device, shape, block):
     for dtype, format in zip(FLOAT_DTYPES, (E4M3, E4M3, E5M2), strict=True):

@@ -11,6 +11,7 @@ from fp8.formats import E4M3, E5M2
 from fp8.gemm import gemm
 from fp8.kernels import cublaslt
 from fp8.target import Target
+from tests.support.tensor_cores import microscaled
 
 HOPPER = Target(True, (9, 0), (2, 13), (12, 9))
 DTYPES = {0: torch.float32, 14: torch.bfloat16, 28: E4M3.dtype, 29: E5M2.dtype}
@@ -61,6 +62,8 @@ class Model:
             return at(pointer.value, DTYPES[kind], cols, leading)[:, :rows].T
 
         def scaled(x, address, mode):  # x is [k, outer]
+            if mode == 2:
+                return microscaled(x.T, at(address, torch.uint8, -(-x.shape[1] // 128) * 4 * len(x))).T
             shape = {0: (1, 1), 3: (1, x.shape[1]), 4: (len(x) // 128, x.shape[1])}[mode]
             return x.double() * at(address, torch.float32, *shape).repeat_interleave(len(x) // shape[0], 0)
 
@@ -112,3 +115,17 @@ def test_a_shape_without_an_algorithm_is_added_afterwards(monkeypatch):
             gemm(dy, x, torch.float32, out=total, accumulate=True, target=HOPPER)
     assert (len(caught), model.products) == (1, 0)
     assert (total - 2 * exact).norm() <= 1e-6 * exact.norm()
+
+
+def test_an_mxfp8_product_is_added_to_the_total(monkeypatch):
+    model = install(monkeypatch, algorithms=1)
+    dy, x = (
+        quantize(sample((rows, 256), torch.float32, rows, special=False), E4M3, (1, 32), packed=True)
+        for rows in (96, 160)
+    )
+    exact = dy.dequantize().double() @ x.dequantize().double().T
+    total = exact.flip(0).float()
+    expected = (exact + total).float()
+    gemm(dy, x, total.dtype, out=total, accumulate=True, target=HOPPER._replace(capability=(10, 0)))
+    assert model.products == 1
+    torch.testing.assert_close(total, expected)

@@ -17,6 +17,8 @@ SUITES = (
     "test_fused.py",
     "test_guess.py",
     "test_layer_kernels.py",
+    "test_messages.py",
+    "test_mxfp8.py",
 )
 
 

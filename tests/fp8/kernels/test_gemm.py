@@ -13,7 +13,9 @@ from fp8.gemm import gemm, gemm_support
 from fp8.kernels import tensor_cores
 from fp8.kernels.operand import scale_shape
 from fp8.scaled_tensor import ScaledTensor, operand_of
+from fp8.target import Target
 from megatron.trainer.plan.dry_run.rules import check_scaled_mm
+from tests.support.tensor_cores import microscaled
 
 # Blocks of activations and gradients, and of weights.
 RECIPES = {
@@ -35,7 +37,7 @@ def pretend_gpu(monkeypatch, capability, torch_release=(2, 13), cuda_release=(13
 def check_gpu_rules(*operands, bias=None, **options):
     """torch's own checks of shapes, strides and scales for a GPU; and the dry run's, for what only cuBLAS refuses."""
     check_scaled_mm(*operands, bias, **options)
-    if operands[2].dim() and operands[2].shape[1] > 1 and tensor_cores.TORCH_RELEASE < (2, 9):
+    if operands[2].dim() == 2 and operands[2].shape[1] > 1 and tensor_cores.TORCH_RELEASE < (2, 9):
         return None  # which has no block scales
     with torch._guards.detect_fake_mode(operands) or FakeTensorMode():
         twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda") for x in operands]
@@ -125,6 +127,48 @@ def test_all_three_gemms_trace_on_fake_cuda_tensors(monkeypatch, recipe, tokens,
     assert len(calls) == 18
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch has no MXFP8")
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("second", [(32, 32), (1, 32)], ids=str)
+@pytest.mark.parametrize("size", [(17, 2, 40), (1, 1, 1), (200, 272, 352), (160, 256, 512)], ids=str)
+def test_blackwell_gets_mxfp8_operands_that_keep_the_product(monkeypatch, size, second, packed):
+    def model_of_the_gpu(a, b, scale_a, scale_b, bias, **options):
+        calls.append(check_gpu_rules(a, b, scale_a, scale_b, bias=bias, **options))
+        product = microscaled(a, scale_a) @ microscaled(b.T, scale_b).T
+        return (product + (0 if bias is None else bias)).to(options["out_dtype"])
+
+    monkeypatch.setattr(torch, "_scaled_mm", model_of_the_gpu)
+    (m, n, k), calls = size, []
+    a = quantize(sample((m, k), torch.float32, 1, special=False) / 64, E4M3, (1, 32), packed=packed)
+    b = quantize(sample((n, k), torch.float32, 2, special=False) / 64, E4M3, second, packed=packed)
+    for dtype in FLOAT_DTYPES:
+        bias = torch.linspace(1, 2, n).to(dtype)
+        got = gemm(a, b, dtype, bias, True, target=Target(True, (10, 0), (2, 8), (12, 8)))
+        expected = exact_product(a, b, bias)
+        assert (got.dtype, got.shape, got.is_contiguous()) == (dtype, (m, n), True)
+        assert (got - expected).norm() <= torch.finfo(dtype).eps * expected.norm()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "release", "advice"),
+    [
+        ((9, 0), (2, 13), "blockwise or tensorwise"),
+        ((8, 9), (2, 13), "rowwise or tensorwise"),
+        ((10, 0), (2, 7), "rowwise or"),
+    ],
+)
+def test_a_gpu_without_mxfp8_is_told_which_recipe_to_use(monkeypatch, capability, release, advice):
+    monkeypatch.setitem(gemm.__globals__, "_routes", {})
+    target, x = (
+        Target(True, capability, release, (13, 0)),
+        quantize(torch.ones(4, 32), E4M3, (1, 32), packed=True),
+    )
+    assert gemm_support(target, "mxfp8") == "absent"
+    with pytest.warns(UserWarning, match=f"needs a Blackwell GPU and torch 2.8.* Use the {advice}"):
+        assert gemm(x, x, torch.float32, target=target).eq(32).all()
+
+
 def test_support_by_gpu_and_version(monkeypatch):
     assert gemm_support("cpu", "blockwise") == "emulated"
     pretend_gpu(monkeypatch, (8, 0))
@@ -132,8 +176,11 @@ def test_support_by_gpu_and_version(monkeypatch):
     for setup in [((8, 9),), ((10, 0),), ((9, 0), (2, 8)), ((9, 0), (2, 13), (12, 8))]:
         pretend_gpu(monkeypatch, *setup)
         assert gemm_support("cuda", "rowwise") == "native"
-        with pytest.raises(ValueError, match="rowwise or tensorwise"):
+        with pytest.raises(ValueError, match=f"{'mxfp8' if setup[0][0] == 10 else 'rowwise'} or tensorwise"):
             gemm_support("cuda", "blockwise")
+    for capability in ((10, 0), (10, 3), (12, 0)):
+        pretend_gpu(monkeypatch, capability)
+        assert gemm_support("cuda", "mxfp8") == "native"
 
 
 def test_the_cpu_refuses_what_a_gpu_would():

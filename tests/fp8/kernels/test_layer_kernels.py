@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from fp8.checks.proofs import PROOFS, Example, prove
-from fp8.formats import FLOAT_DTYPES
+from fp8.formats import E4M3, FLOAT_DTYPES
 from fp8.kernels.heads import Heads, join_heads, rotary_table, split_heads
 from fp8.kernels.launch import KERNELS
 from fp8.kernels.producers import Production
@@ -34,8 +34,9 @@ def assert_rounded(got, exact, noise=1e-6):
         Example(),
         Example(torch.float32, ((1, 128), (128, 128)), activation=Production.SWIGLU, compact_state=False),
         Example(torch.bfloat16, ((1, -1),), activation=Production.GELU_TANH),
+        Example(blocks=((1, 32), (32, 32)), gradient_format=E4M3, packed=True),
     ],
-    ids=["tensorwise", "blockwise", "rowwise"],
+    ids=["tensorwise", "blockwise", "rowwise", "mxfp8"],
 )
 def test_every_kernel_passes_its_proof(native_device, example):
     assert set(KERNELS) - {kernel.name for kernel in PROOFS} == {"decode_sum"}  # which sum_messages runs

@@ -46,7 +46,7 @@ def parse(flags, world=1, base=TINY):
             1,
             "--recompute-num-layers 3 does not divide",
         ),
-        ("--fp8-opt-level O3 --fp8-recipe rowwise", 1, "use blockwise or tensorwise"),
+        ("--fp8-opt-level O3 --fp8-recipe rowwise", 1, "cannot transpose exactly; use another recipe"),
         ("--fp8-comm tp none", 1, "names links and also none"),
         ("--overlap-param-gather", 1, "without --use-distributed-optimizer"),
         ("--num-query-groups 2", 1, "needs --group-query-attention"),

@@ -18,7 +18,7 @@ SHARDED = "--use-distributed-optimizer"
 PRECISIONS = ["", "--bf16"] + [
     f"--fp8-opt-level {level} --fp8-recipe {recipe}"
     for level in ("O1", "O2", "O3")
-    for recipe in ("tensorwise", "delayed", "rowwise", "blockwise")
+    for recipe in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
     if (level, recipe) != ("O3", "rowwise")
 ]
 
@@ -35,6 +35,7 @@ def assert_resumes_exactly(whole, flags, world, family, folder, step):
     [
         (f"{O3} {DELAYED} {TP2_PP2}", 4, "gpt"),
         (f"{O3} --fp8-recipe blockwise --hidden-size 128 --num-layers 2 --async-save", 2, "gpt"),
+        (f"{O3} --fp8-recipe mxfp8 --hidden-size 128 --num-layers 2 --async-save", 2, "gpt"),
         (f"--fp8-opt-level O2 {DELAYED} {SHARDED} {TP2} {LLAMA} --ckpt-format torch --async-save", 4, "gpt"),
         (f"--fp8-opt-level O1 {INTERLEAVED} --ckpt-format torch", 2, "gpt"),
         (f"{O3} {TP2_PP2}", 4, "bert"),

@@ -20,7 +20,7 @@ from tests.support.training import (
     with_trainer,
 )
 
-RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise"]
+RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]
 FP8 = "--fp8-format hybrid --fp8-comm tp pp dp"
 LLAMA = (
     "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2 "
@@ -140,8 +140,10 @@ def test_every_fp8_gradient_of_bert_points_where_fp32s_does(layout, recipe):
         ("", "--fp8-opt-level O3 --main-grads-dtype fp8"),
         ("", "--fp8-opt-level O3 --fp8-output-layer --fp8-recipe delayed"),
         (LLAMA, "--fp8-opt-level O2 --fp8-output-layer --fp8-recipe blockwise"),
+        (LLAMA, "--fp8-opt-level O2 --fp8-output-layer --fp8-recipe mxfp8"),
         (LLAMA, "--fp8-opt-level O3 --fp8-recipe blockwise"),
         ("--hidden-size 320", "--fp8-opt-level O3 --fp8-recipe blockwise --ddp-bucket-size 50000"),
+        ("--hidden-size 320", "--fp8-opt-level O3 --fp8-recipe mxfp8 --ddp-bucket-size 50000"),
         ("--seq-length 34 --micro-batch-size 1", "--fp8-opt-level O1 --fp8-recipe rowwise"),
     ],
 )
@@ -149,7 +151,29 @@ def test_gradients_under_each_mix_of_precisions(model, flags):
     assert_same_direction(gradients(f"{model} {TP2} {SP} {flags}", 4), gradients(model))
 
 
-@pytest.mark.parametrize("precision", ["--bf16", "--fp8-opt-level O3"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "",  # whose ranks hold parts of one tile of scales
+        "--hidden-size 256 --seq-length 128",
+        pytest.param(
+            "--hidden-size 256 --seq-length 2048 --num-layers 2 --global-batch-size 4", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_mxfp8_gradients_at_tp2_are_17_db_from_fp32s(model):
+    found, exact = gradients(f"{model} {TP2} {SP} --fp8-opt-level O3 --fp8-recipe mxfp8", 2), gradients(model)
+    worst = min(snr_db(found[name], exact[name]) for name in exact)
+    print(
+        f"{worst:.1f} dB; norms within {max(abs(found[n].norm() / exact[n].norm() - 1) for n in exact):.2%}"
+    )
+    assert_same_direction(found, exact, norm=0.03)
+    assert worst >= 17
+
+
+@pytest.mark.parametrize(
+    "precision", ["--bf16", "--fp8-opt-level O3", "--fp8-opt-level O3 --fp8-recipe mxfp8"]
+)
 def test_no_sum_over_tokens_stalls_with_8192_in_a_micro_batch(precision):
     model = "--num-layers 1 --seq-length 256 --micro-batch-size 32 --global-batch-size 32"
     found, exact = gradients(f"{model} {precision}"), gradients(model)

@@ -80,6 +80,7 @@ def test_berts_gradients_are_one_ranks():
     [
         ("", 4, f"{FULL} {O3} {TWICE}"),
         (f"{LLAMA} --global-batch-size 12 --hidden-size 192", 3, f"{FULL} {O3} --fp8-recipe blockwise"),
+        (f"{LLAMA} --global-batch-size 12 --hidden-size 192", 3, f"{FULL} {O3} --fp8-recipe mxfp8"),
         pytest.param(
             LLAMA, 2, f"{FULL} --fp8-opt-level O2 --fp8-output-layer --first-last-layers-bf16", marks=slow
         ),

@@ -12,7 +12,7 @@ from megatron.trainer.model.costs import choose_gemms
 from tests.support.numerics import assert_same_direction, same_bits
 from tests.support.training import PP2, SP, TINY, TP2, first_batches, gradients, whole_tensors, with_trainer
 
-RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise"]
+RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]
 
 
 def bytes_saved_by_a_layer(trainer):
@@ -30,7 +30,7 @@ def bytes_saved_by_a_layer(trainer):
     return sum(size for pointer, size in storages.items() if pointer not in weights) / (256 * 2 * 256)
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise", "mxfp8"])
 def test_activations_kept_for_backward(recipe):
     fp8 = f"--fp8-format hybrid --fp8-recipe {recipe}"
     bf16, kept, rebuilt = (

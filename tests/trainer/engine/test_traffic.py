@@ -22,6 +22,8 @@ RUNS = {
     "bf16-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --bf16"),
     "fp8-sp": (4, f"{MODEL} {TP2} {SP} {PP2} --fp8-opt-level O2"),
     "blockwise-sp": (2, f"{MODEL} {TP2} {SP} --fp8-opt-level O1 --fp8-recipe blockwise"),
+    "mxfp8-sp": (2, f"{MODEL} {TP2} {SP} --fp8-opt-level O1 --fp8-recipe mxfp8"),
+    "links-sp": (2, f"{MODEL} {TP2} {SP} --bf16 --fp8-comm tp"),
     "links-alone": (4, f"{MODEL} {TP2} {PP2} --bf16 --fp8-comm tp pp"),
     "bf16-dp": (2, f"{SHARDED} --bf16 --main-grads-dtype bf16 --use-distributed-optimizer"),
     "o3-dp": (2, f"{SHARDED} --fp8-opt-level O3"),
@@ -42,7 +44,7 @@ RUNS = {
 ACTIVATION = 2 * TOKENS * HIDDEN  # a step's activations at one point, in BF16
 # Over two ranks each gather or scatter sends one activation, and an all-reduce two. A layer makes four
 # all-reduces; or four gathers and four scatters, and gathers its two inputs again for backward.
-TP_BYTES = {"bf16-sp": 10, "fp8-sp": 10, "blockwise-sp": 10, "links-alone": 8}
+TP_BYTES = {"bf16-sp": 10, "fp8-sp": 10, "blockwise-sp": 10, "mxfp8-sp": 10, "links-alone": 8}
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +73,13 @@ def test_bf16_sends_what_it_needs_and_no_more(sent):
     assert sent["bf16-sp"]["pp"] == 2 * ACTIVATION
 
 
-@pytest.mark.parametrize("run", ["fp8-sp", "blockwise-sp", "links-alone"])
+@pytest.mark.parametrize("run", ["fp8-sp", "blockwise-sp", "mxfp8-sp", "links-alone"])
 def test_fp8_halves_the_tensor_parallel_bytes(sent, run):
     assert 0.5 <= sent[run]["tp"] / (TP_BYTES[run] * LAYERS * ACTIVATION) <= 0.53
+
+
+def test_gathers_for_16_bit_gemms_carry_corrections(sent):
+    assert sent["links-sp"]["tp"] == (6 * 140 + 4 * 132) * LAYERS * ACTIVATION // 256
 
 
 def test_fp8_halves_the_pipeline_bytes(sent):

@@ -42,6 +42,7 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
         ("gpt", 8, 2, f"{TP2} {SP} {PP2} --fp8-opt-level O3"),
         ("gpt", 4, 2, f"{TP2} {SP} --bf16 {SHARDED} --recompute-granularity full"),
         ("gpt", 4, 2, "--fp8-opt-level O3 --fp8-recipe blockwise --hidden-size 192 --ddp-bucket-size 90000"),
+        ("gpt", 4, 2, "--fp8-opt-level O3 --fp8-recipe mxfp8 --hidden-size 192 --ddp-bucket-size 90000"),
         (
             "gpt",
             4,

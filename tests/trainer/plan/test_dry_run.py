@@ -57,6 +57,27 @@ def test_a_13b_layer_and_its_loss_stay_within_their_counts():
     )  # six are split, and four scales are agreed
 
 
+@HAS_BLOCK_SCALES
+def test_mxfp8_costs_a_13b_layer_no_more_than_tensorwise():
+    usual, ours = (
+        plan(f"{GPT_13B} --num-layers 1 --fp8-recipe {name}")["trace"]["layer"]
+        for name in ("tensorwise", "mxfp8")
+    )
+    print({name: (usual[name], ours[name]) for name in ("launches", "bytes", "python_calls", "collectives")})
+    assert ours["launches"] <= usual["launches"] and ours["bytes"] <= 1.1 * usual["bytes"]
+    assert (ours["gemms"], ours["host_syncs"]) == (usual["gemms"], 0)
+    assert ours["by_operation"].keys() <= usual["by_operation"].keys()  # so no scale is moved by torch
+    assert "cast_produced" in ours["by_operation"]
+
+
+def test_a_plan_for_mxfp8_on_hopper_says_that_its_gemms_stay_16_bit():
+    found = plan(f"{SMALL} --fp8-opt-level O3 --fp8-recipe mxfp8 --gpu H100")
+    assert any(
+        "no GEMM for --fp8-recipe mxfp8" in note and "use tensorwise" in note for note in found["notes"]
+    )
+    assert "cast_produced" not in found["trace"]["layer"]["by_operation"]
+
+
 def test_rotary_positions_take_one_launch_each_way():
     layer = plan(f"{GPT_13B} --num-layers 1 {LLAMA} 8")["trace"]["layer"]
     assert layer["by_operation"]["rotary"]["launches"] == 2
@@ -97,6 +118,11 @@ def test_the_13b_scripts_own_flags_pass_on_its_first_and_last_stage(tmp_path):
         pytest.param(
             f"{TP2} {SP} --seq-length 2048 --fp8-opt-level O3 --fp8-recipe blockwise", marks=HAS_BLOCK_SCALES
         ),
+        pytest.param(
+            f"{TP2} {SP} {LLAMA} 2 --seq-length 34 --fp8-opt-level O3 --fp8-recipe mxfp8 --fp8-output-layer",
+            marks=HAS_BLOCK_SCALES,
+        ),
+        pytest.param("--fp8-opt-level O3 --fp8-recipe mxfp8 --use-megatron-fsdp", marks=HAS_BLOCK_SCALES),
         "--fp8-opt-level O1 --seq-length 17 --reset-attention-mask --attention-dropout 0.1 --hidden-dropout 0.1",
         f"{TP2} {SP} --fp8-opt-level O3 --gpu A100",
         "--fp8-opt-level O2 --gpu L40S --no-fused-casts --no-fp8-weight-cache",

@@ -108,6 +108,7 @@ def train_and_copy_state(trainer):
     [
         (50, f"{SP} --fp8-opt-level O3 --overlap-grad-reduce --overlap-param-gather"),
         (3, "--fp8-opt-level O3 --fp8-recipe blockwise --hidden-size 192"),
+        (3, "--fp8-opt-level O3 --fp8-recipe mxfp8 --hidden-size 192"),
         (3, "--fp8-opt-level O2 --fp8-recipe delayed --main-grads-dtype fp8"),
     ],
 )
@@ -123,7 +124,7 @@ def test_replicas_stay_identical_on_eight_ranks(steps, flags):
         assert all(same_bits(first, other) for other in others), key
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise", "mxfp8"])
 def test_overlap_changes_no_bit(recipe):
     flags = f"--fp8-opt-level O3 --fp8-recipe {recipe} --train-iters 4 --ddp-bucket-size 6000"
     assert train(f"{flags} --overlap-grad-reduce --overlap-param-gather", 2).losses == train(flags, 2).losses

@@ -74,6 +74,12 @@ def check_scaled_mm(
     (m, k), n = a.shape, b.shape[1]
     if scale_a.dim() == 0:
         scales_fit = scale_b.dim() == 0
+    elif scale_a.itemsize == 1:
+        counts = [-(-side // 128) * -(-k // 128) * 512 for side in (m, n)]
+        scales_fit = not (m % 32 or n % 32 or k % 128 or use_fast_accum) and all(
+            x.dtype == torch.float8_e8m0fnu and x.is_contiguous() and x.numel() == count
+            for x, count in zip((scale_a, scale_b), counts, strict=True)
+        )
     elif scale_a.shape == (m, 1) and scale_b.shape == (1, n):
         scales_fit = out_dtype == torch.bfloat16 and scale_a.is_contiguous() and scale_b.is_contiguous()
     else:

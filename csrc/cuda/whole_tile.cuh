@@ -1,0 +1,153 @@
+// What the casts of whole and aligned 128x128 tiles of BF16 share: reading, computing and choosing a kernel.
+#pragma once
+
+#include "cuda/cast_tile.cuh"
+
+namespace fp8::cuda {
+
+// A thread's first row, and the number of its chunk within a row.
+struct Corner {
+  U row, chunk;
+};
+
+FP8_LANES Corner corner_of(U tile_row, U tile_col) {
+  return {tile_row * kSegment + threadIdx.x / kSegmentThreads * kTileRows,
+          tile_col * kSegmentThreads + threadIdx.x % kSegmentThreads};
+}
+
+// As `store_staged`.
+FP8_LANES void store_staged_whole(const Matrix& qt, U tile_row, U tile_col, const U* staged) {
+  __syncthreads();
+  FP8_EACH (half, 2) {
+    const int column = threadIdx.x / 8 + half * (kSegment / 2), first = threadIdx.x % 8 * 4;
+    static_cast<uint4*>(
+        qt.data)[(tile_col * kSegment + column) * (U(qt.cols) / 16) + tile_row * 8 + first / 4] = {
+        staged[staged_index(column, first)], staged[staged_index(column, first + 1)],
+        staged[staged_index(column, first + 2)], staged[staged_index(column, first + 3)]};
+  }
+}
+
+FP8_LANES F bfloat_at(const uint4& v, int i) {
+  const U word = i < 2 ? v.x : i < 4 ? v.y : i < 6 ? v.z : v.w;
+  return as_float(I(i % 2 ? word & 0xFFFF0000u : word << 16));
+}
+
+FP8_LANES uint4 chunk_at(const Matrix& m, U row, U chunk) {
+  return static_cast<const uint4*>(m.data)[row * (U(m.cols) / kChunk) + chunk];
+}
+
+// Adding -0 changes no value, and not even the sign of a zero.
+FP8_LANES uint4 shift_at(const Producer& p, U chunk) {
+  constexpr U kZeros = 0x80008000u;
+  return p.shift.data ? chunk_at(p.shift, 0, chunk) : uint4{kZeros, kZeros, kZeros, kZeros};
+}
+
+// What a thread loads before it computes anything, and the formula. It gives the bits of produce.cuh.
+template <Production Kind, bool Backward>
+struct Inputs {
+  uint4 x[kTileRows], upstream[kTileRows], linear[kTileRows], shift, second;
+  const F *mean, *rstd;  // read row by row: held, they would be the registers that do not fit
+  bool of_gate;
+
+  __device__ __forceinline__ Inputs(const Producer& p, Corner at) {
+    const U half = U(p.input.cols) / (2 * kChunk);
+    of_gate = at.chunk < half;
+    if (Kind == kSwiglu && !of_gate) at.chunk -= half;
+    FP8_EACH (r, kTileRows) {
+      if constexpr (Kind == kJoin) {
+        const U per_head = U(p.heads.width) / kChunk;
+        const char* head = head_address(p.heads, head_at(p.heads, at.chunk / per_head), at.row + r, kBF16);
+        x[r] = reinterpret_cast<const uint4*>(head)[at.chunk % per_head];
+      } else {
+        x[r] = chunk_at(p.input, at.row + r, at.chunk);
+      }
+      if constexpr (Backward && Kind >= kGelu) upstream[r] = chunk_at(p.upstream, at.row + r, at.chunk);
+      if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half);
+    }
+    if constexpr (Kind >= kNorm) shift = shift_at(p, at.chunk);
+    if constexpr (Kind == kNorm)
+      second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
+    if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
+  }
+
+  // Makes the compiler unpack a norm's shift for each row. Held as floats beside the gain, it would spill.
+  __device__ __forceinline__ void begin_row() {
+#ifdef __CUDA_ARCH__
+    if constexpr (Kind == kNorm)
+      asm volatile("" : "+r"(shift.x), "+r"(shift.y), "+r"(shift.z), "+r"(shift.w));
+#endif
+  }
+
+  __device__ __forceinline__ F value(int r, int i) const {
+    F z = bfloat_at(x[r], i);
+    if constexpr (Kind >= kGelu) z += bfloat_at(shift, i);
+    if constexpr (Kind == kNorm) {
+      return multiply_add((z - mean[r]) * rstd[r], bfloat_at(second, i), bfloat_at(shift, i));
+    } else if constexpr (Kind == kSwiglu) {
+      const F other = bfloat_at(linear[r], i) + bfloat_at(second, i);
+      return Backward ? swiglu_gradient(z, other, bfloat_at(upstream[r], i), of_gate) : swiglu(z, other);
+    } else if constexpr (Kind >= kGelu) {
+      const Activation a = Kind == kGelu ? gelu(z) : gelu_tanh(z);
+      return Backward ? a.slope * bfloat_at(upstream[r], i) : a.value;
+    } else {
+      return z;
+    }
+  }
+};
+
+// In a fixed order, so that a bias's gradient is repeatable. The whole block must call it.
+FP8_LANES void store_column_sums(float* out, const Chunk& own) {
+  __shared__ float4 sums[kRowGroups * kSegment / 4];
+  sums[2 * threadIdx.x] = {own.v[0], own.v[1], own.v[2], own.v[3]};
+  sums[2 * threadIdx.x + 1] = {own.v[4], own.v[5], own.v[6], own.v[7]};
+  __syncthreads();
+  if (threadIdx.x >= kSegment) return;
+  F total = 0.0f;
+  FP8_EACH (group, kRowGroups) total += reinterpret_cast<const F*>(sums)[group * kSegment + threadIdx.x];
+  out[threadIdx.x] = total;
+}
+
+template <class... Words>
+bool are_aligned(Words... words) {
+  return (uintptr_t(words) | ...) % 16 == 0;
+}
+
+static inline bool is_aligned(const Producer& p) {
+  for (const HeadTensor& t : p.heads.parts)
+    if (!are_aligned(t.data, 2 * t.position_stride, 2 * t.sample_stride, 2 * t.head_stride)) return false;
+  return are_aligned(p.input.data, p.upstream.data, p.gain.data, p.shift.data);
+}
+
+static inline bool has_whole_tiles(const CastArgs& a) {
+  return a.x.rows % kSegment == 0 && a.x.cols % kSegment == 0 && a.x.rows * a.x.cols < (int64_t(1) << 33) &&
+         are_aligned(a.x.data, a.q.data, a.qt.data);
+}
+
+static inline ProducedCastArgs as_copy(const CastArgs& a) {
+  ProducedCastArgs copy = {a, {}};
+  copy.from.kind = kCopy, copy.from.input = a.x;
+  return copy;
+}
+
+using WholeKernel = void (*)(ProducedCastArgs);
+
+// Picks from `Family::kernel<Kind, Backward>()`. Null if only the general kernels can do this cast.
+template <class Family>
+WholeKernel whole_kernel_for(const ProducedCastArgs& a) {
+  const Producer& p = a.from;
+  if (p.input.dtype != kBF16 || !has_whole_tiles(a) || !is_aligned(p) || (p.kind <= kCopy && p.shift.data))
+    return nullptr;
+  if (p.kind <= kCopy || (p.kind >= kGelu && p.upstream.data))
+    return p.kind == kJoin       ? Family::template kernel<kJoin, true>()
+           : p.kind == kCopy     ? Family::template kernel<kCopy, true>()
+           : p.kind == kGelu     ? Family::template kernel<kGelu, true>()
+           : p.kind == kGeluTanh ? Family::template kernel<kGeluTanh, true>()
+                                 : Family::template kernel<kSwiglu, true>();
+  if (p.column_sums) return nullptr;
+  return p.kind == kNorm       ? Family::template kernel<kNorm, false>()
+         : p.kind == kGelu     ? Family::template kernel<kGelu, false>()
+         : p.kind == kGeluTanh ? Family::template kernel<kGeluTanh, false>()
+                               : Family::template kernel<kSwiglu, false>();
+}
+
+}  // namespace fp8::cuda
