@@ -1,6 +1,7 @@
 """Trains one small GPT in BF16 and with each part of FP8, on the same seeds and data, and compares the runs.
 
-The layout is TP2 x PP2 x DP2. Flags that are not listed here go to the trainer. Run it again with the same
+The model has 8 layers, a step has 8 micro-batches, and the layout is TP2 x PP2.
+Flags that are not listed here go to the trainer. Run it again with the same
 arguments to go on after an interruption.
 """
 
@@ -19,39 +20,40 @@ VARIANTS = {
     "gemms": "--bf16 --fp8-format hybrid",
     "tp-link": "--bf16 --fp8-comm tp",
     "pp-link": "--bf16 --fp8-comm pp",
-    "dp-link": "--bf16 --fp8-comm dp",
+    "dp-link": "--bf16 --fp8-comm dp",  # with data-parallel ranks
     "cp-link": "--bf16 --fp8-comm cp",  # with --context-parallel-size
     "ep-dispatch": "--bf16 --fp8-comm ep-dispatch",  # these two with --num-experts
     "ep-link": "--bf16 --fp8-comm ep",
     "O1": "--fp8-opt-level O1",
     "O2": "--fp8-opt-level O2",
     "O3": "--fp8-opt-level O3",
+    "O3-mxfp8": "--fp8-opt-level O3 --fp8-recipe mxfp8",
     "O3-fp8-head": "--fp8-opt-level O3 --fp8-output-layer",
     "O3-fp8-grads": "--fp8-opt-level O3 --main-grads-dtype fp8",
 }
 _RUN = (
-    "--num-layers 2 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --micro-batch-size 8 "
-    "--global-batch-size 16 --lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05 "
-    "--adam-beta2 0.95 --weight-decay 0.1 --attention-dropout 0 --hidden-dropout 0 --split 95,5 --eval-iters 30 "
+    "--num-layers 8 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --micro-batch-size 4 "
+    "--global-batch-size 32 --lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05 "
+    "--adam-beta2 0.95 --weight-decay 0.1 --attention-dropout 0 --hidden-dropout 0 --split 95,5 --eval-iters 15 "
     "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 --num-workers 0 "
-    "--use-distributed-optimizer --log-interval 100 --save-interval 200 --keep-last-checkpoints 2"
+    "--use-distributed-optimizer --log-interval 100 --save-interval 100 --keep-last-checkpoints 2"
 )
-_EVALUATIONS = 4
+_EVALUATIONS = 2
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--vocab-size", type=int, default=1024)
     parser.add_argument(
         "--variants",
         nargs="+",
         choices=list(VARIANTS),
-        default=[name for name in VARIANTS if not name.startswith(("cp-", "ep-"))],
+        default=["bf16", "O3", "O3-mxfp8"],
     )
     args, extra = parser.parse_known_args(argv)
     for name in ("seeds", "steps", "ranks"):

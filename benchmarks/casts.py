@@ -76,6 +76,8 @@ def main() -> None:
     for name, block in blocks.items():
         both = functools.partial(quantize_both, x, E4M3, block)
         run(f"cast + transpose {name}", both, functools.partial(torch_cast_both, x, block))
+    both = functools.partial(quantize_both, x, E4M3, (1, 32), packed=True)
+    run("cast + transpose MXFP8", both, functools.partial(torch_cast_both, x, (1, 32)))
     run("decode 1x128 to BF16, in place", lambda: q.dequantize(out=copy))
     data, scale = q.data.view(_MESSAGES, -1), q.scale.view(_MESSAGES, -1)
     summed = functools.partial(decode_sum, data, scale, dtype=torch.bfloat16)

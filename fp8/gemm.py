@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8.cast import quantize
 from fp8.formats import E4M3
 from fp8.kernels import cublaslt, tensor_cores
 from fp8.kernels.operand import RUN, SEGMENT, WHOLE, as_matrix, check_float, check_tensor
@@ -239,8 +238,6 @@ def _padded(
     accumulate: bool,
 ) -> Tensor:
     into = None if accumulate else out
-    if a.block == _RUN:  # by a cast, since FP32 scales need not be powers of two
-        a, b = (x if x.packed else quantize(x, x.format, x.block, packed=True) for x in (a, b))
     product = tensor_cores.scaled_mm(operand_of(a), operand_of(b), dtype, bias, fast, capability, into)
     return product if out is None or product is out else _store(product, out, accumulate)
 

@@ -39,6 +39,10 @@ def has_grouped_kernel(target: Target, dtype: torch.dtype, in_fp8: bool, block: 
     major = target.capability[0]
     if in_fp8 and (_MAJOR_OF_BLOCK.get(block) != major or TENSOR_CORES in target.turned_off):
         return False
+    if (
+        in_fp8 and target.capability[1]
+    ):  # nor is every release's built for sm_103, and a trap cannot be survived
+        return False
     return major in _FIRST_RELEASE and target.torch_release >= _FIRST_RELEASE[major]
 
 

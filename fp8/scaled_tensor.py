@@ -12,6 +12,7 @@ from fp8.formats import E4M3, E5M2, Format, format_of
 from fp8.kernels.decoding import decode
 from fp8.kernels.operand import (
     PACKED,
+    RUN_BLOCKS,
     SEGMENT,
     WHOLE,
     Block,
@@ -48,8 +49,10 @@ class ScaledTensor:
         shape: tuple[int, ...] = ()
         dtype = torch.float32
         if self.block is not None:
-            self.block = checked_block(self.block)
-            dtype = PACKED if scale.dtype == PACKED else dtype
+            if scale.dtype == PACKED and self.block in RUN_BLOCKS:
+                dtype = PACKED
+            else:
+                self.block = checked_block(self.block)
             shape = scale_shape(data.shape, self.block, dtype == PACKED)
         if data.dtype not in _DTYPES:
             format_of(data.dtype)
@@ -106,7 +109,7 @@ class ScaledTensor:
     def rows(self, start: int, stop: int) -> ScaledTensor:
         """A 2-D view of rows [start, stop) and of their scales. `start` must begin a block.
 
-        Packed scales are copied unless it is a multiple of 128.
+        With packed scales it may be written to only if it cuts no tile of 128 rows.
         """
         rows, cols = self.data.shape if self.data.dim() == 2 else matrix_shape(self.data.shape)
         if not 0 <= start <= stop <= rows:

@@ -15,14 +15,16 @@ declare -A versions=([oldest]="3.10 2.6 0.16.1" [newest]="3.12 2.13 0.21.0")
 layouts=tests/trainer/engine/test_layouts.py
 tests=(
     tests/fp8/{optim/test_adamw,test_habits,test_linear}.py
-    tests/fp8/kernels/test_{adamw,dispatch,fused,gemm,guess,layer_kernels}.py
+    tests/fp8/kernels/test_{adamw,dispatch,fused,gemm,guess,layer_kernels,messages,mxfp8}.py
     tests/fp8/mcore/test_{graphs,proofs}.py
     tests/trainer/{state/test_overlap,arguments/test_settings}.py
     tests/trainer/plan/test_dry_run.py
     tests/fp8/mcore/test_packed_attention.py
     tests/trainer/engine/test_long_context.py::test_fp32_gradients_are_one_ranks
     tests/trainer/engine/test_{experts,sharding}.py
-    tests/trainer/data/test_history.py
+    tests/trainer/data/test_{chats,history}.py
+    tests/trainer/checkpoint/test_families.py
+    tests/fp8/test_grouped_gemm.py
     tests/fp8/comm/test_collectives.py
     "$layouts::test_fp32_is_the_same_under_every_layout[tp2-pp2-gpt]"
     "$layouts::test_fp32_is_the_same_under_every_layout[pp2-interleaved-gpt]"
@@ -31,6 +33,7 @@ tests=(
     "$layouts::test_twenty_steps_match_stock_megatron_cores_model_ddp_and_optimizer"
     "$layouts::test_bert_in_fp8_stays_within_one_percent[O3]"
     "$layouts::test_every_fp8_gradient_points_where_fp32s_does[tp2-sp-blockwise]"
+    "$layouts::test_mxfp8_gradients_at_tp2_are_17_db_from_fp32s"
     "$layouts::test_recomputation_and_evaluation_change_no_bit[delayed]"
     "tests/trainer/state/test_state.py::test_overlap_changes_no_bit[blockwise]"
     tests/trainer/checkpoint/test_resume.py::test_twenty_steps_equal_ten_and_ten_in_one_folder_and_one_metrics_file
@@ -49,7 +52,7 @@ make_environment() {
         "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
             "python=$python" "pytorch-cpu=$torch" pip
     fi
-    "$prefix/bin/python" -m pip install --quiet --config-settings cmake.define.FP8_CUDA=OFF --editable ".[cpu,plots]" \
+    "$prefix/bin/python" -m pip install --quiet --config-settings cmake.define.FP8_CUDA=OFF --editable ".[cpu,huggingface,parquet,plots]" \
         "torch==$torch.*" "megatron-core==$core" ml_dtypes pytest pytest-timeout
 }
 

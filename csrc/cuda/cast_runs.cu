@@ -115,15 +115,14 @@ template <class Fmt, class Args>
 __global__ void __launch_bounds__(kTileThreads) general_runs(const __grid_constant__ Args a) {
   Tile t;
   place_tile(a.x, t);
-  const I amax = read_rows(a, t);
+  const I amax = read_rows<true>(a, t);
   if (a.amax) warp_raise(a.amax, amax);
   sum_columns(a, t);
   write_tile<Fmt, false>(a, t);
 }
 
-// A SwiGLU's inputs need more registers than two blocks on an SM could have.
 template <Production Kind, bool Backward>
-__global__ void __launch_bounds__(kTileThreads, Kind == kSwiglu ? 1 : kResidentBlocks<CastArgs>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
     whole_runs(const __grid_constant__ ProducedCastArgs a) {
   Tile t;
   place_tile(a.x, t);
@@ -141,7 +140,7 @@ __global__ void __launch_bounds__(kTileThreads, Kind == kSwiglu ? 1 : kResidentB
 }
 
 // From E4M3 with packed scales: an operand that was gathered, or a weight that is held in FP8.
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<CastArgs>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<kCopy>)
     retile_runs(const __grid_constant__ CastArgs a) {
   Tile t;
   place_tile(a.x, t);

@@ -11,7 +11,7 @@ constexpr int kInFlight = 4;  // chunks that a thread loads before it uses the f
 
 // Raises a.amax, and the scales of a per-tensor or per-band q, which start at zero. Either may be absent.
 template <class Fmt>
-static __global__ void __launch_bounds__(kThreads) measure_stream(const CastArgs a) {
+static __global__ void __launch_bounds__(kThreads, 3) measure_stream(const CastArgs a) {
   I amax = 0;
   const int64_t groups = group_count(a.x);
   for (int64_t first = int64_t(blockIdx.x) * kInFlight; first < groups;
@@ -33,7 +33,7 @@ static __global__ void __launch_bounds__(kThreads) measure_stream(const CastArgs
 
 // kPerTensor needs `given`, and kPerBand finished scales.
 template <class Fmt>
-static __global__ void __launch_bounds__(kThreads) cast_stream(const CastArgs a) {
+static __global__ void __launch_bounds__(kThreads, 3) cast_stream(const CastArgs a) {
   Place at[kInFlight];
   RawChunk raw[kInFlight];
   FP8_EACH (i, kInFlight)
@@ -74,7 +74,7 @@ FP8_LANES uint2 find_corrections(const Chunk& x, uint2 codes, F scale) {
 }
 
 template <bool Corrected>
-static __global__ void __launch_bounds__(kThreads) encode_stream(const EncodeArgs a) {
+static __global__ void __launch_bounds__(kThreads, 3) encode_stream(const EncodeArgs a) {
   Place at[kInFlight];
   RawChunk raw[kInFlight];
   const Matrix values = as_floats(a.x);

@@ -11,9 +11,10 @@ constexpr int kRowGroups = kSegment / kTileRows;
 constexpr int kTileThreads = kRowGroups * kSegmentThreads;
 
 // Computing values, or converting them in software, takes more registers than two blocks on an SM could have.
+// So does the code that nvcc makes of these kernels for Blackwell.
 template <class Args>
 inline constexpr int kResidentBlocks = 1;
-#ifdef FP8_HARDWARE_CONVERSION
+#if defined(FP8_HARDWARE_CONVERSION) && __CUDA_ARCH__ < 1000
 template <>
 inline constexpr int kResidentBlocks<CastArgs> = 2;
 #endif
@@ -38,9 +39,10 @@ FP8_LANES Place place_in_tile(const Matrix& m, const Tile& t, int r) {
 }
 
 // Returns the largest finite magnitude. All of a thread's loads start before it uses the first.
+template <bool AnyLayout = false>
 FP8_LANES I read_rows(const CastArgs& a, Tile& t) {
   RawChunk raw[kTileRows];
-  FP8_EACH (r, kTileRows) raw[r] = load_raw(a.x, place_in_tile(a.x, t, r));
+  FP8_EACH (r, kTileRows) raw[r] = load_raw<AnyLayout>(a.x, place_in_tile(a.x, t, r));
   // Measured in a loop of its own, the rows make nvcc 12.1 spill registers.
   I all = 0;
   FP8_EACH (r, kTileRows) {
@@ -50,6 +52,7 @@ FP8_LANES I read_rows(const CastArgs& a, Tile& t) {
   return all;
 }
 
+template <bool = false>
 FP8_LANES I read_rows(const ProducedCastArgs& a, Tile& t) {
   const Matrix input = as_floats(a.from.input);
   RawChunk raw[kTileRows];

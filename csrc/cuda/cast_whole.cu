@@ -103,9 +103,8 @@ FP8_LANES bool must_recast(Guess* guess, F& scale) {
   return missed;
 }
 
-// A SwiGLU's inputs need more registers than two blocks on an SM could have.
 template <class Fmt, Production Kind, bool Backward>
-__global__ void __launch_bounds__(kTileThreads, Kind == kSwiglu ? 1 : kResidentBlocks<CastArgs>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
     cast_whole(const __grid_constant__ ProducedCastArgs a) {
   F scale;
   bool needed = true;

@@ -45,13 +45,15 @@ struct Chunk {
   F v[kChunk];
 };
 
+// Only with `AnyLayout` can it read MXFP8, which would cost every other kernel registers.
+template <bool AnyLayout = false>
 FP8_LANES RawChunk load_raw(const Matrix& m, const Place& at) {
   RawChunk raw = {{0, 0, 0, 0}, {0, 0, 0, 0}, 1.0f};
   const char* p = address(m, at.row, at.col);
   if (m.dtype >= kE4M3) {
     const uint2 codes = load8(p, at.count);
     raw.low.x = codes.x, raw.low.y = codes.y;
-    if (m.scale && at.count) raw.scale = scale_of(m, at.row, at.col);
+    if (m.scale && at.count) raw.scale = AnyLayout ? scale_of(m, at.row, at.col) : *scale_at(m, at.row, at.col);
   } else {
     raw.low = load16(p, at.count * element_size(m.dtype));
     if (m.dtype == kF32) raw.high = load16(p + 16, at.count * 4 - 16);

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(const DecodeArgs a) {
   RawChunk raw[kDecodeChunks];
   FP8_EACH (i, kDecodeChunks) {
     at[i] = place_in_group(a.x, int64_t(blockIdx.x) * kDecodeChunks + i);
-    raw[i] = load_raw(a.x, at[i]);
+    raw[i] = load_raw<true>(a.x, at[i]);
   }
   FP8_EACH (i, kDecodeChunks) store_chunk(a.out, at[i], values_of(raw[i], a.x.dtype));
 }

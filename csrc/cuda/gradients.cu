@@ -4,7 +4,7 @@
 namespace fp8::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kThreads) accumulate_kernel(const AccumulateArgs a) {
+__global__ void __launch_bounds__(kThreads, 4) accumulate_kernel(const AccumulateArgs a) {
   const Place at = place_in_group(a.acc, blockIdx.x);
   Chunk total = load_chunk(a.x, at);
   if (!a.overwrite) {

@@ -5,6 +5,14 @@
 
 namespace fp8::cuda {
 
+// Blocks on an SM. A SwiGLU's inputs, or converting in software, need more registers than two could have.
+template <Production Kind>
+inline constexpr int kWholeBlocks =
+#ifdef FP8_HARDWARE_CONVERSION
+    Kind != kSwiglu ? 2 :
+#endif
+    1;
+
 // A thread's first row, and the number of its chunk within a row.
 struct Corner {
   U row, chunk;

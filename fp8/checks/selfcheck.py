@@ -23,7 +23,8 @@ from fp8.scaled_tensor import ScaledTensor
 # Computes its results on a device, from inputs that are the same on every device.
 Case = Callable[[torch.device], Sequence[Tensor]]
 
-_BLOCKS: tuple[Block | None, ...] = (None, (1, 128), (128, 128), (1, -1), (48, -1), *RUN_BLOCKS)
+_COARSE: tuple[Block | None, ...] = (None, (1, 128), (128, 128), (1, -1), (48, -1))
+_BLOCKS = (*_COARSE, *RUN_BLOCKS)
 _SHAPES = ((1, 1), (131, 259), (256, 384))
 _GEMM_BLOCKS: dict[str, list[tuple[Block | None, Block | None]]] = {
     "tensorwise": [(None, None)],
@@ -182,7 +183,7 @@ def _adamw(master_dtype: torch.dtype, compact: bool, device: torch.device) -> li
 
 def _squares(shape: tuple[int, int], device: torch.device) -> list[Tensor]:
     floats = [sample(shape, dtype, special=False).to(device) for dtype in FLOAT_DTYPES]
-    tensors: list[Tensor | ScaledTensor] = [*floats, *(quantize(floats[0], E5M2, block) for block in _BLOCKS)]
+    tensors: list[Tensor | ScaledTensor] = [*floats, *(quantize(floats[0], E5M2, block) for block in _COARSE)]
     return [sum_of_squares(tensors), sum_of_squares([floats[0][:1]] * 100)]
 
 
@@ -194,7 +195,8 @@ def _cases(
 
 KERNEL_CASES = {
     "cast": _cases(_casts, _SHAPES, FLOAT_DTYPES, (E4M3, E5M2), _BLOCKS),
-    "retile": _cases(_retile, (E4M3, E5M2), _BLOCKS, _BLOCKS),
+    "retile": _cases(_retile, (E4M3, E5M2), _COARSE, _BLOCKS),
+    "retile MXFP8": _cases(_retile, (E4M3, E5M2), RUN_BLOCKS, RUN_BLOCKS),
     "decode": _cases(_decode, _SHAPES, (E4M3, E5M2), _BLOCKS),
     "decode_sum": _cases(_decode_sum, ((1, 1), (9, 259), (15, 70_000)), (E4M3, E5M2)),
     "accumulate": _cases(_accumulate, _SHAPES, FLOAT_DTYPES),

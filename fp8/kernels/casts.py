@@ -15,6 +15,7 @@ from fp8.kernels.fields import NO_HEADS, SOURCE, Field, matrix, only_shape, read
 from fp8.kernels.heads import HEADS, Heads
 from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import (
+    RUN_BLOCKS,
     SEGMENT,
     Operand,
     block_count,
@@ -41,7 +42,7 @@ def _cast_layout(*args: Any) -> list[Field] | None:
     if results.guess is not None and x.scale is not None:
         raise ValueError("a guess is for casts from floats; FP8 has its scale already")
     fields = results.fields(x.data.shape, x.data.device)
-    return [*matrix(x), *fields] if fields is not None and readable(x) else None
+    return [*matrix(x), *fields] if fields is not None and readable(x, results[4:6] in RUN_BLOCKS) else None
 
 
 cast = Kernel(

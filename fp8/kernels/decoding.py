@@ -27,7 +27,7 @@ def _decode_layout(*args: Any) -> list[Field] | None:
     check_operand("x", x)
     check_tensor("out", out, x.data.shape, out.dtype, x.data.device)
     check_float("the decoded tensor", out.dtype)
-    return [*matrix(x), *matrix(out)] if readable(x) else None
+    return [*matrix(x), *matrix(out)] if readable(x, with_runs=True) else None
 
 
 def _decode_reference(*args: Any) -> None:

@@ -58,9 +58,9 @@ def whole_rows(x: Operand) -> bool:
     return x.block_cols == WHOLE or x.block_cols >= matrix_shape(x.data.shape)[1]
 
 
-def readable(x: Operand) -> bool:
-    """Whether a `Matrix` can describe these blocks. If not, says so once."""
-    if x.block_cols == SEGMENT or x[2:] in RUN_BLOCKS or whole_rows(x):
+def readable(x: Operand, with_runs: bool = False) -> bool:
+    """Whether a kernel can read these blocks; only some read MXFP8's. If not, says so once."""
+    if with_runs if x[2:] in RUN_BLOCKS else (x.block_cols == SEGMENT or whole_rows(x)):
         return True
     announce_block(x)
     return False
@@ -72,6 +72,7 @@ def announce_block(x: Operand) -> None:
         _announced_blocks.add(block)
         warnings.warn(
             f"fp8: block {block} runs on the slower PyTorch reference. "
-            "Native kernels cover None, (1, 32), (32, 32), (1, 128), (128, 128) and (n, -1).",
+            "Native kernels cover None, (1, 128), (128, 128) and (n, -1), and they cast to and decode "
+            "(1, 32) and (32, 32).",
             stacklevel=2,
         )

@@ -42,7 +42,7 @@ def scale_shape(shape: Sequence[int], block: Block | None, packed: bool = False)
     if packed:
         if block not in RUN_BLOCKS:
             raise ValueError(f"only the scales of blocks (1, 32) and (32, 32) can be packed, not of {block}")
-        rows, cols = matrix_shape(shape)
+        rows, cols = shape if len(shape) == 2 else matrix_shape(shape)
         return -(-rows // SEGMENT), -(-cols // SEGMENT), SEGMENT * SEGMENT // RUN
     if block is None:
         return ()

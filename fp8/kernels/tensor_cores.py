@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8.kernels.operand import PACKED, RUN, SEGMENT, WHOLE, Operand, block_count
+from fp8.kernels.casts import cast
+from fp8.kernels.operand import PACKED, RUN, SEGMENT, WHOLE, Operand, block_count, scale_shape
 from fp8.target import Target
 
 _ALIGNMENT = 16  # of n and k, and of pointers in bytes
@@ -59,6 +60,15 @@ def _transposed(x: Tensor) -> Tensor:
 
 def _padded_operand(x: Operand, rows: int, cols: int) -> tuple[Tensor, Tensor]:
     assert x.scale is not None
+    if (
+        x.block_cols == RUN and x.scale.dtype != PACKED
+    ):  # by a cast, since FP32 scales need not be powers of two
+        codes, scale = (
+            torch.empty_like(x.data),
+            x.scale.new_empty(scale_shape(x.data.shape, x[2:], True), dtype=PACKED),
+        )
+        cast(*x, codes, scale, None, None, *x[2:], None, None, None)
+        return _padded_operand(Operand(codes, scale, *x[2:]), rows, cols)
     data = _padded(x.data.view(torch.uint8), rows, cols, 0).view(x.data.dtype)
     if x.block_rows == WHOLE:
         return data, _aligned(x.scale)

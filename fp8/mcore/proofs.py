@@ -218,7 +218,8 @@ def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
 
 def _prove_grouped_gemms(uses: Uses, target: Target, device: torch.device) -> None:
     """torch has one kernel for small matrices and another for large ones."""
-    unit = token_unit(uses.recipe and uses.recipe.activation_block)
+    assert uses.recipe is not None
+    unit = token_unit(uses.recipe.activation_block)
     _compare_grouped_gemms(
         uses, target, device, [unit, unit + 128, unit + 256] if unit > 16 else [16, 208, 256], 128
     )

@@ -58,6 +58,7 @@ def failed_proofs(link, device):
         "O3 --num-experts 8",
         "O1 --fp8-recipe rowwise --reset-attention-mask --window-size 511,0 --num-experts 8",
         "O2 --fp8-recipe blockwise --swiglu",
+        "O3 --fp8-recipe mxfp8 --swiglu --num-experts 8",
     ):
         uses = fast_paths_of(parse_run(f"{GPT_13B} --fp8-opt-level {flags}".split(), "gpt", 1))
         began = time.perf_counter()

@@ -16,7 +16,7 @@ from megatron.trainer.support.errors import UserError
 Curve = dict[int, float]  # by iteration
 _LONGEST_LINE = 64 << 20
 _CHANCE_SKIPS = 2  # a healthy run may end on so many skipped steps
-_SEED = re.compile(r"[._-]seed\d+$")
+_SEED = re.compile(r"[._-]seed(\d+)$")
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Group:
     runs: list[dict[str, Curve]]
     diverged_at: int | None = None  # the step from which one of them was never finite again
     notes: list[str] = field(default_factory=list)
+    seeds: list[int | None] = field(default_factory=list)  # of each run, where its name gives one
 
     def curve(self, field: str) -> Curve:
         """The mean over the runs, at the iterations that all of them have."""
@@ -42,18 +43,20 @@ class Group:
 
 def read_groups(paths: Sequence[Path]) -> list[Group]:
     """A run is named after its file, or for `metrics.jsonl` its folder. Endings like `.seed2` group neighbours."""
-    members: dict[tuple[Path, str], dict[Path, Path]] = {}
+    members: dict[tuple[Path, str], dict[Path, tuple[Path, int | None]]] = {}
     for file in (path / "metrics.jsonl" if path.is_dir() else path for path in paths):
         whole = Path(os.path.realpath(file) if file.stem == "metrics" else os.path.abspath(file))
         place = whole.parent if file.stem == "metrics" else whole.with_name(whole.stem)
-        name = _SEED.sub("", place.name)
-        members.setdefault((place.parent if name != place.name else whole, name), {})[whole] = file
+        name, ending = _SEED.sub("", place.name), _SEED.search(place.name)
+        files = members.setdefault((place.parent if ending else whole, name), {})
+        files[whole] = file, int(ending[1]) if ending else None
     uses, groups = Counter(name for _, name in members), []
     for (_, name), files in members.items():
-        path = re.sub(r"[._-]seed\d+(?=$|\.\w+$|/metrics\.jsonl$)", "", str(next(iter(files.values()))))
+        path = re.sub(r"[._-]seed\d+(?=$|\.\w+$|/metrics\.jsonl$)", "", str(next(iter(files.values()))[0]))
         groups.append(group := Group(name if uses[name] == 1 else path, []))
-        for file in files.values():
+        for file, seed in files.values():
             _add_run(group, file)
+            group.seeds.append(seed)
     return groups
 
 

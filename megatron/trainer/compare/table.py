@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fp8.mesh import COUNTED, OPTIONAL_AXES
+from megatron.trainer.compare.interval import CONFIDENCE, mean_interval
 from megatron.trainer.compare.runs import Group
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.units import format_bytes
@@ -77,6 +78,11 @@ def tabulate(groups: Sequence[Group]) -> Table:
         spread = f"{(max(losses) - min(losses)) / loss:.2%}" if loss and len(losses) > 1 else "-"
         rows.append([group.name, str(len(losses)), f"{loss:.4f}", gap, spread, *cells])
         baseline = loss if group is groups[0] else baseline
+    intervals = [_interval(group, groups[0], field, steps) for group in groups]
+    if any(intervals):
+        for row, cell in zip(rows, [f"{CONFIDENCE:.0%} interval", *intervals], strict=True):
+            row.append(cell or "-")
+        notes.append("The interval is for the mean gap, from the seeds that a run shares with the first.")
     ends = {max(run["iteration"]) for group in sound for run in group.runs}
     if len(ends) > 1:
         notes.append(f"The runs differ in length, from {min(ends)} to {max(ends)} steps.")
@@ -89,6 +95,20 @@ def tabulate(groups: Sequence[Group]) -> Table:
         meaning = "Gap is to the first row, and spread is the seeds' range. The rest are medians."
         notes.insert(0, f"Loss is the {where}. {meaning}")
     return Table(field, " ".join(notes), rows)
+
+
+def _interval(group: Group, first: Group, field: str, steps: list[int]) -> str | None:
+    if group is first or group.diverged_at is not None or first.diverged_at is not None:
+        return None
+    ours, theirs = (
+        {
+            seed: statistics.fmean(run[field][step] for step in steps)
+            for seed, run in zip(each.seeds, each.runs, strict=True)
+        }
+        for each in (group, first)
+    )
+    gaps = [loss / theirs[seed] - 1 for seed, loss in ours.items() if seed is not None and theirs.get(seed)]
+    return "{:+.2%} to {:+.2%}".format(*mean_interval(gaps)) if len(gaps) > 1 else None
 
 
 def _common_steps(groups: Sequence[Group]) -> tuple[str, list[int]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fp8.kernels.tensor_cores import target_of
 from megatron.trainer.config.precision import TE_FLAG, PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.support.errors import UserError
@@ -61,6 +62,12 @@ def _check_device(config: RunConfig, device: torch.device) -> None:
         raise UserError(f"{TE_FLAG} needs a GPU, and none was found; --transformer-impl local runs on CPUs")
     if config.parallel.tensor_model_parallel_size > 1 and config.parallel.distributed_backend == "gloo":
         raise UserError(f"{TE_FLAG} makes its own TP collectives, which need --distributed-backend nccl")
+    precision = config.precision
+    if precision.fp8_gemms and precision.scaling.packed and target_of(device).capability >= (12, 0):
+        raise UserError(
+            f"{TE_FLAG} has no --fp8-recipe {precision.fp8_recipe} for compute capability 12; use tensorwise, "
+            "or --transformer-impl local"
+        )
 
 
 def _check_sizes(config: RunConfig) -> None:

@@ -64,7 +64,7 @@ def _streamed(stage: Stage, p: Held, data: Groups, in_fp8: bool) -> Sent:
     if layer is not None:  # for each direction, but for the layers at which the direction turns
         uses = 2 * count - count * (layer == stage.layers[-1]) - (count - 1) * (layer == stage.layers[0])
     share = stage.padded(p) // data.size // p.shape[1]
-    return gradients + data.gather(_weight_bytes(p.storage, share, p.shape[1])) * uses
+    return gradients + data.gather(_weight_bytes(p.storage, range(share), p.shape[1])) * uses
 
 
 def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
@@ -84,7 +84,7 @@ def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
             bucket.length,
             max(widths[state.storage] for state in bucket.states),
             max(
-                sum(_weight_bytes(p.state.storage, len(p.rows), p.state.param.shape[1]) for p in part)
+                sum(_weight_bytes(p.state.storage, p.rows, p.state.param.shape[1]) for p in part)
                 for part in bucket.pieces
             ),
         )
@@ -92,7 +92,9 @@ def _buckets(stage: Stage, matrices: list[Held]) -> list[tuple[int, int, int]]:
     ]
 
 
-def _weight_bytes(storage: Storage, rows: int, cols: int) -> int:
-    block = storage.weight_block
-    scales = 0 if block is None else scale_bytes((rows, cols), block, storage.packed)
-    return rows * cols * storage.weight.itemsize + scales
+def _weight_bytes(storage: Storage, rows: range, cols: int) -> int:
+    """A tile's scales travel with its first row."""
+    block, height = storage.weight_block, storage.rows_per_scale
+    tiles = -(-rows.stop // height) + (-rows.start // height)
+    scales = 0 if block is None else tiles * scale_bytes((height, cols), block, storage.packed)
+    return len(rows) * cols * storage.weight.itemsize + scales

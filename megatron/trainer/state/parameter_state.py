@@ -194,6 +194,8 @@ class ParameterState:
 
     def _cast_into(self, weight: ScaledTensor, first: int) -> None:
         if self.owns:
+            unit = self.storage.rows_per_scale
+            assert first % unit == 0 and (len(self.owns) % unit == 0 or self.owns.stop == len(self.param))
             out = weight.rows(first, first + len(self.owns))
             quantize(self.master, E4M3, weight.block, scale=self._scale, out=out)
         elif self._scale is not None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8.mcore.layers.fused import FusedLayer
 from fp8.optim.slots import sum_of_squares
+from fp8.scaled_tensor import ScaledTensor
 from megatron.trainer.cluster.ranks import from_every_rank
 from megatron.trainer.engine.stepping import Engine
 from megatron.trainer.state.model_state import named_modules
@@ -45,9 +46,8 @@ class NonFiniteFinder:
         """Its name, on every rank."""
         for state in self._engine.optimizer.states:
             name = state.placement.name
-            if not sum_of_squares(
-                [state.master, *([] if state.weight is None else [state.weight])]
-            ).isfinite():
+            weight = state.weight.dequantize() if isinstance(state.weight, ScaledTensor) else state.weight
+            if not sum_of_squares([state.master, *([] if weight is None else [weight])]).isfinite():
                 self._note(_WEIGHT, 0, f"the weight {name}")
             if not sum_of_squares([state.owned_grad]).isfinite():
                 self._note(_WEIGHT_GRADIENT, 0, f"the gradient of {name}")

@@ -116,6 +116,7 @@ def each_cast(shape, dtype, device):
         quantize(source, E4M3, scale=scale)
         for block in (None, (1, 128), (1, -1)):
             quantize_both(source, E4M3, block)
+        quantize_transposed(quantize_both(source, E4M3, (1, 32), packed=True)[0], E4M3, (1, 32), packed=True)
     quantize_transposed(quantize(x, E4M3), E4M3)
 
 

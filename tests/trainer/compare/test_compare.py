@@ -1,10 +1,12 @@
 import json
 import re
+import statistics
 from html.parser import HTMLParser
 
 import pytest
 
 from megatron.trainer.compare.command import main
+from megatron.trainer.compare.interval import mean_interval
 from megatron.trainer.support.errors import UserError
 from tests.support.training import train
 
@@ -32,6 +34,31 @@ def test_seeds_are_averaged_and_gaps_are_to_the_first(tmp_path, capsys):
     )
     assert first[:7] == ["bf16", "2", "4.0000", "-", "5.00%", "10.5", "s"]
     assert second[:5] == ["o3", "2", "4.0200", "+0.50%", "0.50%"] and second[9:11] == ["2", "kB"]
+
+
+def test_the_interval_comes_from_the_seeds_that_two_runs_share(tmp_path, capsys):
+    losses = {
+        "a.seed1": 2,
+        "a.seed2": 4,
+        "a.seed3": 5,
+        "b.seed3": 5.15,
+        "b.seed1": 2.02,
+        "b.seed2": 4.08,
+        "b.seed4": 9,
+    }
+    first, second = table(capsys, *(write_run(tmp_path / f"{name}.jsonl", x) for name, x in losses.items()))
+    # Gaps of 1%, 2% and 3% have a standard error of 0.577%, and Student's factor for three is 4.303.
+    assert first[-1] == "-" and second[-3:] == ["-0.48%", "to", "+4.48%"]
+
+
+@pytest.mark.parametrize(
+    ("count", "published"),
+    [(2, 12.706), (3, 4.303), (4, 3.182), (5, 2.776), (10, 2.262), (31, 2.042), (1001, 1.962)],
+)
+def test_students_factor_is_that_of_the_tables(count, published):
+    gaps = list(range(count))
+    low, high = mean_interval(gaps)
+    assert (high - low) / 2 / (statistics.stdev(gaps) / count**0.5) == pytest.approx(published, abs=5e-4)
 
 
 def test_runs_of_different_lengths_meet_at_their_last_shared_steps(tmp_path, capsys):

@@ -216,7 +216,13 @@ def test_the_peak_memory_is_within_a_twentieth_of_a_real_runs(precision):
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no grouped GEMM")
 @pytest.mark.parametrize(
-    "precision", ["--fp8-opt-level O3", "--fp8-opt-level O2 --fp8-recipe rowwise", "--bf16"]
+    "precision",
+    [
+        "--fp8-opt-level O3",
+        "--fp8-opt-level O2 --fp8-recipe rowwise",
+        "--fp8-opt-level O3 --fp8-recipe mxfp8",
+        "--bf16",
+    ],
 )
 def test_a_layer_with_64_experts_asks_no_more_than_one_with_8(precision):
     model = (
