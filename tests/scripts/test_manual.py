@@ -20,7 +20,7 @@ megatron-fp8 export --load-dir own --save-dir hf"""
 # These are the test runs themselves, which no test can start again. The last two have tests of their own.
 RUNNERS = (".ci/run", "scripts/test_versions.sh", "scripts/cuda_compile_check.sh", "scripts/gpu_check.sh")
 STAND_INS = {
-    "docker": 'if [[ $1 == build ]]; then test -f "$3"; else "${@:7}"; fi',  # the command, but on this host
+    "docker": 'if [[ $1 == build ]]; then test -f "$3"; else "${@:8}"; fi',  # the command, but on this host
     "sbatch": 'while [[ $1 == --* ]]; do shift; done; DRY_RUN=1 bash "$@"',
 }
 
@@ -82,7 +82,7 @@ PAGES = {
             "books_text": "corpus_text",
             "128k.sh": "128k.sh --seq-length 256 --global-batch-size 2 --train-iters 2 --memory-budget-gb 9",
         },
-        OWN_MODEL.format("--num-attention-heads 8") + "\nunset RUN_DIR",
+        OWN_MODEL.format("--num-attention-heads 8") + "\nRUN_DIR=runs/llama8b_128k",
     ),
     "docs/migrating.md": Page(("--use-flash-attn", "trained steps 1 to 10")),
     "docs/multi-node.md": Page(
@@ -121,7 +121,10 @@ PAGES = {
     "docs/sharding.md": Page(("70.6B parameters",)),
     "docs/terms.md": Page(("layout", "emulated")),
     "docs/testing.md": Page(("deselected",)),
-    "docs/training.md": Page(("trained steps 1 to 20", "torch_profile", "gap")),
+    "docs/training.md": Page(
+        ("trained steps 1 to 20", "rank-0.json.gz", "gap"),
+        {"comparison.html": "comparison.html && ls torch_profile"},
+    ),
 }
 # test_scripts.py and test_install.py have the first two, and tests/trainer/training the next.
 ELSEWHERE = ("README.md", "docs/getting-started.md", "docs/fine-tuning.md", "docs/long-runs.md")

@@ -33,7 +33,8 @@ GPT_13B = (
 
 def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
     config = parse_run(shlex.split(flags), family, world)
-    return make_plan(config, vocab_size, Cluster(nodes=hosts, gpus_per_node=world // hosts))
+    gpu = "B200" if "mxfp8" in flags else "H100"
+    return make_plan(config, vocab_size, Cluster(nodes=hosts, gpus_per_node=world // hosts, gpu=gpu))
 
 
 @pytest.mark.parametrize(
