@@ -5,8 +5,8 @@ import torch
 
 from fp8.comm.codec import PlainCodec
 from megatron.trainer.arguments.parsing import parse_run
-from tests.support.numerics import snr_db
-from tests.support.training import TINY, first_batches, with_trainer
+from tests.support.numerics import assert_same_direction, snr_db
+from tests.support.training import TINY, assert_learns_as_fp32, first_batches, gradients, train, with_trainer
 
 SMALL = "--num-layers 1 --hidden-size 32 --seq-length 16 --micro-batch-size 1"
 
@@ -39,7 +39,9 @@ def assert_accurate(sums):
         assert snr_db(total, exact) >= 30 and abs(total.double().norm() / exact.norm() - 1) <= 0.01, name
 
 
-@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
+@pytest.mark.parametrize(
+    "level", ["O1", "O2", "O3", pytest.param("O3 --fp8-recipe mxfp8", marks=pytest.mark.slow)]
+)
 def test_1280_micro_batches_at_a_levels_defaults(level):
     assert_accurate(
         with_trainer(against_an_exact_sum, f"{SMALL} --global-batch-size 1280 --fp8-opt-level {level}")[0]
@@ -83,6 +85,15 @@ def test_the_dp_link_sums_bf16_in_fp32_on_every_backend():
     results = with_trainer(one_and_seven_small_parts, f"{SMALL} --fp8-opt-level O2 --fp8-comm none", 8)
     exact = torch.tensor(1 + 7 * 2.0**-8).bfloat16()
     assert all((total == exact).all() for totals in results for total in totals)
+
+
+@pytest.mark.slow
+def test_mxfp8_on_16_ranks_has_one_ranks_gradients_and_losses():
+    """A rank's share is a few blocks of 32 rows, and of some matrices it has none."""
+    model = "--num-layers 1 --hidden-size 128 --micro-batch-size 1 --global-batch-size 16 --train-iters 4"
+    flags = f"{model} --fp8-opt-level O3 --fp8-recipe mxfp8"
+    assert_same_direction(gradients(flags, 16), gradients(model))
+    assert_learns_as_fp32(train(flags, 16), model)
 
 
 def test_512_ranks_parts_are_rounded_once():
