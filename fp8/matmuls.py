@@ -19,18 +19,17 @@ from fp8 import delayed
 from fp8.cast import new_guess, new_partial_sums, quantize, quantize_both, quantize_transposed
 from fp8.delayed import GRADIENT, INPUT, AmaxHistory
 from fp8.formats import E4M3, Format
-from fp8.gemm import gemm, plain_gemm
+from fp8.gemm import gemm
 from fp8.kernels.heads import Heads
 from fp8.kernels.producers import Produced
-from fp8.kernels.tensor_cores import target_of
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 from fp8.target import Target
 from fp8.weights import ManagedParameter, WeightCache, deliver_weight_grad
 
-__all__ = ["FP8Matmuls", "PlainMatmuls", "Probe", "Source", "deliver_weight_grad"]
+__all__ = ["FP8Matmuls", "Probe", "Source", "deliver_weight_grad"]
 
-Source = Tensor | Produced | Heads  # only FP8Matmuls take the last two
+Source = Tensor | Produced | Heads
 # Sees what is cast, by the operand's name, beside what it became.
 Probe = Callable[[str, Tensor, ScaledTensor], None]
 _OPERAND_NAMES = {INPUT: "input", GRADIENT: "gradient"}
@@ -183,68 +182,3 @@ class FP8Matmuls(WeightCache):
         if show and self.probe is not None:
             self.probe("weight", weight, cast)
         return cast
-
-
-class PlainMatmuls(WeightCache):
-    """The same three products with no FP8. An operand's transposed form is a view."""
-
-    def __init__(self, target: Target | None = None, cache_weights: bool = True) -> None:
-        super().__init__(cache_weights)
-        self.target = target
-
-    def new_sums(self, x: Tensor) -> Tensor:
-        return x.new_empty(1, x.shape[1], dtype=torch.float32)
-
-    def cast(self, x: Tensor, operand: int, record: bool) -> Tensor:
-        return x
-
-    def cast_both(
-        self,
-        x: Tensor,
-        operand: int,
-        record: bool,
-        column_sums: Tensor | None = None,
-        partial_sums: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        for sums in (column_sums, partial_sums):
-            if sums is not None:
-                torch.sum(x, 0, dtype=torch.float32, out=sums.view(-1))
-        return x, x.T
-
-    def retile(self, x: Tensor, operand: int) -> Tensor:
-        return x.T
-
-    def output(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        training: bool,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        bias = None if bias is None else bias.detach().to(dtype)
-        return plain_gemm(x, self._values(weight, dtype, training), self._target(x), bias, out)
-
-    def input_grad(
-        self, dy: Tensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
-    ) -> Tensor:
-        return plain_gemm(dy, self._values(weight, dtype, training).T, self._target(dy), out=out)
-
-    def weight_operand(self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool) -> Tensor:
-        values = self._values(weight, dtype, training)
-        return values.T if transposed else values
-
-    def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Tensor, x_t: Tensor) -> None:
-        plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)
-
-    def _target(self, x: Tensor) -> Target:
-        return self.target or target_of(x.device)
-
-    def _values(self, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
-        if type(weight) is ManagedParameter and (held := weight.quantized) is not None:
-            return held.dequantize(dtype)  # which is not kept, since the weight is held in FP8 to save memory
-        return weight.detach() if weight.dtype == dtype else self._cached(weight, False, training, dtype)
-
-    def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, dtype: torch.dtype) -> Tensor:
-        return weight.detach().to(dtype) if out is None else out.copy_(weight.detach())

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from fp8.formats import E4M3
 from fp8.grouped_gemm import Groups, token_unit
 from fp8.kernels.tensor_cores import target_of
-from fp8.matmuls import FP8Matmuls, PlainMatmuls
+from fp8.matmuls import FP8Matmuls
 from fp8.mcore.layers.expert_passes import ExpertPass, StackPass
 from fp8.mcore.layers.fused import production_of
 from fp8.mcore.layers.saving import as_rows
 from fp8.mcore.parallel.dispatcher import MESSAGE_BLOCK, Routes
 from fp8.mcore.parallel.links import Links
+from fp8.plain_matmuls import PlainMatmuls
 from fp8.recipes import Recipe
 from fp8.scaling import DEFAULT_RECIPE
 

@@ -16,9 +16,10 @@ from torch.autograd.function import once_differentiable
 
 from fp8.comm import Link
 from fp8.kernels.residual import add_residual
-from fp8.matmuls import FP8Matmuls, PlainMatmuls
+from fp8.matmuls import FP8Matmuls
 from fp8.mcore.layers.linear_passes import Pass
 from fp8.mcore.layers.saving import as_rows, like_batch, save, saved
+from fp8.plain_matmuls import PlainMatmuls
 from fp8.recipes import Recipe
 from fp8.target import Target
 
