@@ -10,7 +10,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -67,7 +66,8 @@ cached_train = functools.cache(train)
 def assert_learns_as_fp32(run, model="", family="gpt"):
     """Within 1% of FP32's losses, and ten times nearer to them than a run that learns nothing."""
     exact, frozen = (cached_train(model + rate, 1, family).losses for rate in ("", " --lr 0"))
-    assert run.losses == pytest.approx(exact, rel=0.01) and run.losses != exact
+    torch.testing.assert_close(run.losses, exact, rtol=0.01, atol=0)
+    assert run.losses != exact
     assert math.dist(run.losses, exact) < 0.1 * math.dist(frozen, exact)
 
 
