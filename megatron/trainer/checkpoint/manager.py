@@ -38,6 +38,7 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._own_histories: list[str] = []
         self._team: Team | None = None
+        self._checkpoint: Checkpoint | None = None
         self.saved_progress: Progress | None = None  # None for a run that starts at iteration 0
         self.saved_arguments: dict[str, Any] = {}
         self.vocab_size = tokenizer.vocab_size  # the model's
@@ -74,6 +75,11 @@ class Checkpoints:
             arguments=arguments,
             huggingface=origin,
         )
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether `restore` will write all the masters."""
+        return self._checkpoint is not None
 
     def restore(self, state: ModelState) -> Progress | None:
         """Fills a new state. None means iteration 0: from scratch, or with weights alone."""

@@ -56,7 +56,8 @@ class Trainer:
         )
         for notice in (*config.notices, *self.datasets.notices):
             self.console.notify(notice)
-        self.engine = Engine(settled, rank, self.checkpoints.vocab_size)
+        draw_weights = not self.checkpoints.has_weights
+        self.engine = Engine(settled, rank, self.checkpoints.vocab_size, draw_weights)
         self.accountant = Accountant(self.engine)
         self.console.banner(self.accountant.count_parameters(), self.engine.vocab_size, self.datasets.account)
         saved = self.checkpoints.restore(self.engine.state)

@@ -1,6 +1,7 @@
 """A resumed run goes on as if it had never stopped, under its own layout or another."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,18 @@ import torch.distributed as dist
 
 from megatron.trainer.checkpoint.live_state import convert_moments
 from megatron.trainer.support.errors import UserError
-from tests.support.training import INTERLEAVED, PP2, PP4, SP, TP2, train, with_trainer
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    INTERLEAVED,
+    PP2,
+    PP4,
+    SP,
+    TINY,
+    TP2,
+    call_with_trainer,
+    train,
+    with_trainer,
+)
 from tests.trainer.checkpoint.helpers import DROPOUT, LLAMA, NO_MODEL, assert_same_bits, opened, tensors_in
 
 O3 = "--fp8-opt-level O3"
@@ -53,6 +65,22 @@ def test_every_level_and_recipe_resumes_exactly(saved, tmp_path, precision, layo
     length = "--num-layers 2 --global-batch-size 4 --train-iters 6 --save-interval 3"
     flags = f"{precision} {layout} {DROPOUT} {length}"
     assert_resumes_exactly(saved(flags, world), flags, world, "gpt", tmp_path, 3)
+
+
+def count_draws(flags):
+    from megatron.trainer.engine import initialization
+
+    with mock.patch.object(initialization, "_draw") as draw:
+        call_with_trainer(repr, f"{TINY} {flags}".split(), "gpt")
+    return draw.call_count
+
+
+def test_weights_that_a_checkpoint_replaces_are_not_drawn(tmp_path):
+    restartable = f"--train-iters 1 --save {tmp_path} --load {tmp_path}"
+    assert run_ranks(1, count_draws, restartable)[0] > 0
+    train(restartable)
+    for flags in (restartable, f"--pretrained-checkpoint {tmp_path}"):
+        assert run_ranks(1, count_draws, flags) == [0]
 
 
 def test_twenty_steps_equal_ten_and_ten_in_one_folder_and_one_metrics_file(tmp_path):
