@@ -23,6 +23,21 @@ count_gpus() {
     ((status == 0)) || fail "$PYTHON cannot import torch. Unset PYTHON, or install this project into it."
 }
 
+asks_for_cpus() {
+    [[ -z ${CUDA_VISIBLE_DEVICES-unset} ]]
+}
+
+# As count_gpus, for a job that would crawl on CPUs: it prints 0 only if the user has asked for them.
+require_gpus() {
+    local gpus=0
+    if ! asks_for_cpus; then
+        gpus=$(count_gpus) || exit
+        ((gpus)) || fail "no GPU was found on $HOSTNAME. Under Slurm, ask for them, as with --gres=gpu:8." \
+            "To train on the CPU all the same, set CUDA_VISIBLE_DEVICES to an empty value."
+    fi
+    echo "$gpus"
+}
+
 # require_counts NAME...: each of these variables is a whole number above 0.
 require_counts() {
     local name

@@ -3,13 +3,14 @@
 # scripts/setup.sh once beforehand. Arguments go to the trainer, and win.
 #   DRY_RUN=1 NNODES=12 scripts/gpt13b_fp8.sh      prints the flags and their plan, checks the paths, starts nothing
 #   SUBMIT=1 NNODES=12 scripts/gpt13b_fp8.sh       does the same, and calls sbatch if all is well
-#   sbatch scripts/gpt13b_fp8.sh
+#   sbatch scripts/gpt13b_fp8.sh                   takes four nodes of 8 GPUs, unless given --nodes or --gres
 #   NNODES=4 NODE_RANK=0 MASTER_ADDR=node0 scripts/gpt13b_fp8.sh      and so on, on each node
 #
 #   DATA_PATH        a .bin/.idx prefix, with TOKENIZER_MODEL or with VOCAB_FILE and MERGE_FILE
 #   RUN_DIR          where metrics and checkpoints go; all nodes must see it (runs/gpt13b)
 #   CHECKPOINT_PATH  where to save and resume (RUN_DIR/checkpoints)
-#   GPUS_PER_NODE    ranks on each node (its GPUs; without any, 2 CPU ranks; 8 in a dry run)
+#   GPUS_PER_NODE    ranks on each node (its GPUs; 8 in a dry run)
+#   CUDA_VISIBLE_DEVICES  an empty value trains on CPU ranks, 2 a node; otherwise a node without GPUs is refused
 #   TP, PP           the layout (2, and one stage a node up to 8; where that does not divide, the fastest that fits)
 #   PLAN_FLAGS       the cluster, for the plan and the choice of a layout, such as '--gpu H200' (H100s)
 #   MASTER_PORT      a free port on node 0 (29500)
@@ -21,6 +22,7 @@
 #SBATCH --job-name=gpt13b-fp8
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:8
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --signal=B:USR1@600

@@ -8,7 +8,8 @@
 #   DATA_PATH        a .bin/.idx prefix, made with that tokenizer
 #   DRY_RUN          1 prints the plan and the recomputation that it needs, and starts nothing
 #   PLAN_FLAGS       the host, for that plan, such as '--gpu H200' (H100s)
-#   GPUS_PER_NODE    ranks (the host's GPUs; without any, 2 CPU ranks; 8 in a dry run)
+#   GPUS_PER_NODE    ranks (the host's GPUs; 8 in a dry run)
+#   CUDA_VISIBLE_DEVICES  an empty value trains on 2 CPU ranks; otherwise a host without GPUs is refused
 #   TP, PP, CP       the layout (1, 1, and the ranks that are left); data parallelism takes any that CP leaves
 #   RUN_DIR          where metrics and checkpoints go (runs/llama8b_128k)
 #   CHECKPOINT_PATH  where to save and resume (RUN_DIR/checkpoints)
@@ -46,7 +47,7 @@ DRY_RUN=${DRY_RUN:-0}
 use_python
 
 gpus=8
-((DRY_RUN)) || gpus=$(count_gpus)
+((DRY_RUN)) || gpus=$(require_gpus)
 GPUS_PER_NODE=${GPUS_PER_NODE:-$((gpus ? gpus : 2))} TP=${TP:-1} PP=${PP:-1}
 require_counts GPUS_PER_NODE TP PP
 CP=${CP:-$((GPUS_PER_NODE > TP * PP ? GPUS_PER_NODE / (TP * PP) : 1))}
@@ -62,6 +63,6 @@ if ((DRY_RUN)); then
     PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -c 'from megatron.trainer.cli import main; main()' \
         plan "${plan_flags[@]}" "${flags[@]}" "$@"
 fi
-((gpus)) || echo "No GPU was found: running on $GPUS_PER_NODE CPU ranks, which suits only a small model and length."
+((gpus)) || echo "CUDA_VISIBLE_DEVICES is empty: running on $GPUS_PER_NODE CPU ranks, which suits only a small model and length."
 exec "$PYTHON" -m megatron.trainer.launch --standalone --local-addr 127.0.0.1 --nproc-per-node "$GPUS_PER_NODE" \
     "$root/pretrain_gpt.py" "${flags[@]}" "$@"

@@ -50,7 +50,9 @@ submit_job() {
     [[ ${0##*/} != slurm_script ]] || fail "SUBMIT=1 calls sbatch itself. Run the script without sbatch, or unset SUBMIT."
     preview_job "$@"
     unset SUBMIT
-    exec sbatch --nodes="$NNODES" "$root/scripts/${name}_fp8.sh" "$@"
+    local gres=gpu:${GPUS_PER_NODE:-8}
+    ! asks_for_cpus || gres=none
+    exec sbatch --nodes="$NNODES" --gres="${SBATCH_GRES:-$gres}" "$root/scripts/${name}_fp8.sh" "$@"
 }
 
 train_on_this_node() {
@@ -97,13 +99,13 @@ describe_cluster() {
     fi
     [[ -n ${MASTER_ADDR:-} || $NNODES == 1 ]] || fail "NNODES=$NNODES needs MASTER_ADDR, the name or address of node 0."
     check_settings
-    if [[ -z ${GPUS_PER_NODE:-} ]]; then
-        GPUS_PER_NODE=$(count_gpus)
-        if ((GPUS_PER_NODE == 0)); then
-            echo "No GPU was found on $HOSTNAME: starting 2 CPU ranks. GPUS_PER_NODE sets another number." >&2
-            GPUS_PER_NODE=2
-        fi
+    local gpus
+    gpus=$(require_gpus)
+    if [[ -z ${GPUS_PER_NODE:-} ]] && ((gpus == 0)); then
+        echo "CUDA_VISIBLE_DEVICES is empty: starting 2 CPU ranks. GPUS_PER_NODE sets another number." >&2
+        GPUS_PER_NODE=2
     fi
+    GPUS_PER_NODE=${GPUS_PER_NODE:-$gpus}
     require_counts GPUS_PER_NODE
 }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv: an editable install with the kernels built and the test tools. Does nothing when that is current.
 # SETUP_PYTHON names the interpreter to make it from.
+# TORCH_WHEELS names a folder or page with torch's builds for CUDA 12.9, which a driver below 580 gets.
 # With --into PYTHON it installs into an existing environment instead, also offline: see --help.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -9,8 +10,10 @@ venv=$root/.venv
 stamp=$venv/.setup-stamp
 problems=()
 
-# The pinned torch is built for CUDA 13, which needs driver 580. This is the last whose usual build is for CUDA 12.
-cuda_12_torch=2.10.0
+# The package index's torch is built for CUDA 13, which needs driver 580. PyTorch itself hosts a build for 12.9.
+torch_wheels=${TORCH_WHEELS:-https://download.pytorch.org/whl/cu129/torch/}
+# The last whose build on the index is for CUDA 12. That is 12.8, which rules out cuDNN's attention.
+cuda_12_8_torch=2.10.0
 driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]{3}(\.[0-9]+)+') || driver=''
 
 is_driver_below() {
@@ -19,7 +22,7 @@ is_driver_below() {
 
 constraints() {
     if is_driver_below 580; then
-        sed "s/^torch==.*/torch==$cuda_12_torch/" "$root/constraints.txt"
+        sed 's/^torch==.*/&+cu129/' "$root/constraints.txt"
     else
         cat "$root/constraints.txt"
     fi
@@ -87,6 +90,13 @@ check_room() {
     ((memory_gb >= 8)) || echo "setup: with $memory_gb GB of memory the 345M model will not fit on the CPU. Pass its script --num-layers 8." >&2
 }
 
+install_cuda_12_torch() {
+    "$venv/bin/python" -m pip install --constraint "$venv/constraints.txt" --find-links "$torch_wheels" torch && return
+    echo "setup: warning: no torch for CUDA 12.9 could be installed from $torch_wheels. Taking torch $cuda_12_8_torch for" \
+        "CUDA 12.8, with slower attention. To mend that, name a copy of those wheels in TORCH_WHEELS, and delete $venv." >&3
+    sed -i "s/^torch==.*/torch==$cuda_12_8_torch/" "$venv/constraints.txt"
+}
+
 is_current && exit 0
 if [[ $(uname -s) != Linux || ! $(uname -m) =~ ^(x86_64|aarch64)$ ]]; then
     echo "setup: megatron-fp8 runs on Linux, on x86-64 or 64-bit Arm, and this is $(uname -sm). Use a Linux machine or container." >&2
@@ -107,13 +117,14 @@ flock 9 # another script may be setting up at the same moment
 is_current && exit 0
 log=$venv/setup.log
 echo "setup: installing into $venv and building the kernels. This takes a few minutes; the log is $log."
-! is_driver_below 580 || echo "setup: taking torch $cuda_12_torch, because driver $driver cannot run CUDA 13."
+! is_driver_below 580 || echo "setup: taking torch's build for CUDA 12.9, because driver $driver cannot run CUDA 13."
 rm -f "$stamp"
 constraints >"$venv/constraints.txt"
 if ! {
     { "$venv/bin/python" -m pip --version || "$python" -m venv "$venv"; } &&
+        { ! is_driver_below 580 || install_cuda_12_torch; } &&
         "$venv/bin/python" -m pip install --constraint "$venv/constraints.txt" --editable "${root}[dev]"
-} >"$log" 2>&1; then
+} 3>&2 >"$log" 2>&1; then
     tail -n 25 "$log" >&2
     echo "setup: the install failed; all of its output is in $log. It needs a package index. To start afresh, delete $venv." >&2
     exit 1

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs scripts/gpt13b_fp8.sh, at a tiny size on CPU ranks, under a real Slurm with three nodes on this machine.
+# Runs scripts/gpt13b_fp8.sh, at a tiny size on CPU ranks, under a real Slurm with four nodes on this machine.
 # Needs root, iproute2 and Slurm's programs: apt install --no-install-recommends slurmctld slurmd slurm-client
 # The daemons get network and process namespaces of their own, so nothing can reach them and none outlives this.
 set -euo pipefail
@@ -41,12 +41,18 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2
 MessageTimeout=60
 MailProg=/bin/true
+SelectType=select/cons_tres
+GresTypes=gpu
 NodeName=node[0-2] NodeHostname=${HOSTNAME%%.*} NodeAddr=127.0.0.1 Port=[7000-7002] CPUs=2
-PartitionName=all Nodes=ALL Default=YES
+NodeName=node3 NodeHostname=${HOSTNAME%%.*} NodeAddr=127.0.0.1 Port=7003 CPUs=2 Gres=gpu:8
+PartitionName=cpu Nodes=node[0-2] Default=YES
+PartitionName=gpu Nodes=node3
 CONF
-    mkdir state spool-node{0..2}
+    touch gpu{0..7} # which Slurm hands out as devices
+    echo "NodeName=node3 Name=gpu File=$PWD/gpu[0-7]" >gres.conf
+    mkdir state spool-node{0..3}
     slurmctld -D >slurmctld.log 2>&1 &
-    for node in node{0..2}; do
+    for node in node{0..3}; do
         slurmd -D -N "$node" >"$node.log" 2>&1 &
     done
 }
@@ -64,7 +70,7 @@ expect() {
     echo "ok: $1"
 }
 
-is_idle() { [[ $(sinfo --noheader --states=idle --format=%D 2>/dev/null) == 3 ]]; }
+is_idle() { [[ $(sinfo --noheader --states=idle --format=%D 2>/dev/null) == 4 ]]; }
 is_in_state() { [[ $(squeue --noheader --states=all --jobs="$1" --format=%T) == "$2" ]]; }
 # has_said JOB TIMES PATTERN
 has_said() { [[ -f slurm-$1.out ]] && (($(grep -cE -- "$3" "slurm-$1.out") >= $2)); }
@@ -76,9 +82,28 @@ submit() {
         --mock-data --tokenizer-type NullTokenizer --vocab-size 300 --log-interval 100000 "${@:3}"
 }
 
-export GPUS_PER_NODE=1 GLOO_SOCKET_IFNAME=lo CUDA_VISIBLE_DEVICES='' OMP_NUM_THREADS=1
+export GPUS_PER_NODE=1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
+unset CUDA_VISIBLE_DEVICES
 start_slurm
-expect "three nodes are up" is_idle
+expect "four nodes are up" is_idle
+
+cat >python <<'SCRIPT'
+#!/bin/sh
+echo "the step has GPUs $CUDA_VISIBLE_DEVICES" >&2
+exit 2
+SCRIPT
+chmod +x python
+job=$(PYTHON=$PWD/python SBATCH_PARTITION=gpu submit asked 1)
+expect "a step gets the GPUs that the script asks for" has_said "$job" 1 "has GPUs 0,1,2,3,4,5,6,7"
+job=$(PYTHON=$PWD/python SBATCH_PARTITION=gpu SBATCH_GRES=none submit implied 1)
+expect "and those that --exclusive only implies" has_said "$job" 1 "has GPUs 0,1,2,3,4,5,6,7"
+
+export SBATCH_GRES=none
+job=$(CUDA_VISIBLE_DEVICES=NoDevFiles submit refused 2)
+expect "nodes without GPUs are refused" has_said "$job" 1 "no GPU was found"
+expect "and the job is not requeued" is_in_state "$job" FAILED
+
+export CUDA_VISIBLE_DEVICES=''
 
 job=$(submit short 2 --train-iters 4 --exit-interval 2)
 expect "a job that stops early requeues itself" has_said "$job" 1 "Requeueing job $job at iteration 2"

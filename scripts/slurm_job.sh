@@ -30,6 +30,8 @@ run_slurm_job() {
     local srun=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1 --export=ALL)
     # srun does not inherit this from sbatch since Slurm 22.05, and would squeeze a node's ranks onto one core.
     [[ -z ${SLURM_CPUS_PER_TASK:-} ]] || srun+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
+    # Nor does a step get the GPUs that --exclusive only implies.
+    ((${SLURM_GPUS_ON_NODE:-0} == 0)) || srun+=(--gres="gpu:$SLURM_GPUS_ON_NODE")
     mkdir -p "$RUN_DIR" || fail "RUN_DIR $RUN_DIR cannot be made. Name a folder that this user can write in."
     if [[ -n ${CONTAINER_IMAGE:-} ]]; then
         RUN_DIR=$(cd "$RUN_DIR" && pwd)

@@ -6,12 +6,12 @@
 import os
 import re
 import shutil
-import subprocess
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 from fp8.comm.hosts import host_name
+from megatron.trainer.cluster.driver import driver_version
 from megatron.trainer.support.errors import UserError
 
 # The oldest driver for each major version of CUDA. scripts/setup.sh knows them too.
@@ -46,27 +46,14 @@ def count_gpus() -> int:
     )
 
 
-def driver_version() -> str | None:
-    """None on a host without NVIDIA GPUs, which may still have the driver's tools."""
-    try:
-        answer = subprocess.run(
-            ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=60,
+def refuse_cpus_of_many_hosts() -> None:
+    """For a rank without a GPU. In a job that spans hosts, the likely cause is a scheduler that has withheld them."""
+    spans_hosts = int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
+    if spans_hosts and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise UserError(
+            f"this job spans hosts, and no GPU was found on {host_name()}. Under Slurm, ask srun for them, as with "
+            f"--gres=gpu:8. {_ON_PURPOSE}"
         )
-    except OSError:
-        return None
-    except subprocess.TimeoutExpired:
-        return "unknown (nvidia-smi hangs)"
-    text = (answer.stdout + answer.stderr).strip()
-    if answer.returncode:
-        # As after an update without a reboot, or when a GPU has fallen off the bus.
-        is_broken = "mismatch" in text or "Unable to determine the device handle" in text
-        return f"unknown ({text.splitlines()[0]})" if is_broken else None
-    version = re.search(r"\d{3}(\.\d+)+", text)
-    return version[0] if version else "unknown" if text else None
 
 
 def can_compile() -> bool:

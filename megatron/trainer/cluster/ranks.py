@@ -16,7 +16,7 @@ from fp8.mcore import Links, enable_cpu_ranks
 from fp8.mcore.proofs import prove_fast_paths
 from fp8.target import Target
 from megatron.trainer.cluster.device_paths import fast_paths_of
-from megatron.trainer.cluster.gpus import count_gpus, refuse_newer_kernels
+from megatron.trainer.cluster.gpus import count_gpus, refuse_cpus_of_many_hosts, refuse_newer_kernels
 from megatron.trainer.cluster.rendezvous import meet
 from megatron.trainer.cluster.watchdog import GRACE_SECONDS, Watchdog
 from megatron.trainer.config.run_config import RunConfig
@@ -46,6 +46,7 @@ def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: Non
 
     Among torchrun's ranks, an exception in the body ends every rank's process: see `Watchdog`.
     `interruption` gives a reason to stop waiting for ranks that have not started.
+    Under TP, call `limit_connections` before importing this module.
     """
     if dist.is_initialized() or "RANK" not in os.environ:
         with _groups(config, None if dist.is_initialized() else dist.HashStore()) as rank:
@@ -69,10 +70,8 @@ def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: Non
 @contextlib.contextmanager
 def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     """With a `store` it also makes the default group, and ends it."""
-    if config.parallel.tensor_model_parallel_size > 1 and not config.parallel.fsdp_shards("grads"):
-        # With one queue to the GPU, a collective starts before the GEMM that was issued to hide it. Full sharding
-        # needs more queues, or its transfers would hold up TP's.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # A collective's kernel then takes the first SMs that come free, ahead of a running GEMM's remaining blocks.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if config.training.cuda_graph_impl != "none":
         # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
@@ -141,6 +140,7 @@ def _timeout_minutes(config: RunConfig) -> float:
 def _choose_device(config: RunConfig) -> tuple[torch.device, str]:
     backend = config.parallel.distributed_backend
     if not count_gpus():
+        refuse_cpus_of_many_hosts()
         enable_cpu_ranks()
         return torch.device("cpu"), "gloo"
     here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from megatron.trainer.arguments.extra import split_flags, without_a_length
+from megatron.trainer.cluster.connections import limit_connections
 from megatron.trainer.config.doctor import DoctorOptions
 from megatron.trainer.config.flags import build
 from megatron.trainer.config.parallel import ParallelConfig
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> None:
     """Exits with status 1 on every rank if a check failed on any."""
     values, trainer_argv = split_flags(argv, "megatron-fp8 doctor", DoctorOptions)
     options = build(DoctorOptions, values)
+    limit_connections(build(ParallelConfig, values))
     has_model = "hidden_size" in values or "use_checkpoint_args" in values
     config = _config(values, trainer_argv, has_model)
     with heavy_imports():

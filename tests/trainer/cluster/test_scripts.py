@@ -181,7 +181,8 @@ def test_only_a_sound_job_is_submitted(tmp_path, is_sound):
     arguments = [*MOCK, "--wandb-exp-name", "a b"] if is_sound else [*MOCK, "--save-retain-interval", "7"]
     result, _ = run_script(tmp_path, arguments, SUBMIT=1, PATH=f"{tmp_path}/bin:{ENVIRONMENT['PATH']}")
     if is_sound:
-        assert (tmp_path / "submitted").read_text().splitlines() == ["", "--nodes=4", str(SCRIPT), *arguments]
+        request = ["--nodes=4", "--gres=none"]  # these tests ask for CPUs
+        assert (tmp_path / "submitted").read_text().splitlines() == ["", *request, str(SCRIPT), *arguments]
     else:
         assert result.returncode == 2 and not (tmp_path / "submitted").exists()
 
@@ -250,6 +251,14 @@ def test_a_container_gets_the_checkout_and_the_run_folder(jobs, tmp_path):
     arguments = (tmp_path / "arguments").read_text().splitlines()
     assert "--container-image=my image.sqsh" in arguments
     assert f"--container-mounts={ROOT}:{ROOT},{tmp_path}/run:{tmp_path}/run,/d:/d" in arguments
+
+
+def test_a_batch_job_asks_for_gpus_and_passes_them_on(jobs, tmp_path):
+    """`srun` alone would not pass on those that `--exclusive` only implies."""
+    assert "\n#SBATCH --gres=gpu:8\n" in SCRIPT.read_text()
+    (tmp_path / "plan").write_text("30 0\n")
+    assert start_batch(jobs, tmp_path, SLURM_GPUS_ON_NODE=4).wait() == 0
+    assert "--gres=gpu:4" in (tmp_path / "arguments").read_text().splitlines()
 
 
 def test_a_batch_job_that_cannot_start_is_not_requeued(jobs, tmp_path):
