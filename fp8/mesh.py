@@ -13,6 +13,7 @@ class LinkKind(NamedTuple):
     operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
     cut_from: str | None = None  # the link whose group one of those four divides
     corrected: bool = False  # whether its FP8 messages keep outliers exact; see `FP8Codec`
+    time_every: int = 1  # on a GPU, one wait in so many is timed, and stands for them all
 
 
 # To Megatron Core, ranks that hold parts of one sample are data-parallel ranks with shorter samples. So its
@@ -21,12 +22,16 @@ WITHIN_SAMPLE, ACROSS_SAMPLES = "within a sample", "across samples"
 # In the same way for instances: runs of neighbours that each hold the whole optimizer state once.
 WITHIN_INSTANCE, ACROSS_INSTANCES = "within an instance", "across instances"
 
+# Timing each of TP's ten waits in a layer would cost twenty events. A prime, so that each of the ten has its turn.
+_TP_TIME_EVERY = 29
 _EXPERTS = "expert_tensor_and_model_parallel"
 
 # By their attributes in `fp8.mcore.Links`.
 LINKS = {
-    "tp_gather": LinkKind("tensor_model_parallel", "tp", ("tp", "tp-gather"), corrected=True),
-    "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",)),
+    "tp_gather": LinkKind(
+        "tensor_model_parallel", "tp", ("tp", "tp-gather"), corrected=True, time_every=_TP_TIME_EVERY
+    ),
+    "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",), time_every=_TP_TIME_EVERY),
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
     "expert_dp": LinkKind("expert_data_parallel", "dp", ("dp",), wide_sums=True),
     "dp": LinkKind("data_parallel", "dp", ("dp",), wide_sums=True),

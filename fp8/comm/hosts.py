@@ -4,9 +4,17 @@ import hashlib
 import os
 import socket
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+
+class HostGroups(NamedTuple):
+    """Two parts of a group that spans hosts evenly, for the two hops of a sum."""
+
+    within: dist.ProcessGroup  # the members on this host
+    across: dist.ProcessGroup  # the members that have this one's place on each host
 
 
 def host_name() -> str:

@@ -1,16 +1,26 @@
-"""What one rank has sent, by link and operation."""
+"""What one rank has sent, by link and operation, and which transfer it is waiting for."""
 
 import bisect
 import contextlib
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 
-_MOST_EVENTS = 8192
+Key = tuple[str, str]  # a link and an operation
+
+# The host cannot get further ahead of a GPU than its queue of about a thousand launches.
+_MOST_MARKS = 1024
+_MOST_TIMINGS = 8192
+
+
+class Work(Protocol):
+    """A transfer that a backend has started."""
+
+    def wait(self) -> object: ...
 
 
 @dataclass
@@ -29,89 +39,109 @@ class Traffic:
         self.seconds += other.seconds
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     number: int  # tells one long wait from many short ones
     link: str
     operation: str
 
 
+class _Timing(NamedTuple):
+    key: Key
+    start: torch.cuda.Event
+    end: torch.cuda.Event
+    weight: int  # how many waits it stands for
+
+
 class Ledger:
     def __init__(self) -> None:
-        self._entries: defaultdict[tuple[str, str], Traffic] = defaultdict(Traffic)
-        self._events: list[tuple[Wait, torch.cuda.Event, torch.cuda.Event]] = []
-        self._blocking: Wait | None = None
-        self._stream: tuple[torch.cuda.Stream, ...] = ()
-        self._recording = False
+        self.entries: defaultdict[Key, Traffic] = defaultdict(Traffic)
         self.waits = 0
+        self._blocking: Wait | None = None
+        # The latest waits of a stream: each one's number and key, and an event that the stream passes after it.
+        self._marks: deque[tuple[int, Key, torch.cuda.Event]] = deque()
+        self._timings: list[_Timing] = []
+        self._stream_waits: Counter[Key] = Counter()
+        self._stream: torch.cuda.Stream | None = None
+        self._recording = False
 
-    def entry(self, link: str, operation: str) -> Traffic:
-        return self._entries[link, operation]
-
-    def waiting(self, link: str, operation: str, on_stream: bool) -> "Ledger":
-        """A context that times a wait. NCCL makes the stream wait instead of the host, so `on_stream` times that."""
+    def wait_on_host(self, works: Iterable[Work], key: Key) -> None:
         self.waits += 1
-        self._next, self._on_stream = Wait(self.waits, link, operation), on_stream
-        return self
+        self._blocking = Wait(self.waits, *key)
+        began = time.perf_counter()
+        for work in works:
+            work.wait()
+        self.entries[key].seconds += time.perf_counter() - began
+        self._blocking = None
 
-    # Written out, since `contextlib` would double the Python calls of each of a layer's many waits.
-    def __enter__(self) -> None:
+    def wait_on_stream(self, works: Iterable[Work], key: Key, time_every: int = 1) -> None:
+        """NCCL makes the stream wait instead of the host, so events time that: one wait in `time_every`."""
         if self._recording:
+            for work in works:
+                work.wait()
             return
-        if not self._on_stream:
-            self._blocking, self._began = self._next, time.perf_counter()
-            return
-        if torch.cuda.is_initialized():
-            # `current_stream` makes some twenty Python calls, and each event would ask it again.
-            handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
-            if not self._stream or self._stream[0].cuda_stream != handle:
-                self._stream = (torch.cuda.current_stream(),)
-        self._start = torch.cuda.Event(enable_timing=True)
-        self._start.record(*self._stream)
-
-    def __exit__(self, error: Any, *details: Any) -> None:
-        if self._recording or error is not None:
-            return
-        if not self._on_stream:
-            self._blocking = None
-            self._entries[self._next.link, self._next.operation].seconds += time.perf_counter() - self._began
-            return
-        end = torch.cuda.Event(enable_timing=True)
-        end.record(*self._stream)
-        self._events.append((self._next, self._start, end))
-        if len(self._events) > _MOST_EVENTS:  # as in a long evaluation; the oldest ended long ago
-            self._read_events(_MOST_EVENTS // 2)
+        self.waits += 1
+        stream = self._current_stream()
+        is_timed = self._stream_waits[key] % time_every == 0
+        self._stream_waits[key] += 1
+        if is_timed:
+            start = _timestamp(stream)
+        for work in works:
+            work.wait()
+        if is_timed:
+            self._timings.append(_Timing(key, start, _timestamp(stream), time_every))
+            if len(self._timings) > _MOST_TIMINGS:  # as in a long evaluation; the oldest ended long ago
+                self._read_timings(_MOST_TIMINGS // 2)
+        if len(self._marks) < _MOST_MARKS:
+            mark = torch.cuda.Event(enable_timing=False)
+        else:
+            _, _, mark = self._marks.popleft()
+        mark.record(stream)
+        self._marks.append((self.waits, key, mark))
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[dict[tuple[str, str], Traffic]]:
+    def recording(self) -> Iterator[dict[Key, Traffic]]:
         """Sets aside the traffic of a CUDA graph, to `add` for each replay. Waits within one cannot be timed."""
-        entries, self._entries, self._recording = self._entries, defaultdict(Traffic), True
+        entries, self.entries, self._recording = self.entries, defaultdict(Traffic), True
         try:
-            yield self._entries
+            yield self.entries
         finally:
-            self._entries, self._recording = entries, False
+            self.entries, self._recording = entries, False
 
-    def add(self, recorded: dict[tuple[str, str], Traffic]) -> None:
+    def add(self, recorded: dict[Key, Traffic]) -> None:
         for key, traffic in recorded.items():
-            self._entries[key].add(traffic)
+            self.entries[key].add(traffic)
 
     def awaited(self) -> Wait | None:
-        """What compute stands waiting for just now, on the host or on the stream. Any thread may ask."""
-        events = self._events
-        done = bisect.bisect_left(events, True, key=lambda entry: not entry[2].query())
-        for wait, start, end in events[done : done + 1]:
-            if start.query() and not end.query():
-                return wait
-        return self._blocking
+        """The first wait that the stream has yet to get past, or else the host's. Any thread may ask."""
+        marks = self._marks.copy()
+        passed = bisect.bisect_left(marks, True, key=lambda mark: not mark[2].query())
+        if passed == len(marks):
+            return self._blocking
+        number, key, _ = marks[passed]
+        return Wait(number, *key)
 
-    def take(self) -> dict[tuple[str, str], Traffic]:
+    def take(self) -> dict[Key, Traffic]:
         """Returns the traffic since the last call, by (link, operation). Waits for the GPU."""
-        self._read_events(len(self._events))
-        entries, self._entries = dict(self._entries), defaultdict(Traffic)
+        self._read_timings(len(self._timings))
+        entries, self.entries = dict(self.entries), defaultdict(Traffic)
         return entries
 
-    def _read_events(self, count: int) -> None:
-        for wait, start, end in self._events[:count]:
+    def _read_timings(self, count: int) -> None:
+        for key, start, end, weight in self._timings[:count]:
             end.synchronize()
-            self.entry(wait.link, wait.operation).seconds += start.elapsed_time(end) / 1000
-        self._events = self._events[count:]
+            self.entries[key].seconds += weight * start.elapsed_time(end) / 1000
+        del self._timings[:count]
+
+    def _current_stream(self) -> torch.cuda.Stream | None:
+        # `torch.cuda.current_stream` makes some twenty Python calls, and each event would ask it again.
+        if torch.cuda.is_initialized():
+            handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+            if self._stream is None or self._stream.cuda_stream != handle:
+                self._stream = torch.cuda.current_stream()
+        return self._stream
+
+
+def _timestamp(stream: torch.cuda.Stream | None) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event

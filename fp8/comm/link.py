@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8.comm.codec import VALUES_PER_SCALE, FP8Codec, PlainCodec, round_up
-from fp8.comm.hosts import members_per_host
+from fp8.comm.hosts import HostGroups, members_per_host
 from fp8.comm.ledger import Ledger
 from fp8.comm.pending import Pending, Steps
 from fp8.comm.transport import Transport
@@ -27,7 +27,8 @@ class Link:
 
     `name` is the link's name in `ledger`. `hosts` has a number for each member's host (see `find_hosts`).
     Without FP8 the backend sums, in the tensors' type. With `wide_sums`, 16-bit tensors are summed here in FP32.
-    `corrected` is `FP8Codec`'s.
+    `corrected` is `FP8Codec`'s, and `time_every` is `Transport`'s. A sum by hosts uses `host_groups` if they are
+    given, and otherwise sends from member to member.
     """
 
     def __init__(
@@ -40,15 +41,24 @@ class Link:
         hosts: Sequence[int] | None = None,
         wide_sums: bool = False,
         corrected: bool = False,
+        host_groups: HostGroups | None = None,
+        time_every: int = 1,
     ) -> None:
         self.fp8, self._wide_sums = fp8, wide_sums
         self.codec = FP8Codec(corrected) if fp8 else PlainCodec()
-        self.transport = Transport(group, name, ledger, hosts)
+        self.transport = Transport(group, name, ledger, hosts, time_every)
         self.rank, self.size = group.rank(), group.size()
-        self._local = members_per_host(self.transport.hosts)
+        local = members_per_host(self.transport.hosts)
         # Otherwise every member would send its own copy of each remote chunk between the hosts, which at four
         # members a host is more than a BF16 ring sends.
-        self.sums_by_host = 1 < self._local < self.size
+        self.sums_by_host = 1 < local < self.size
+        place = self.rank % local
+        self._within_host = range(self.rank - place, self.rank - place + local)
+        self._across_hosts = range(place, self.size, local)
+        if host_groups is not None:
+            self.transport.subgroups[self._within_host] = host_groups.within
+            self.transport.subgroups[self._across_hosts] = host_groups.across
+        self._one_for_each_other = [int(member != self.rank) for member in range(self.size)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Link":
         return self  # a process group cannot be copied, and Megatron deep-copies specs and configs
@@ -72,9 +82,8 @@ class Link:
     def gather_messages(self, message: Tensor) -> Pending[Tensor]:
         """Gathers bytes as they are, into [size, bytes]."""
         self.transport.count_call("all_gather")
-        return Pending(
-            self.transport.gather(message, message.new_empty(self.size, len(message)), "all_gather")
-        )
+        messages = message.new_empty(self.size, message.numel())
+        return Pending(self.transport.gather(message, messages, "all_gather"))
 
     def gather_scaled(self, own: ScaledTensor) -> Pending[ScaledTensor]:
         """Joins the rows of FP8 matrices as they are. Each has whole blocks, or all have the same single scale."""
@@ -87,16 +96,22 @@ class Link:
         Sends `parts`, [size - 1, ...], to the other members in order. Returns [k, ...] that add up to what they sent.
         """
         self.transport.count_call("reduce_scatter")
-        return Pending(self._trade(parts))
+        if self.fp8:
+            return Pending(self._trade_in_fp8(parts))
+        counts = self._one_for_each_other
+        return Pending(self.transport.deal(parts, counts, counts, "reduce_scatter"))
 
     def reduce_scatter(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
         """Sums over the members, times `multiplier`, and returns this member's slice of dimension 0."""
-        if x.dim() == 0 or len(x) % self.size:
+        if x.dim() == 0 or x.shape[0] % self.size:
             raise ValueError(
                 f"cannot scatter a tensor of shape {tuple(x.shape)} evenly over {self.size} ranks"
             )
-        transfers = 1 + (self.sums_by_host and (self._sums_itself(x) or not self.transport.is_nccl(x)))
-        return self._start("reduce_scatter", x, self._reduce_scatter(x, multiplier), multiplier, transfers)
+        if self._sums_itself(x) or not self.transport.is_nccl(x) or not x.numel():
+            steps, transfers = self._scatter_and_sum(x, multiplier), 1 + self.sums_by_host
+        else:
+            steps, transfers = self._reduce_scatter_by_backend(x, multiplier), 1
+        return self._start("reduce_scatter", x, steps, multiplier, transfers)
 
     def all_reduce(self, x: Tensor, multiplier: float = 1.0) -> Pending[Tensor]:
         """Sums over the members, times `multiplier`. Where the backend sums, it does so in `x` itself."""
@@ -158,7 +173,7 @@ class Link:
         self, operation: str, x: Tensor, steps: Steps[Tensor], multiplier: float = 1.0, transfers: int = 1
     ) -> Pending[Tensor]:
         if self.size == 1:
-            return Pending(_at_once(x if multiplier == 1 else x * multiplier))
+            return Pending.finished(x if multiplier == 1 else x * multiplier)
         self.transport.count_call(operation)
         return Pending(steps, transfers)
 
@@ -189,15 +204,12 @@ class Link:
         out[self.rank] = chunks[self.rank]
         return out.view(x.shape)
 
-    def _trade(self, parts: Tensor) -> Steps[Tensor]:
-        chunks, peers = parts.flatten(1), [*range(self.rank), *range(self.rank + 1, self.size)]
+    def _trade_in_fp8(self, parts: Tensor) -> Steps[Tensor]:
+        chunks, counts = parts.flatten(1), self._one_for_each_other
         messages = self.codec.encode(chunks, parts.dtype)
-        received = yield from self.transport.exchange(messages, peers, "reduce_scatter")
-        if not self.fp8:
-            return received.view(parts.dtype).view(parts.shape)
-        return self.codec.sum(received, chunks.shape[1], parts.dtype, 1.0, parts.dtype).view(
-            1, *parts.shape[1:]
-        )
+        received = yield from self.transport.deal(messages, counts, counts, "reduce_scatter")
+        total = self.codec.sum(received, chunks.shape[1], parts.dtype, 1.0, parts.dtype)
+        return total.view(1, *parts.shape[1:])
 
     def _all_gather(self, x: Tensor, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
         out = torch.empty(self.size, x.numel(), dtype=dtype, device=x.device)
@@ -208,15 +220,16 @@ class Link:
             )
         return out.view(self.size * len(x), *x.shape[1:]) if x.dim() else out.view(-1)
 
-    def _reduce_scatter(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
+    def _scatter_and_sum(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
         shape = (len(x) // self.size, *x.shape[1:])
         if not x.numel():
             return x.new_empty(shape)
-        chunks = _as_rows(x, self.size)
-        if self._sums_itself(x) or not self.transport.is_nccl(x):
-            return (yield from self._sum(chunks, multiplier, x.dtype, "reduce_scatter")).view(shape)
-        total = yield from self.transport.reduce_scatter(chunks, "reduce_scatter")
-        return (total if multiplier == 1 else total.mul_(multiplier)).view(shape)
+        total = yield from self._sum(_as_rows(x, self.size), multiplier, x.dtype, "reduce_scatter")
+        return total.view(shape)
+
+    def _reduce_scatter_by_backend(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
+        total = yield from self.transport.reduce_scatter(x.contiguous(), "reduce_scatter")
+        return total if multiplier == 1 else total.mul_(multiplier)
 
     def _all_reduce(self, x: Tensor, multiplier: float) -> Steps[Tensor]:
         if not x.numel():
@@ -240,25 +253,17 @@ class Link:
     def _sum(self, chunks: Tensor, multiplier: float, dtype: torch.dtype, operation: str) -> Steps[Tensor]:
         """The sum over members of their `chunks[self.rank]`."""
         count, sent = chunks.shape[1], chunks.dtype
-        local, peers = self._local, range(self.size)
+        peers = range(self.size)
         if self.sums_by_host:
-            place = self.rank % local
-            by_place = chunks.view(-1, local, count).transpose(0, 1).reshape(self.size, count)
+            local, hosts = len(self._within_host), len(self._across_hosts)
+            by_place = chunks.view(hosts, local, count).transpose(0, 1).reshape(self.size, count)
             messages = self.codec.encode(by_place, sent).view(local, -1)
-            neighbours = range(self.rank - place, self.rank - place + local)
-            received = yield from self.transport.exchange(messages, neighbours, operation)
-            chunks = self.codec.sum(
-                received.view(local, self.size // local, -1), count, sent, 1.0, torch.float32
-            )
-            peers = range(place, self.size, local)
+            received = yield from self.transport.exchange(messages, self._within_host, operation)
+            chunks = self.codec.sum(received.view(local, hosts, -1), count, sent, 1.0, torch.float32)
+            peers = self._across_hosts
         received = yield from self.transport.exchange(self.codec.encode(chunks, sent), peers, operation)
         return self.codec.sum(received, count, sent, multiplier, dtype)
 
 
 def _as_rows(x: Tensor, rows: int) -> Tensor:
     return x.detach().contiguous().view(rows, -1)
-
-
-def _at_once(result: Tensor) -> Steps[Tensor]:
-    yield from ()
-    return result

@@ -23,6 +23,13 @@ class Pending(Generic[T]):
         self._unstarted = transfers
         self.advance()
 
+    @classmethod
+    def finished(cls, result: T) -> "Pending[T]":
+        """An operation that needed no transfer."""
+        pending = cls.__new__(cls)
+        pending._steps, pending._unstarted, pending._result = None, 0, result
+        return pending
+
     @property
     def done(self) -> bool:
         return self._steps is None

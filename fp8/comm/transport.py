@@ -1,22 +1,24 @@
-"""Moves bytes with stock `torch.distributed` calls, and writes them in the ledger."""
+"""Moves bytes with a process group's own collectives, and writes them in the ledger.
 
-import contextlib
-import functools
+It calls the group's methods. The functions of `torch.distributed` around them cost a third as much again.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fp8.comm.hosts import has_nccl
-from fp8.comm.ledger import Ledger
+from fp8.comm.ledger import Ledger, Work
 from fp8.comm.pending import Steps
 
-# torch 2.13 renamed these two and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_UNTIMED = contextlib.nullcontext()
+_IS_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")  # by torch 2.13
+_ALL_GATHER = "all_gather_single" if _IS_RENAMED else "_allgather_base"
+_REDUCE_SCATTER = "reduce_scatter_single" if _IS_RENAMED else "_reduce_scatter_base"
+_ALL_TO_ALL = "all_to_all_single" if _IS_RENAMED else "alltoall_base"
+_EXCHANGE_TAG = 0xF8  # keeps gloo from pairing these sends with a program's own
 
 
 class LinkError(RuntimeError):
@@ -24,14 +26,24 @@ class LinkError(RuntimeError):
 
 
 class Transport:
-    """One process group. Peers are ranks within it, and `operation` is the ledger's name for a transfer."""
+    """One process group. Peers are ranks within it, and `operation` is the ledger's name for a transfer.
+
+    On a GPU the ledger times one wait in `time_every`.
+    """
 
     def __init__(
-        self, group: dist.ProcessGroup, name: str, ledger: Ledger | None, hosts: Sequence[int] | None
+        self,
+        group: dist.ProcessGroup,
+        name: str,
+        ledger: Ledger | None,
+        hosts: Sequence[int] | None,
+        time_every: int = 1,
     ) -> None:
         self.group, self.name, self.ledger = group, name, ledger
         self.rank, self.size = group.rank(), group.size()
         self.hosts = list(hosts) if hosts is not None else [0] * self.size
+        self.subgroups = {range(self.size): group}  # by their members
+        self._time_every = time_every
         self._has_nccl = has_nccl(group)
         self._next = (self.rank + 1) % self.size  # to which the backends' ring algorithms send everything
 
@@ -50,90 +62,111 @@ class Transport:
     def deliver(received: Tensor, out: Tensor) -> Tensor:
         return out if received is out else out.copy_(received)
 
-    def exchange(self, messages: Tensor, peers: Sequence[int], operation: str) -> Steps[Tensor]:
-        """Sends row i of [k, bytes] to `peers[i]` (ascending), and returns the rows that they sent here."""
-        if messages.is_cuda and not self._has_nccl:
+    def exchange(self, messages: Tensor, peers: range, operation: str) -> Steps[Tensor]:
+        """Sends row i of [k, bytes] to `peers[i]`, and returns the rows that they sent here. This rank is a peer.
+
+        It addresses no other member: NCCL would send even an empty split, and connect the two ranks for it.
+        """
+        if not self._has_nccl and messages.is_cuda:
             return (yield from self.exchange(messages.cpu(), peers, operation)).to(messages.device)
         out = torch.empty_like(messages)
-        # Empty splits reach a part of the group without a new communicator for it.
-        splits = None if len(peers) == self.size else _splits(tuple(peers), self.size)
-        work = dist.all_to_all_single(out, messages, splits, splits, group=self.group, async_op=True)
+        if peers in self.subgroups:
+            works = [getattr(self.subgroups[peers], _ALL_TO_ALL)(out, messages, [], [])]
+        else:
+            works = self._send_and_receive(messages, peers, out)
         for peer in peers:
             self.count_bytes(operation, peer, messages.shape[1])
         yield
-        self.wait([work], operation, messages, peers)
+        self.wait(works, operation, messages, peers)
         return out
 
     def deal(self, rows: Tensor, sent: list[int], received: list[int], operation: str) -> Steps[Tensor]:
         """Sends `sent[i]` of the rows to member i, and returns the `received[i]` that each sent here."""
-        if rows.is_cuda and not self._has_nccl:
+        if not self._has_nccl and rows.is_cuda:
             return (yield from self.deal(rows.cpu(), sent, received, operation)).to(rows.device)
-        out = rows.new_empty(sum(received), rows.shape[1])
-        work = dist.all_to_all_single(out, rows, received, sent, group=self.group, async_op=True)
+        row_shape = rows.shape[1:]
+        out = rows.new_empty(sum(received), *row_shape)
+        work = getattr(self.group, _ALL_TO_ALL)(out, rows, received, sent)
+        row_bytes = math.prod(row_shape) * rows.itemsize
         for peer, count in enumerate(sent):
-            self.count_bytes(operation, peer, count * rows.shape[1] * rows.itemsize)
+            self.count_bytes(operation, peer, count * row_bytes)
         yield
-        self.wait([work], operation, rows, range(self.size))
+        self.wait([work], operation, rows)
         return out
 
     def gather(self, message: Tensor, out: Tensor, operation: str) -> Steps[Tensor]:
-        """Fills `out`, [size, bytes], with every member's message."""
-        if out.is_cuda and not self._has_nccl:
+        """Fills `out` with every member's message, one after the other."""
+        if not self._has_nccl and out.is_cuda:
             return out.copy_((yield from self.gather(message.cpu(), self.incoming(out), operation)))
-        work = _all_gather(out.view(-1), message.view(-1), group=self.group, async_op=True)
+        all_gather = getattr(self.group, _ALL_GATHER)
+        # Only gloo looks at the shapes.
+        work = all_gather(out.view(-1), message.view(-1)) if out.is_cpu else all_gather(out, message)
         self.count_bytes(operation, self._next, (self.size - 1) * message.nbytes)
         yield
-        self.wait([work], operation, message, range(self.size))
+        self.wait([work], operation, message)
         return out
 
-    def all_reduce(self, x: Tensor, op: Any, operation: str) -> Steps[Tensor]:
+    def all_reduce(self, x: Tensor, op: dist.ReduceOp.RedOpType, operation: str) -> Steps[Tensor]:
         """The backend's own reduction, in place."""
-        if x.is_cuda and not self._has_nccl:
+        if not self._has_nccl and x.is_cuda:
             return x.copy_((yield from self.all_reduce(x.cpu(), op, operation)))
-        work = dist.all_reduce(x, op, group=self.group, async_op=True)
+        options = dist.AllreduceOptions()
+        options.reduceOp = op  # type: ignore[assignment]
+        work = self.group.allreduce([x], options)
         self.count_bytes(operation, self._next, 2 * (self.size - 1) * x.nbytes // self.size)
         yield
-        self.wait([work], operation, x, range(self.size))
+        self.wait([work], operation, x)
         return x
 
-    def reduce_scatter(self, chunks: Tensor, operation: str) -> Steps[Tensor]:
-        """NCCL's own reduction of [size, n]. gloo's is an all-reduce inside, at twice the bytes."""
-        out = chunks.new_empty(chunks.shape[1])
-        work = _reduce_scatter(out, chunks.view(-1), group=self.group, async_op=True)
+    def reduce_scatter(self, x: Tensor, operation: str) -> Steps[Tensor]:
+        """NCCL's own reduction, along dimension 0. gloo's is an all-reduce inside, at twice the bytes."""
+        rows, *row_shape = x.shape
+        out = x.new_empty(rows // self.size, *row_shape)
+        work = getattr(self.group, _REDUCE_SCATTER)(out, x)
         self.count_bytes(operation, self._next, (self.size - 1) * out.nbytes)
         yield
-        self.wait([work], operation, chunks, range(self.size))
+        self.wait([work], operation, x)
         return out
 
     def count_call(self, operation: str) -> None:
         if self.ledger is not None:
-            self.ledger.entry(self.name, operation).calls += 1
+            self.ledger.entries[self.name, operation].calls += 1
 
     def count_bytes(self, operation: str, peer: int, nbytes: int) -> None:
         if self.ledger is not None and peer != self.rank:
-            traffic = self.ledger.entry(self.name, operation)
+            traffic = self.ledger.entries[self.name, operation]
             traffic.bytes += nbytes
-            traffic.bytes_between_hosts += nbytes * (self.hosts[peer] != self.hosts[self.rank])
+            if self.hosts[peer] != self.hosts[self.rank]:
+                traffic.bytes_between_hosts += nbytes
 
-    def wait(self, works: Iterable[Any], operation: str, buffer: Tensor, peers: Iterable[int]) -> None:
-        ledger = self.ledger
-        timer = (
-            _UNTIMED
-            if ledger is None
-            else ledger.waiting(self.name, operation, self._has_nccl and not buffer.is_cpu)
-        )
+    def wait(
+        self, works: Iterable[Work], operation: str, buffer: Tensor, peers: Sequence[int] | None = None
+    ) -> None:
+        """`peers` are named if the transfer fails; by default they are all members."""
         try:
-            with timer:
+            if self.ledger is None:
                 for work in works:
                     work.wait()
+            elif self._has_nccl and not buffer.is_cpu:
+                self.ledger.wait_on_stream(works, (self.name, operation), self._time_every)
+            else:
+                self.ledger.wait_on_host(works, (self.name, operation))
         except RuntimeError as error:
-            ranks = [dist.get_global_rank(self.group, peer) for peer in peers if peer != self.rank]
+            others = [peer for peer in peers or range(self.size) if peer != self.rank]
+            ranks = [dist.get_global_rank(self.group, peer) for peer in others]
             raise LinkError(
                 f"rank {dist.get_rank()} was waiting for {operation} on the {self.name} link with "
                 f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {str(error).strip().splitlines()[0]}"
             ) from error
 
-
-@functools.lru_cache(maxsize=64)
-def _splits(peers: tuple[int, ...], size: int) -> list[int]:
-    return [int(rank in peers) for rank in range(size)]
+    def _send_and_receive(self, messages: Tensor, peers: range, out: Tensor) -> list[dist.Work]:
+        """An all-to-all among peers that have no group of their own."""
+        batch = []
+        for peer, message, inbox in zip(peers, messages, out, strict=True):
+            if peer == self.rank:
+                inbox.copy_(message)
+                continue
+            rank = dist.get_global_rank(self.group, peer)
+            batch.append(dist.P2POp(dist.isend, message, rank, self.group, _EXCHANGE_TAG))
+            batch.append(dist.P2POp(dist.irecv, inbox, rank, self.group, _EXCHANGE_TAG))
+        return dist.batch_isend_irecv(batch)

@@ -29,10 +29,10 @@ def check_transfers(link, device):
     transport, x = link.transport, torch.arange(4096, device=device).to(torch.uint8)[None]
     for steps, sent in (
         (transport.gather(x[0], torch.empty_like(x), "gather"), x),
-        (transport.exchange(x, [0], "exchange"), x),
+        (transport.exchange(x, range(1), "exchange"), x),
         (transport.deal(x, [1], [1], "deal"), x),
         (transport.deal(x[:0], [0], [0], "deal"), x[:0]),
-        (transport.reduce_scatter(x.bfloat16(), "scatter"), x[0].bfloat16()),
+        (transport.reduce_scatter(x.bfloat16(), "scatter"), x.bfloat16()),
         (transport.all_reduce(x.int(), dist.ReduceOp.MAX, "largest"), x.int()),
     ):
         assert torch.equal(Pending(steps).wait(), sent)

@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 
 from fp8 import mesh
 from fp8.comm import Ledger, Link
-from fp8.comm.hosts import find_hosts
+from fp8.comm.hosts import HostGroups, find_hosts, members_per_host
 from fp8.kernels.tensor_cores import target_of
 from fp8.target import Target
 
@@ -66,15 +66,22 @@ class Links:
         world: Any = dist.group.WORLD
         ledger, hosts = Ledger(), hosts or find_hosts(world, device)
 
+        host_groups: dict[tuple[int, ...], HostGroups | None] = {}  # by the ranks that they divide
+
         def link(group: dist.ProcessGroup, kind: mesh.LinkKind) -> Link:
-            members = [hosts[rank] for rank in dist.get_process_group_ranks(group)]
-            options: dict[str, Any] = {"name": kind.counted_as, "wide_sums": kind.wide_sums, "hosts": members}
+            members = tuple(dist.get_process_group_ranks(group))
+            if kind.wide_sums and members not in host_groups:  # the gradients' links
+                host_groups[members] = _host_groups(members, hosts, timeout)
             return Link(
                 group,
                 fp8=not set(fp8).isdisjoint(kind.fp8_with),
+                name=kind.counted_as,
                 ledger=ledger,
+                hosts=[hosts[rank] for rank in members],
+                wide_sums=kind.wide_sums,
                 corrected=kind.corrected,
-                **options,
+                host_groups=host_groups.get(members),
+                time_every=kind.time_every,
             )
 
         links: dict[str, Any] = {}
@@ -115,14 +122,47 @@ class Links:
 
 
 def _cut_from(data: Link, run: float, within: bool, timeout: datetime.timedelta | None) -> dist.ProcessGroup:
-    """This rank's `run` of neighbours in `data`, or the members that have its place in each run.
+    """This rank's `run` of neighbours in `data`, or the members that have its place in each run."""
+    if run % 1 or data.size % run:
+        raise ValueError(f"{data.size} data-parallel ranks cannot be divided into groups of {run:g}")
+    cut = _runs if within else _places
+    siblings = _siblings(dist.get_process_group_ranks(data.transport.group))
+    return _own_group([part for members in siblings for part in cut(members, int(run))], timeout)
 
-    All ranks make all the groups, so each works out the others' from its own: they differ only by an offset.
-    """
-    members = torch.tensor(dist.get_process_group_ranks(data.transport.group), device="cpu")
-    if run % 1 or len(members) % run:
-        raise ValueError(f"{len(members)} data-parallel ranks cannot be divided into groups of {run:g}")
-    shape = (-1, len(members) // int(run), int(run), int(members[1] - members[0]))
-    grid = torch.arange(dist.get_world_size(), device="cpu").view(shape)
-    groups = grid.movedim(2 if within else 1, -1).flatten(0, 2).tolist()
+
+def _host_groups(
+    members: Sequence[int], hosts: Sequence[int], timeout: datetime.timedelta | None
+) -> HostGroups | None:
+    """None if these ranks do not sum by hosts. Others of their kind may, so every rank must call it."""
+    within: list[list[int]] = []
+    across: list[list[int]] = []
+    for ranks in _siblings(members):
+        local = members_per_host([hosts[rank] for rank in ranks])
+        if 1 < local < len(ranks):
+            within += _runs(ranks, local)
+            across += _places(ranks, local)
+    if not within:
+        return None
+    groups = HostGroups(_own_group(within, timeout), _own_group(across, timeout))
+    return None if groups.within is None else groups
+
+
+def _siblings(members: Sequence[int]) -> list[list[int]]:
+    """The members of all groups along one axis. They differ from this rank's only by an offset."""
+    stride = members[1] - members[0] if len(members) > 1 else 1
+    blocks = _runs(list(range(dist.get_world_size())), stride * len(members))
+    return [ranks for block in blocks for ranks in _places(block, stride)]
+
+
+def _runs(ranks: list[int], length: int) -> list[list[int]]:
+    return [ranks[start : start + length] for start in range(0, len(ranks), length)]
+
+
+def _places(ranks: list[int], length: int) -> list[list[int]]:
+    """For each place in a run of this length, the ranks that have it."""
+    return [ranks[place::length] for place in range(length)]
+
+
+def _own_group(groups: list[list[int]], timeout: datetime.timedelta | None) -> dist.ProcessGroup:
+    """All ranks make all the groups."""
     return dist.new_subgroups_by_enumeration(groups, timeout=timeout)[0]

@@ -27,6 +27,9 @@ def sample(ledger: Ledger | None) -> Activity:
         if _module(frame) == "torch.distributed.distributed_c10d":
             collective = frame.f_code.co_name
         frame = frame.f_back
+    # A transport calls its group directly, and NCCL's first call waits for all members.
+    if frame is not None and _module(frame) == "fp8.comm.transport" and frame.f_code.co_name != "wait":
+        collective = collective or "a transfer"
     place = "outside the trainer" if frame is None else f"in {_module(frame)}.{frame.f_code.co_name}"
     if collective is None:
         return Activity(f"busy {place}")

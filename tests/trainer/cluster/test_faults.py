@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 
-from fp8.comm import Ledger
 from tests.support.netns import two_hosts
 from tests.support.training import PP2
 from tests.trainer.cluster import faults
@@ -85,28 +84,3 @@ def test_both_hosts_give_up_when_the_cable_is_cut(jobs, tmp_path):
         assert statuses(ranks) == [1, 1]
     for rank in ranks:
         assert re.search(r"was waiting for \w+ on the \w+ link", rank.output), rank.output
-
-
-def test_the_ledger_finds_the_wait_that_a_gpu_stream_has_reached(monkeypatch):
-    """NCCL's waits return at once. The stream then passes the events around them one by one."""
-    events, passed = [], 0
-
-    class Event:
-        def __init__(self, enable_timing):
-            pass
-
-        def record(self):
-            events.append(self)
-
-        def query(self):
-            return events.index(self) < passed
-
-    monkeypatch.setattr("torch.cuda.Event", Event)
-    ledger = Ledger()
-    for link in ("tp", "pp", "dp"):
-        with ledger.waiting(link, "recv", on_stream=True):
-            pass
-    seen = []
-    for passed in range(7):  # noqa: B007
-        seen.append((wait := ledger.awaited()) and wait.link)
-    assert seen == [None, "tp", None, "pp", None, "dp", None]

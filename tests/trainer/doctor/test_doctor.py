@@ -101,9 +101,15 @@ class Flipping:
 
 
 def corrupt_all_to_all():
-    real = dist.all_to_all_single
+    from fp8.comm.transport import _ALL_TO_ALL
+
+    real = getattr(dist.ProcessGroup, _ALL_TO_ALL)
+
+    def flipping(group, out, *args):
+        return Flipping(real(group, out, *args), out)
+
     if dist.get_rank() == 1:
-        dist.all_to_all_single = lambda out, *args, **kwargs: Flipping(real(out, *args, **kwargs), out)
+        setattr(dist.ProcessGroup, _ALL_TO_ALL, flipping)
 
 
 def corrupt_overlapped_receives():

@@ -49,6 +49,7 @@ def events_of_a_backward(trainer):
         wait(transport, works, operation, *rest)
 
     Transport.gather = starting(Transport.gather, lambda *args: "s")
+    Transport.deal = starting(Transport.deal, lambda *args: "s")
     Transport.exchange, Transport.wait = starting(Transport.exchange, crosses), waiting
     matmuls.gemm = lambda *args, **options: (events.append("G"), gemm(*args, **options))[1]
     trainer.engine.backward(first_batches(trainer)[:1], 0, 0)
@@ -70,3 +71,25 @@ def test_the_hop_between_hosts_starts_while_backward_still_computes():
         during = events[: events.rindex("G")]
         assert during.count("S") >= 3
         assert "Sw" not in during
+
+
+def groups_of_a_steps_all_to_alls(trainer):
+    from fp8.comm.transport import _ALL_TO_ALL
+
+    real, seen = getattr(dist.ProcessGroup, _ALL_TO_ALL), set()
+
+    def noting(group, out, x, received, sent):
+        assert not received and not sent  # so every member gets a part
+        seen.add(tuple(dist.get_process_group_ranks(group)))
+        return real(group, out, x, received, sent)
+
+    setattr(dist.ProcessGroup, _ALL_TO_ALL, noting)
+    trainer.engine.backward(first_batches(trainer), 0, 0)
+    return seen
+
+
+def test_each_hop_of_a_sum_has_a_group_of_only_its_peers():
+    flags = f"{TP2} --fp8-opt-level O3 --fp8-comm dp --num-layers 1 --hidden-size 64"
+    for rank, groups in enumerate(with_trainer(groups_of_a_steps_all_to_alls, flags, 8, hosts=2)):
+        within = tuple(range(rank // 4 * 4 + rank % 2, rank // 4 * 4 + 4, 2))
+        assert groups == {within, (rank % 4, rank % 4 + 4)}
