@@ -5,37 +5,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8.cast import new_partial_sums
 from fp8.gemm import plain_gemm
+from fp8.kernels.produce import materialize
 from fp8.kernels.tensor_cores import target_of
+from fp8.matmuls import Source
 from fp8.target import Target
 from fp8.weights import ManagedParameter, WeightCache
 
 
 class PlainMatmuls(WeightCache):
-    """The same three products with no FP8. An operand's transposed form is a view."""
+    """The same three products with no FP8. A cast only computes its source, and the transposed form is a view."""
 
     def __init__(self, target: Target | None = None, cache_weights: bool = True) -> None:
         super().__init__(cache_weights)
         self.target = target
 
-    def new_sums(self, x: Tensor) -> Tensor:
-        return x.new_empty(1, x.shape[1], dtype=torch.float32)
+    def new_sums(self, x: Source) -> Tensor:
+        if isinstance(x, Tensor):
+            return x.new_empty(1, x.shape[1], dtype=torch.float32)
+        return new_partial_sums(x.shape, x.device)
 
-    def cast(self, x: Tensor, operand: int, record: bool) -> Tensor:
-        return x
+    def cast(self, x: Source, operand: int, record: bool) -> Tensor:
+        return materialize(x)
 
     def cast_both(
-        self,
-        x: Tensor,
-        operand: int,
-        record: bool,
-        column_sums: Tensor | None = None,
-        partial_sums: Tensor | None = None,
+        self, x: Source, operand: int, record: bool, partial_sums: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        for sums in (column_sums, partial_sums):
-            if sums is not None:
-                torch.sum(x, 0, dtype=torch.float32, out=sums.view(-1))
-        return x, x.T
+        values = materialize(x, partial_sums)
+        if partial_sums is not None and isinstance(x, Tensor):
+            torch.sum(x, 0, dtype=torch.float32, out=partial_sums.view(-1))
+        return values, values.T
 
     def retile(self, x: Tensor, operand: int) -> Tensor:
         return x.T

@@ -88,6 +88,12 @@ struct ProducedCastArgs : CastArgs {
   Producer from;
 };
 
+// `out` has the dtype of the producer's input.
+struct ProduceArgs {
+  Matrix out;
+  Producer from;
+};
+
 struct StatisticsArgs {
   Matrix x;
   float *mean, *rstd;

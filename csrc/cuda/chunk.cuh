@@ -101,13 +101,17 @@ FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk
   }
 }
 
+// Rounded to nearest.
+FP8_LANES uint4 bfloat_chunk(const Chunk& x) {
+  return {bfloat_pair(x.v[0], x.v[1]), bfloat_pair(x.v[2], x.v[3]), bfloat_pair(x.v[4], x.v[5]),
+          bfloat_pair(x.v[6], x.v[7])};
+}
+
 // Rounds to nearest into a matrix of FP32, BF16 or FP16.
 FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
   U codes[kChunk];
   if (m.dtype == kBF16) {
-    return store16(address(m, at.row, at.col), at.count * 2,
-                   {bfloat_pair(x.v[0], x.v[1]), bfloat_pair(x.v[2], x.v[3]), bfloat_pair(x.v[4], x.v[5]),
-                    bfloat_pair(x.v[6], x.v[7])});
+    return store16(address(m, at.row, at.col), at.count * 2, bfloat_chunk(x));
   } else if (m.dtype == kF16) {
     FP8_EACH (i, kChunk) codes[i] = U(nearest_half(x.v[i]));
   } else {

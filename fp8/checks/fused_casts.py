@@ -1,4 +1,4 @@
-"""Compares the casts that compute their values with the same norms and activations in float64."""
+"""Compares the kernels that compute their values with the same norms and activations in float64."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fp8.cast import new_guess, normalized, quantize, quantize_both, quantize_transposed
+from fp8.cast import new_guess, new_partial_sums, normalized, quantize, quantize_both, quantize_transposed
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES
 from fp8.kernels.operand import RUN_BLOCKS, Block
+from fp8.kernels.produce import materialize
 from fp8.kernels.producers import Produced, Production
 from fp8.scaled_tensor import ScaledTensor
 
@@ -39,6 +40,12 @@ def fused_cases() -> Iterator[tuple[str, Callable[[torch.device], None]]]:
             f"{kind}, {block}, whole tiles",
             functools.partial(check_fused, kind, block, (256, 512), torch.bfloat16, True),
         )
+    for i, kind in enumerate(KINDS):
+        for case in (
+            (kind, (131, 272 if kind.startswith("swiglu") else 259), FLOAT_DTYPES[i % 3], i % 2 == 0),
+            (kind, (256, 512), torch.bfloat16, i % 2 == 1),
+        ):
+            yield f"{case}, not cast", functools.partial(check_materialized, *case)
 
 
 def check_fused(
@@ -66,8 +73,26 @@ def check_fused(
             _compare_codes(result, quantize(values.float(), E4M3, block, packed=True), 1, 0.002)
         sums = sums if summed is None else torch.stack([sums, summed])
     torch.testing.assert_close(amax.cpu().double(), exact.abs().max(), rtol=1e-5, atol=0)
+    _compare_sums(sums, exact)
+
+
+def check_materialized(
+    kind: str, shape: tuple[int, int], dtype: torch.dtype, biased: bool, device: torch.device
+) -> None:
+    """Raises AssertionError unless each value is the exact one, rounded once from FP32."""
+    produced, exact = example(kind, shape, dtype, biased, device)
+    sums = new_partial_sums(exact.shape, device) if kind.endswith(("gradient", "copy")) else None
+    error = (materialize(produced, sums).cpu().double() - exact).abs()
+    wrong = ~(error <= torch.finfo(dtype).eps / 2 * exact.abs() + 2e-6 * exact.abs().max())
+    if wrong.any():
+        raise AssertionError(f"{int(wrong.sum())} values are wrong, by up to {float(error.max()):.3g}")
+    if sums is not None:
+        _compare_sums(sums.sum(0), exact)
+
+
+def _compare_sums(sums: Tensor, exact: Tensor) -> None:
     # The kernels' GELU is accurate to about 1e-7 times its input, however small its result.
-    if ((sums.cpu() - exact.sum(0)).abs() > (1e-5 * exact.abs() + 1e-6).sum(0)).any():
+    if not ((sums.cpu() - exact.sum(0)).abs() <= (1e-5 * exact.abs() + 1e-6).sum(0)).all():
         raise AssertionError("the column sums are wrong")
 
 

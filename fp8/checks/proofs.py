@@ -23,6 +23,7 @@ from fp8.kernels import (
     gradients,
     heads,
     messages,
+    produce,
     residual,
     statistics,
     update,
@@ -196,6 +197,23 @@ def _head_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
         yield *x, sums, *draw.results((2 * positions, 256), example.gradient_format, example.blocks[0])
 
 
+def _produced(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    kind = example.activation
+    for rows, cols in draw.shapes:
+        x, shift, statistics = draw(rows, cols), draw(cols), (draw.wide(rows), draw.wide(rows))
+        narrow = cols // 2 if kind == Production.SWIGLU else cols
+        sums = new_partial_sums(x.shape, x.device).zero_()
+        yield x, shift, None, draw(cols), *statistics, int(Production.NORM), None, draw(rows, cols)
+        yield x, shift, None, None, None, None, int(kind), None, draw(rows, narrow)
+        yield x, shift, draw(rows, narrow), None, None, None, int(kind), sums, draw(rows, cols)
+
+
+def _joined_heads(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for positions in (rows // 2 for rows, _ in draw.shapes):
+        x = _heads(draw, positions)
+        yield *x, new_partial_sums(x.shape, x.device).zero_(), draw(*x.shape)
+
+
 def _rotations(draw: _Draw, example: Example) -> Iterator[Arguments]:
     for backward in (False, True):
         yield draw(10, 256), *_heads(draw, 5), draw.wide(5, 2, 12), backward
@@ -301,6 +319,8 @@ PROOFS: dict[Kernel, tuple[Cases, bool]] = {
     ),
     casts.cast_produced: (_produced_casts, False),
     casts.cast_heads: (_head_casts, False),
+    produce.produce: (_produced, False),
+    produce.produce_heads: (_joined_heads, False),
     heads.rotary: (_rotations, True),
     statistics.row_statistics: (
         lambda draw, _: [(draw(21, 600), 1e-5, True, draw.wide(21), draw.wide(21))],

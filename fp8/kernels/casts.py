@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -10,25 +9,22 @@ from torch import Tensor
 
 from fp8.formats import E4M3
 from fp8.kernels.cast_results import RESULTS, Results
-from fp8.kernels.dispatch import kernels_for
-from fp8.kernels.fields import NO_HEADS, SOURCE, Field, matrix, only_shape, readable
+from fp8.kernels.fields import SOURCE, Field, matrix, only_shape, readable
 from fp8.kernels.heads import HEADS, Heads
 from fp8.kernels.launch import Cost, Kernel, bytes_of
 from fp8.kernels.operand import (
     RUN_BLOCKS,
     SEGMENT,
     Operand,
-    block_count,
     check_operand,
     check_tensor,
     matrix_operand,
     matrix_shape,
 )
-from fp8.kernels.producers import Produced, Production
-from fp8.kernels.reference import band_sums, raise_to_amax, values
+from fp8.kernels.producers import PRODUCED, Produced, Production, producer_fields, values_and_sums
+from fp8.kernels.reference import raise_to_amax, values
 
 _SUMS = "Tensor(g!)? partial_sums"
-_JOIN = 0  # kJoin in csrc/common/api.h
 
 
 def _is_whole(x: Tensor | Produced | Heads) -> bool:
@@ -54,42 +50,20 @@ cast = Kernel(
 )
 
 
-def _computed_fields(x: Produced | Heads, sums: Tensor | None, results: Results) -> list[Field] | None:
-    """The `CastArgs` that a `ProducedCastArgs` begins with."""
-    rows, cols = x.shape
-    if sums is not None:
-        check_tensor("partial_sums", sums, (block_count(rows, SEGMENT), cols), torch.float32, x.device)
-    fields = results.fields(x.shape, x.device)
-    return None if fields is None else [*only_shape(torch.float32, rows, cols), *fields]
+def _computed_layout(x: Produced | Heads, sums: Tensor | None, *results: Any) -> list[Field] | None:
+    source = producer_fields(x, sums)
+    fields = Results(*results).fields(x.shape, x.device)
+    if source is None or fields is None:
+        return None
+    return [*only_shape(torch.float32, *x.shape), *fields, *source]
 
 
 def _computed_reference(x: Produced | Heads, sums: Tensor | None, *results: Any) -> None:
-    source = x.values()
-    if sums is not None:
-        sums.copy_(band_sums(source, SEGMENT))
-    Results(*results).write(source)
-
-
-def _produced(*args: Any) -> Produced:
-    return Produced(Production(args[6]), *args[:6])
-
-
-def _produced_layout(*args: Any) -> list[Field] | None:
-    x, sums = _produced(*args), args[7]
-    x.check()
-    fields = _computed_fields(x, sums, Results(*args[8:]))
-    # A CUDA thread takes 8 columns, which must all lie in one half of a SwiGLU.
-    if x.kind == Production.SWIGLU and x.x.shape[1] % 16 and kernels_for(x.device).variant == "cuda":
-        warnings.warn(
-            "fp8: a SwiGLU whose width is no multiple of 8 is not fused into its cast.", stacklevel=2
-        )
-        return None
-    inputs = [field for part in (x.x, x.upstream, x.gain, x.shift) for field in matrix(part)]
-    return None if fields is None else [*fields, x.kind, *inputs, x.mean, x.rstd, sums, *NO_HEADS]
+    Results(*results).write(values_and_sums(x, sums))
 
 
 def _produced_cost(*args: Any) -> Cost:
-    x, sums, results = _produced(*args), args[7], Results(*args[8:])
+    x, sums, results = Produced.from_arguments(*args), args[7], Results(*args[8:])
     if x.kind == Production.COPY:
         specialized = x.shift is None
     elif x.upstream is not None and x.kind != Production.NORM:
@@ -103,23 +77,17 @@ def _produced_cost(*args: Any) -> Cost:
 
 cast_produced = Kernel(
     "cast_produced",
-    f"Tensor x, Tensor? shift, Tensor? upstream, Tensor? gain, Tensor? mean, Tensor? rstd, int kind, {_SUMS}, "
-    + RESULTS,
-    layout=_produced_layout,
-    reference=lambda *args: _computed_reference(_produced(*args), *args[7:]),
+    f"{PRODUCED}, {_SUMS}, {RESULTS}",
+    layout=lambda *args: _computed_layout(Produced.from_arguments(*args), *args[7:]),
+    reference=lambda *args: _computed_reference(Produced.from_arguments(*args), *args[7:]),
     cost=_produced_cost,
 )
 
 
 def _heads_layout(*args: Any) -> list[Field] | None:
-    x, sums = Heads(*args[:3]), args[3]
-    heads, fields = x.fields(), _computed_fields(x, sums, Results(*args[4:]))
     if not all(result.is_contiguous() for result in args[3:] if isinstance(result, Tensor)):
         raise ValueError("the results of a cast of heads must be contiguous")
-    if heads is None or fields is None or x.query.shape[3] % 8:
-        return None
-    shape = only_shape(x.dtype, *x.shape)
-    return [*fields, _JOIN, *shape, *matrix(None) * 3, None, None, sums, *heads]
+    return _computed_layout(Heads(*args[:3]), *args[3:])
 
 
 cast_heads = Kernel(

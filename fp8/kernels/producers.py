@@ -1,15 +1,24 @@
-"""Values that a cast computes as it reads, so that they never exist in memory in 16 bits."""
+"""Values that a kernel computes as it reads, so that only the next GEMM's operand is ever written."""
 
 from __future__ import annotations
 
 import enum
 import math
-from typing import NamedTuple
+import warnings
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8.kernels.operand import check_float, check_tensor
+from fp8.kernels.dispatch import kernels_for
+from fp8.kernels.fields import NO_HEADS, Field, matrix, only_shape
+from fp8.kernels.heads import Heads
+from fp8.kernels.operand import SEGMENT, block_count, check_float, check_tensor
+from fp8.kernels.reference import band_sums
+
+# A `Produced` in a schema
+PRODUCED = "Tensor x, Tensor? shift, Tensor? upstream, Tensor? gain, Tensor? mean, Tensor? rstd, int kind"
+_JOIN = 0  # kJoin in csrc/common/api.h
 
 
 class Production(enum.IntEnum):
@@ -37,6 +46,11 @@ class Produced(NamedTuple):
     gain: Tensor | None = None
     mean: Tensor | None = None  # FP32 [rows], like rstd
     rstd: Tensor | None = None
+
+    @classmethod
+    def from_arguments(cls, *args: Any) -> Produced:
+        """From a kernel's arguments, which begin as `PRODUCED` does."""
+        return cls(Production(args[6]), *args[:6])
 
     @property
     def shape(self) -> torch.Size:
@@ -90,6 +104,33 @@ class Produced(NamedTuple):
             return torch.cat([self.upstream * slope * linear, self.upstream * value], dim=1)
         value, slope = _activation(self.kind, x)
         return value if self.upstream is None else self.upstream * slope
+
+
+def producer_fields(x: Produced | Heads, sums: Tensor | None) -> list[Field] | None:
+    """The `Producer` of csrc/common/api.h, or None if only the reference can compute `x`."""
+    rows, cols = x.shape
+    if sums is not None:
+        check_tensor("partial_sums", sums, (block_count(rows, SEGMENT), cols), torch.float32, x.device)
+    # A CUDA thread takes 8 columns, which must all lie in one head, or in one half of a SwiGLU.
+    if isinstance(x, Heads):
+        heads = x.fields()
+        if heads is None or x.query.shape[3] % 8:
+            return None
+        return [_JOIN, *only_shape(x.dtype, rows, cols), *matrix(None) * 3, None, None, sums, *heads]
+    x.check()
+    if x.kind == Production.SWIGLU and x.x.shape[1] % 16 and kernels_for(x.device).variant == "cuda":
+        warnings.warn("fp8: a SwiGLU whose width is no multiple of 8 is not fused.", stacklevel=2)
+        return None
+    inputs = [field for part in (x.x, x.upstream, x.gain, x.shift) for field in matrix(part)]
+    return [x.kind, *inputs, x.mean, x.rstd, sums, *NO_HEADS]
+
+
+def values_and_sums(x: Produced | Heads, sums: Tensor | None) -> Tensor:
+    """The reference of a `Producer`: it returns the FP32 values, and writes their partial sums."""
+    values = x.values()
+    if sums is not None:
+        sums.copy_(band_sums(values, SEGMENT))
+    return values
 
 
 def _activation(kind: Production, x: Tensor) -> tuple[Tensor, Tensor]:

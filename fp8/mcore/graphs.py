@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from fp8.comm import Ledger
 from fp8.matmuls import FP8Matmuls
 from fp8.mcore.layers.fused import FusedLayer
-from fp8.weights import bypasses_autograd
+from fp8.weights import WeightCache, bypasses_autograd
 
 
 class Recorder(Protocol):
@@ -128,9 +128,10 @@ class LayerGraphs:
     ) -> None:
         self.ledger, self.recorder, self.is_first, self._pools = ledger, recorder, is_first, pools
         found = (getattr(module, "matmuls", None) for module in layer.modules())
-        self.matmuls = [part for part in found if isinstance(part, FP8Matmuls)]
-        for part in self.matmuls:
-            part.keep_buffers = True
+        caches = [part for part in found if isinstance(part, WeightCache)]
+        for cache in caches:
+            cache.keep_buffers = True
+        self.matmuls = [part for part in caches if isinstance(part, FP8Matmuls)]
         self.parameters = list(layer.parameters())
         self.slots: list[_Slot] = []
         self._count = self._seen = 0

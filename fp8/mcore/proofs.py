@@ -40,7 +40,8 @@ from fp8.target import (
 )
 
 _EVERY_RUN = ("adamw", "add_squares", "softmax_statistics", "softmax_gradient", "add_indexed_rows")
-_FUSED_LAYER = ("cast_produced", "cast_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
+_FUSED_CASTS = ("cast_produced", "cast_heads")
+_FUSED_LAYER = ("produce", "produce_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
 _EXPERTS = ("pick_rows", "weigh_activation")
 # BF16's rounding alone is about 55 dB from exact, and 45 through attention. A misplaced scale gives less than 20.
 _GEMM_FLOOR_DB, _ATTENTION_FLOOR_DB = 40.0, 30.0
@@ -110,6 +111,7 @@ def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], N
         recipe.scaling.packed,
     )
     needs = dict.fromkeys(_EVERY_RUN, True) | dict.fromkeys(_FUSED_LAYER, bool(uses.activation))
+    needs |= dict.fromkeys(_FUSED_CASTS, bool(uses.activation) and uses.fp8_gemms)
     needs |= dict.fromkeys(_EXPERTS, bool(uses.expert_activation))
     is_native = dispatch.kernels_for(device).variant is not None
     return {

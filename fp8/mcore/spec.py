@@ -55,9 +55,10 @@ def block_spec(
     A field of `config` that these layers would not follow is refused by name. So is `config.fp8`.
 
     `in_fp8` says whether a layer, counted from 0 in the whole model, has FP8 GEMMs. With no recipe none has.
-    In those that have, `fused` computes the norms and the activation inside the casts, and `rebuild_inputs`
-    casts the second MLP linear's input again in backward instead of keeping it. The projection always does so
-    where attention keeps that input anyway. In the others, `cache_weights` converts an FP16 weight once a step.
+    In those that have, `rebuild_inputs` casts the second MLP linear's input again in backward instead of keeping
+    it. The projection always does so where attention keeps that input anyway. In the others, `cache_weights`
+    converts an FP16 weight once a step. With `fused`, a layer with FP8 or 16-bit GEMMs computes its norms and its
+    activation in the kernels that write the GEMMs' operands. FP32 layers always take Megatron's forward pass.
     `projection_bias` gives attention's output a bias even without `config.add_bias_linear`. With `mlp_tiles`
     an MLP runs, unfused, on so many pieces of the sequence in turn, and again in backward. Experts need `links`
     that were created for them, and an owner who allocates and initializes their parameters, as the trainer does.
@@ -71,19 +72,24 @@ def block_spec(
     layers = range(first, first + get_num_layers_to_build(config, vp_stage))
     attention_keeps_output = config.recompute_granularity != "selective" and links.cp is None
     rebuild = (rebuild_inputs or attention_keeps_output, rebuild_inputs)
-    options = (
-        causal,
-        fused and mlp_tiles == 1,
-        rebuild,
-        cache_weights,
-        projection_bias,
-        config.qk_layernorm,
-        mlp_tiles,
-    )
-    specs = [
-        _layer_spec(links, recipe if in_fp8(n) and n in inner else None, _has_experts(config, n), *options)
-        for n in layers
-    ]
+    specs = []
+    for n in layers:
+        own_recipe = recipe if in_fp8(n) and n in inner else None
+        is_narrow = own_recipe is not None or config.params_dtype.itemsize == 2
+        specs.append(
+            _layer_spec(
+                links,
+                own_recipe,
+                has_experts=_has_experts(config, n),
+                causal=causal,
+                fused=fused and is_narrow and mlp_tiles == 1,
+                rebuild=rebuild,
+                cache_weights=cache_weights,
+                projection_bias=projection_bias,
+                qk_norms=config.qk_layernorm,
+                mlp_tiles=mlp_tiles,
+            )
+        )
     return ModuleSpec(module=TransformerBlock, submodules=TransformerBlockSubmodules(specs, layer_norm=Norm))
 
 
@@ -141,7 +147,7 @@ def _layer_spec(
     else:
         mlp = ModuleSpec(module=kind, submodules=mlp_parts)
     return ModuleSpec(
-        module=FusedLayer if fused and recipe is not None else TransformerLayer,
+        module=FusedLayer if fused else TransformerLayer,
         submodules=TransformerLayerSubmodules(
             input_layernorm=Norm,
             self_attention=attention,

@@ -1,7 +1,7 @@
 """A transformer layer that runs as two autograd functions, one on each side of core attention.
 
-Its norms and its activation are computed inside the casts that follow them, so their 16-bit results are never
-written. The layer keeps Megatron's modules and parameter names, and for anything unusual Megatron's forward pass.
+Its norms and its activation are computed by the kernels that write the next GEMM's operand, in FP8 or in 16
+bits. The layer keeps Megatron's modules and parameter names, and for anything unusual Megatron's forward pass.
 In a layer with experts, only attention's half is fused.
 """
 
@@ -41,7 +41,7 @@ _UNFUSED_OPTIONS = (
 
 
 class FusedLayer(TransformerLayer):
-    """For a spec of this package's norms and FP8 linears.
+    """For a spec of this package's norms and linears.
 
     Hooks on its parts need those parts to be called, so while there are any it runs unfused.
     """

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8.comm import Link, Pending
+from fp8.kernels.produce import materialize
 from fp8.matmuls import FP8Matmuls, Source
 from fp8.scaled_tensor import ScaledTensor
 
@@ -29,7 +30,7 @@ def gather_operand(
         sums = matmuls.new_sums(shard) if summed else None
         own = matmuls.cast(shard, operand, record, partial_sums=sums, agree=link.raise_to_largest)
         return own, link.gather_scaled(own), sums
-    values = shard if isinstance(shard, Tensor) else shard.values().to(shard.dtype)
+    values = materialize(shard)
     arriving = link.all_gather(values)
     sums = values.sum(0, keepdim=True, dtype=torch.float32) if summed else None
     if not in_fp8:

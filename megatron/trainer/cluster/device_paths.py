@@ -44,7 +44,7 @@ def fast_paths_of(config: RunConfig) -> Uses:
         compact_state=precision.compact_state,
         recipe=make_recipe(precision) if precision.uses_fp8 else None,
         fp8_gemms=own_gemms,
-        activation=activation if own_gemms else None,
+        activation=activation if precision.has_fusable_layers else None,
         head_width=model.kv_channels,
         grouped_queries=model.num_query_groups < model.num_attention_heads,
         length=model.seq_length,

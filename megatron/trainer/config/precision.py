@@ -49,7 +49,7 @@ class PrecisionConfig(Freezable):
     )
     fused_casts: bool = flag(
         True,
-        "compute norms and activations by themselves, not inside the FP8 casts",
+        "compute norms and activations with PyTorch, not in the kernels that write the GEMMs' operands",
         off=["--no-fused-casts"],
     )
     recompute_linear_inputs: bool = flag(
@@ -95,6 +95,11 @@ class PrecisionConfig(Freezable):
     @property
     def scaling(self) -> Scaling:
         return RECIPES[self.fp8_recipe]
+
+    @property
+    def has_fusable_layers(self) -> bool:
+        """FP32 layers run Megatron Core's own forward pass, and so do Transformer Engine's."""
+        return (self.fp8_gemms or self.bf16) and not self.uses_te
 
     @property
     def uses_te(self) -> bool:

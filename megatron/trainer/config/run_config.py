@@ -284,9 +284,7 @@ class RunConfig(Freezable):
             return
         model, precision, parallel = self.model, self.precision, self.parallel
         needs = {
-            "our own FP8 layers with fused casts": precision.fp8_gemms
-            and precision.fused_casts
-            and not precision.uses_te,
+            "our own FP8 or BF16 layers, fused": precision.has_fusable_layers and precision.fused_casts,
             "cached FP8 weights": precision.fp8_weight_cache,
             "a --main-grads-dtype other than fp8": precision.main_grads_dtype != "fp8",
             "--attention-dropout 0 and --hidden-dropout 0": not (

@@ -38,7 +38,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         "GPU": _gpu(device),
         "FP8 GEMMs": _gemms(device),
         "kernels": kernels.describe(device),
-        "norms": describe_norms(device) + ", where not fused into an FP8 cast",
+        "norms": describe_norms(device) + ", outside the fused layers",
         "backend": _backend(device),
         "optional": "; ".join(
             f"{name} {_version(name)}" if util.find_spec(name) else f"no {name} (for {use})"

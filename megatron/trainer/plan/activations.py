@@ -62,7 +62,8 @@ def _mlp_bytes(stage: Stage, in_fp8: bool) -> int:
 
 
 def _is_fused(stage: Stage, in_fp8: bool) -> bool:
-    return in_fp8 and stage.config.precision.fused_casts and stage.config.training.mlp_tiles == 1
+    precision = stage.config.precision
+    return (in_fp8 or precision.bf16) and precision.fused_casts and stage.config.training.mlp_tiles == 1
 
 
 def activation_bytes(stage: Stage, micro_batches: int) -> int:
@@ -95,7 +96,8 @@ def scratch_bytes(stage: Stage) -> int:
     elif stage.expert_layers:  # tokens on their way, and the gradients of all experts before they are added
         backward += 3 * stage.routed_tokens * model.hidden_size * stage.dtype.itemsize
         backward += 2 * max(p.size for p in stage.matrices if p.entry.experts)
-    elif model.swiglu:  # the gate's two results are gone before their gradients come
+    elif model.swiglu and not _is_fused(stage, in_fp8=False):
+        # The gate's two results are gone before their gradients come.
         backward -= stage.tokens * 2 * model.ffn_hidden_size // stage.tp * stage.dtype.itemsize
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
     reduction = max(BUCKETS_IN_FLIGHT * bucket * 8, _scattered_bytes(stage))

@@ -17,8 +17,9 @@ def adapted(config: RunConfig, rank: Rank) -> RunConfig:
         lack := missing_gemm(rank.target, config.precision.fp8_recipe)
     ):
         config = config.with_fields(f"warning: the GEMMs stay out of FP8: {lack}")
-    if training.cuda_graph_impl != "none" and gemm_mode(config.precision, rank.target) != "native":
-        config = config.with_fields("--cuda-graph-impl has no effect without FP8 GEMMs on tensor cores")
+    is_narrow = config.precision.bf16 or gemm_mode(config.precision, rank.target) == "native"
+    if training.cuda_graph_impl != "none" and not (on_gpu and is_narrow):
+        config = config.with_fields("--cuda-graph-impl has no effect without FP8 or BF16 GEMMs on a GPU")
     if config.logging.profile and not (config.logging.use_pytorch_profiler or on_gpu):
         config = config.with_fields(
             "--profile marks steps for Nsight Systems on a GPU; add --use-pytorch-profiler"

@@ -39,7 +39,8 @@ def train(recorded, trainer):
             "--fp8-opt-level O2 --fp8-recipe delayed --overlap-grad-reduce --fp8-stats-interval 3 --num-layers 2",
             1,
         ),
-        (2, f"{INTERLEAVED} --fp8-opt-level O1 --fp8-recipe blockwise --first-last-layers-bf16", 2),
+        (2, f"{INTERLEAVED} --fp8-opt-level O1 --fp8-recipe blockwise --first-last-layers-bf16", 3),
+        (1, "--fp8-opt-level O2 --fp8-format none --num-layers 2", 1),  # whose FP16 weights are converted
     ],
 )
 def test_graphs_change_no_bit_and_no_count_of_bytes(world, flags, slots):
@@ -56,7 +57,7 @@ def test_graphs_change_no_bit_and_no_count_of_bytes(world, flags, slots):
     ("flags", "need"),
     [
         ("--hidden-dropout 0.1", "--hidden-dropout 0"),
-        ("--fp8-format none", "our own FP8 layers"),
+        ("--no-fused-casts", "our own FP8 or BF16 layers, fused"),
         ("--main-grads-dtype fp8 --recompute-activations", "other than fp8; no recomputation"),
     ],
 )

@@ -59,6 +59,25 @@ def test_fused_casts_give_the_gradients_of_separate_ones(model):
     assert_same_direction(gradients(flags), gradients(f"{flags} --no-fused-casts"), cosine=0.9999, norm=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("family", "world", "model"),
+    [
+        ("gpt", 1, "--openai-gelu --hidden-dropout 0.3"),
+        ("gpt", 2, f"{TP2} {SP} --swiglu --normalization RMSNorm --position-embedding-type rope"),
+        ("bert", 2, TP2),
+    ],
+)
+def test_a_fused_bf16_layer_is_as_near_to_fp32_as_an_unfused_one(family, world, model):
+    flags = f"{model} --init-method-std 0.1 --num-layers 1"
+    exact, fused, unfused = (
+        gradients(f"{flags} {precision}", world, family)
+        for precision in ("", "--bf16", "--bf16 --no-fused-casts")
+    )
+    for name, gradient in exact.items():
+        ours, theirs = ((found[name] - gradient).norm() / gradient.norm() for found in (fused, unfused))
+        assert 0 < ours <= 1.5 * theirs, name  # the errors of short vectors scatter by 30% either way
+
+
 def gradients_with_a_hook(trainer):
     outputs = []
     fc1 = trainer.engine.chunks[0].decoder.layers[0].mlp.linear_fc1

@@ -169,6 +169,7 @@ def bytes_saved_for_backward(trainer):
         (1, ""),
         (1, f"{LLAMA} --normalization LayerNorm"),
         (1, "--bf16"),
+        (1, f"{LLAMA} --normalization LayerNorm --bf16"),
         (2, f"{TP2} {SP} --fp8-opt-level O1"),
     ],
 )

@@ -22,6 +22,7 @@ GPT_13B = (
 )
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups"
 SMALL = f"{TINY} --hidden-size 256 --seq-length 128 --num-layers 2 --global-batch-size 32 --gpus-per-node 4"
+UNFUSED = f"{SMALL} --bf16 --no-fused-casts"  # in which the norms are called
 HAS_BLOCK_SCALES = pytest.mark.skipif(
     torch.__version__ < "2.9", reason="the recipe is refused with this torch"
 )
@@ -84,6 +85,22 @@ def test_rotary_positions_take_one_launch_each_way():
     assert layer["launches"] <= 45
 
 
+@pytest.mark.parametrize("layout", ["", f"{TP2} {SP}"], ids=["TP1", "TP2"])
+@pytest.mark.parametrize(
+    ("model", "launches"),
+    [
+        ("--hidden-size 5120 --num-attention-heads 40 --seq-length 2048", 20),
+        (f"{LLAMA} 8 --hidden-size 4096 --ffn-hidden-size 14336 --seq-length 8192 --disable-bias-linear", 13),
+    ],
+    ids=["13B", "Llama 3 8B"],
+)
+def test_a_bf16_layer_is_fused_too(model, launches, layout):
+    flags = f"{TINY} --num-attention-heads 32 {model} --num-layers 1 --bf16 --global-batch-size 64 {layout}"
+    layer = plan(flags)["trace"]["layer"]
+    assert layer["launches"] <= launches
+    assert layer["by_operation"]["produce"]["launches"] == 4  # two norms, the activation and its gradient
+
+
 def test_64_data_parallel_ranks_launch_no_more_than_8():
     few, many = (
         plan(f"{GPT_13B} --num-layers 5 --nodes {nodes}")["trace"]["stages"][0]["update"] for nodes in (2, 16)
@@ -135,9 +152,7 @@ def test_every_feature_passes_a_gpus_rules_without_waiting_for_it(flags):
 
 def test_an_fp16_weight_is_converted_once_a_step_and_gradients_are_added_by_their_gemms():
     layer = plan(f"{SMALL} --fp8-opt-level O2 --fp8-format none --disable-bias-linear")["trace"]["layer"]
-    # What is left is of the two norms' gains and shifts.
-    assert layer["by_operation"]["add_"] == {"launches": 4, "bytes": 4 * 256 * (4 + 2 + 4)}
-    assert "_to_copy" not in layer["by_operation"]
+    assert not {"add_", "_to_copy"} & layer["by_operation"].keys()
 
 
 def with_a_norm_that(misbehave):
@@ -177,11 +192,11 @@ def multiply_unpadded():
 )
 def test_what_a_gpu_would_refuse_fails_with_its_place(fault, message):
     with pytest.raises(UserError, match=rf"stage 0 failed in test_dry_run\.py, line \d+: .*{message}"):
-        plan(f"{SMALL} --bf16", fault)
+        plan(UNFUSED, fault)
 
 
 def test_waits_for_the_gpu_are_counted():
-    assert plan(f"{SMALL} --bf16", wait_for_a_value)["trace"]["layer"]["host_syncs"] == 2 * 2
+    assert plan(UNFUSED, wait_for_a_value)["trace"]["layer"]["host_syncs"] == 2 * 2
 
 
 def test_the_table_names_each_operation():

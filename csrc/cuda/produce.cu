@@ -1,0 +1,52 @@
+// Writes a produced matrix as it is, for a GEMM or a link that does not take FP8.
+//
+// It reads and computes tiles as the casts do, so it goes by their arguments, with the result as `q`.
+#include "cuda/whole_tile.cuh"
+
+namespace fp8::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kTileThreads) produce_tile(const __grid_constant__ ProducedCastArgs a) {
+  Tile t;
+  place_tile(a.x, t);
+  read_rows(a, t);
+  FP8_EACH (r, kTileRows) store_chunk(as_floats(a.q), place_in_tile(a.q, t, r), t.x[r]);
+  sum_columns(a, t);
+}
+
+template <Production Kind, bool Backward>
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
+    produce_whole(const __grid_constant__ ProducedCastArgs a) {
+  const U across = U(a.x.cols) / kSegment, tile_row = blockIdx.x / across, tile_col = blockIdx.x % across;
+  const Corner at = corner_of(tile_row, tile_col);
+  Inputs<Kind, Backward> inputs(a.from, at);
+  Chunk sums;
+  FP8_EACH (r, kTileRows) {
+    Chunk x;
+    inputs.begin_row();
+    FP8_EACH (i, kChunk) x.v[i] = inputs.value(r, i), sums.v[i] = r ? sums.v[i] + x.v[i] : x.v[i];
+    static_cast<uint4*>(a.q.data)[(at.row + r) * (U(a.x.cols) / kChunk) + at.chunk] = bfloat_chunk(x);
+  }
+  if (Backward && a.from.column_sums)
+    store_column_sums(a.from.column_sums + tile_row * U(a.x.cols) + tile_col * kSegment, sums);
+}
+
+struct InBfloat {
+  template <Production Kind, bool Backward>
+  static WholeKernel kernel() {
+    return produce_whole<Kind, Backward>;
+  }
+};
+
+}  // namespace
+
+FP8_KERNEL(produce)(const ProduceArgs& args, const Context& context) {
+  ProducedCastArgs a = {};
+  a.x = a.q = args.out, a.from = args.from;
+  const WholeKernel whole = whole_kernel_for<InBfloat>(a);
+  Queue queue(context);
+  queue.launch(whole ? whole : produce_tile, tile_count(a.x), kTileThreads, a);
+  return queue.error();
+}
+
+}  // namespace fp8::cuda

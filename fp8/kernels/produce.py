@@ -1,0 +1,58 @@
+"""The kernels that write a computed matrix in its own dtype, for a GEMM or a link that does not take FP8."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fp8.kernels.fields import Field, matrix
+from fp8.kernels.heads import HEADS, Heads
+from fp8.kernels.launch import Kernel
+from fp8.kernels.operand import check_tensor
+from fp8.kernels.producers import PRODUCED, Produced, producer_fields, values_and_sums
+
+_RESULTS = "Tensor(a!)? partial_sums, Tensor(b!) out"
+
+
+def materialize(x: Tensor | Produced | Heads, partial_sums: Tensor | None = None) -> Tensor:
+    """The matrix that `x` stands for, rounded once.
+
+    `partial_sums` is made by `fp8.cast.new_partial_sums`, and only for a matrix that is computed.
+    """
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, Heads):
+        out = x.query.new_empty(x.shape)
+        produce_heads(*x, partial_sums, out)
+    else:
+        out = x.x.new_empty(x.shape)
+        produce(*x[1:], int(x.kind), partial_sums, out)
+    return out
+
+
+def _layout(x: Produced | Heads, sums: Tensor | None, out: Tensor) -> list[Field] | None:
+    source = producer_fields(x, sums)
+    check_tensor("out", out, x.shape, x.dtype, x.device)
+    if not out.is_contiguous() or not (sums is None or sums.is_contiguous()):
+        raise ValueError("out and partial_sums must be contiguous")
+    return None if source is None else [*matrix(out), *source]
+
+
+def _reference(x: Produced | Heads, sums: Tensor | None, out: Tensor) -> None:
+    out.copy_(values_and_sums(x, sums))
+
+
+produce = Kernel(
+    "produce",
+    f"{PRODUCED}, {_RESULTS}",
+    layout=lambda *args: _layout(Produced.from_arguments(*args), *args[7:]),
+    reference=lambda *args: _reference(Produced.from_arguments(*args), *args[7:]),
+)
+
+produce_heads = Kernel(
+    "produce_heads",
+    f"{HEADS}, {_RESULTS}",
+    function="produce",
+    layout=lambda *args: _layout(Heads(*args[:3]), *args[3:]),
+    reference=lambda *args: _reference(Heads(*args[:3]), *args[3:]),
+    strided=True,
+)
