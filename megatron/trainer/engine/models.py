@@ -32,6 +32,9 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
     overlap = chunks is not None and parallel.overlap_p2p_comm
     full = training.recompute_granularity == "full"
     gelu = tanh_gelu if model.openai_gelu else nn.functional.gelu
+    functions: dict[str, Any] = {"activation_func": nn.functional.silu if model.swiglu else gelu}
+    if config.precision.uses_te and device.type == "cuda":
+        functions |= te_layers.fusion_settings(model)
     te_fp8 = config.precision.uses_te and gemm_mode(config.precision, device) in ("native", "emulated")
     return TransformerConfig(
         num_layers=model.num_layers,
@@ -44,7 +47,6 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         layernorm_epsilon=model.norm_epsilon,
         layernorm_zero_centered_gamma=model.apply_layernorm_1p,
         gated_linear_unit=model.swiglu,
-        activation_func=nn.functional.silu if model.swiglu else gelu,
         add_bias_linear=model.add_bias_linear,
         add_qkv_bias=model.add_qkv_bias,
         attention_dropout=model.attention_dropout,
@@ -73,6 +75,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
         # Together these make Megatron's layers follow the default device, and leave their weights unwritten.
         use_cpu_initialization=True,
         perform_initialization=False,
+        **functions,
         **(te_layers.fp8_settings(config.precision) if te_fp8 else {}),
         **(_expert_settings(config) if model.num_experts else {}),
     )

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
+from fp8.kernels.operand import SEGMENT
 from fp8.kernels.tensor_cores import target_of
+from megatron.trainer.cluster.gpus import can_compile
+from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.precision import TE_FLAG, PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.support.errors import UserError
@@ -41,6 +44,21 @@ def fp8_settings(precision: PrecisionConfig) -> dict[str, Any]:
         "num_layers_at_end_in_bf16": precision.num_layers_at_end_in_bf16,
         "disable_parameter_transpose_cache": not precision.fp8_weight_cache,
     }
+
+
+def fusion_settings(model: ModelConfig) -> dict[str, Any]:
+    """Fields of a `TransformerConfig`: the fusions that Megatron-LM turns on, where they compute this model.
+
+    Its fused GELU is the tanh form, wants to be named as the exact one, and needs a bias.
+    """
+    settings: dict[str, Any] = {"apply_rope_fusion": model.position_embedding_type == "rope"}
+    if not can_compile():
+        return settings
+    if model.swiglu:
+        settings.update(bias_activation_fusion=True)
+    elif model.openai_gelu and model.add_bias_linear:
+        settings.update(bias_activation_fusion=True, activation_func=torch.nn.functional.gelu)
+    return settings
 
 
 def _check_installed() -> None:
@@ -88,6 +106,13 @@ def _check_sizes(config: RunConfig) -> None:
                 f"{TE_FLAG} needs multiples of {unit} in FP8, but a rank's share of {name} is {size}; change it, "
                 "or use --transformer-impl local"
             )
+    if precision.fp8_recipe == "blockwise" and parallel.sequence_parallel and tp > 1:
+        for name in ("--seq-length x --micro-batch-size", "--hidden-size"):  # the sides of what is gathered
+            if sizes[name] % SEGMENT:
+                raise UserError(
+                    f"{TE_FLAG} needs multiples of {SEGMENT} for --fp8-recipe blockwise with --sequence-parallel, "
+                    f"but a rank's share of {name} is {sizes[name]}; change it, or use --transformer-impl local"
+                )
     most = model.num_layers // parallel.pipeline_model_parallel_size
     spared = max(precision.num_layers_at_start_in_bf16, precision.num_layers_at_end_in_bf16)
     if precision.first_last_layers_bf16 and spared > most:

@@ -63,6 +63,8 @@ def _mlp_bytes(stage: Stage, in_fp8: bool) -> int:
 
 def _is_fused(stage: Stage, in_fp8: bool) -> bool:
     precision = stage.config.precision
+    if precision.uses_te:  # by Megatron Core's fusions
+        return True
     return (in_fp8 or precision.bf16) and precision.fused_casts and stage.config.training.mlp_tiles == 1
 
 

@@ -25,7 +25,7 @@ def adapted(config: RunConfig, rank: Rank) -> RunConfig:
             "--profile marks steps for Nsight Systems on a GPU; add --use-pytorch-profiler"
         )
     if on_gpu and training.bias_dropout_fusion and not can_compile():
-        notice = "Megatron's bias, dropout and residual sum run unfused: torch.compile needs a C compiler and Python.h"
+        notice = "Megatron's own fusions are off: torch.compile needs a C compiler and Python.h"
         config = config.with_fields(notice, bias_dropout_fusion=False)
     # Otherwise each restart would follow --finetune or --ckpt-step again, and drop the work done since.
     own = {
