@@ -14,7 +14,6 @@ FP8_ACCUMULATION = "FP8 GEMMs that accumulate"
 WIDE_ACCUMULATION = "16-bit GEMMs that accumulate in FP32"
 CUDNN_ATTENTION = "cuDNN's attention"
 FUSED_ATTENTION = "fused attention"
-VARLEN_ATTENTION = "variable-length attention"
 GROUPED_GEMM = "grouped GEMMs"
 
 
@@ -26,3 +25,10 @@ class Target(NamedTuple):
     torch_release: tuple[int, ...] = ()
     cuda_release: tuple[int, ...] = ()
     turned_off: frozenset[str] = frozenset()
+    turned_on: frozenset[str] = frozenset()  # paths that are not taken unless they were asked for or proved
+
+    def without(self, *paths: str) -> Target:
+        return self._replace(turned_off=self.turned_off.union(paths))
+
+    def including(self, path: str) -> Target:
+        return self._replace(turned_on=self.turned_on | {path})

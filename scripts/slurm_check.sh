@@ -21,7 +21,7 @@ cd "$SLURM_CHECK_DIR"
 echo "The logs are in $PWD."
 
 start_slurm() {
-    local node
+    local node gpu
     ip link set lo up
     ip address add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, glibc takes IPv4 to be off and resolves nothing
     export SLURM_CONF=$PWD/slurm.conf
@@ -48,7 +48,9 @@ NodeName=node3 NodeHostname=${HOSTNAME%%.*} NodeAddr=127.0.0.1 Port=7003 CPUs=2 
 PartitionName=cpu Nodes=node[0-2] Default=YES
 PartitionName=gpu Nodes=node3
 CONF
-    touch gpu{0..7} # which Slurm hands out as devices
+    for gpu in gpu{0..7}; do
+        mknod "$gpu" c 1 3 # copies of /dev/null, which Slurm hands out as GPUs
+    done
     echo "NodeName=node3 Name=gpu File=$PWD/gpu[0-7]" >gres.conf
     mkdir state spool-node{0..3}
     slurmctld -D >slurmctld.log 2>&1 &

@@ -19,7 +19,7 @@ tests=(
     tests/fp8/mcore/test_{graphs,proofs}.py
     tests/trainer/{state/test_overlap,arguments/test_settings}.py
     tests/trainer/plan/test_dry_run.py
-    tests/fp8/mcore/test_packed_attention.py
+    tests/fp8/mcore/test_{attention_kernels,packed_attention}.py
     tests/trainer/engine/test_long_context.py::test_fp32_gradients_are_one_ranks
     tests/trainer/engine/test_{experts,sharding}.py
     tests/trainer/data/test_{chats,history}.py

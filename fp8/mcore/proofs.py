@@ -5,7 +5,6 @@ A path that raises or differs on any rank is turned off on all of them. The run 
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8.cast import quantize
+from fp8.checks.comparing import draw, require_close
 from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.comm import Link
 from fp8.formats import E4M3
@@ -23,8 +23,8 @@ from fp8.kernels.operand import Operand, scale_shape
 from fp8.kernels.packing import packed_scales
 from fp8.kernels.producers import Production
 from fp8.kernels.reference import values
-from fp8.mcore.layers.dense_attention import attend, may_use_cudnn
-from fp8.mcore.layers.packed_attention import Reach, attend_packed, has_varlen_kernel
+from fp8.mcore.attention_proofs import AttentionUses, Proof, cudnn_proof, fused_proof, varlen_proof
+from fp8.mcore.layers.varlen_attention import KERNELS
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block
@@ -34,7 +34,6 @@ from fp8.target import (
     FUSED_ATTENTION,
     GROUPED_GEMM,
     TENSOR_CORES,
-    VARLEN_ATTENTION,
     WIDE_ACCUMULATION,
     Target,
 )
@@ -43,8 +42,8 @@ _EVERY_RUN = ("adamw", "add_squares", "softmax_statistics", "softmax_gradient", 
 _FUSED_CASTS = ("cast_produced", "cast_heads")
 _FUSED_LAYER = ("produce", "produce_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
 _EXPERTS = ("pick_rows", "weigh_activation")
-# BF16's rounding alone is about 55 dB from exact, and 45 through attention. A misplaced scale gives less than 20.
-_GEMM_FLOOR_DB, _ATTENTION_FLOOR_DB = 40.0, 30.0
+# BF16's rounding alone is about 55 dB from exact. A misplaced scale gives less than 20.
+_GEMM_FLOOR_DB = 40.0
 
 
 class Uses(NamedTuple):
@@ -56,12 +55,7 @@ class Uses(NamedTuple):
     recipe: Recipe | None
     fp8_gemms: bool
     activation: Production | None
-    head_width: int
-    grouped_queries: bool
-    length: int
-    masked: bool  # by documents, padding or a window
-    causal: bool = True
-    windowed: bool = False
+    attention: AttentionUses
     expert_activation: Production | None = None  # None without experts
 
 
@@ -69,28 +63,46 @@ def prove_fast_paths(
     uses: Uses, target: Target, world: Link, device: torch.device
 ) -> tuple[Target, list[str]]:
     """Returns the target without the paths that failed, and a notice for each. Every rank must call it."""
-    kernels, others = _kernel_proofs(uses, device), _library_proofs(uses, target, device)
-    reasons = {name: _failure(proof) for name, proof in (kernels | others).items()}
-    ranks = torch.tensor([world.rank if reason else world.size for reason in reasons.values()], device=device)
+    kernels = _kernel_proofs(uses, device)
+    others = _library_proofs(uses, target, device) | {
+        CUDNN_ATTENTION: cudnn_proof(uses.attention, target, device),
+        FUSED_ATTENTION: fused_proof(uses.attention, target, device),
+    }
     notices = []
-    for name, rank in zip(reasons, world.all_reduce_exact(ranks, dist.ReduceOp.MIN).tolist(), strict=True):
-        if rank == world.size:
-            continue
+    for name, failure in _failures(kernels | others, world, device).items():
         if name in kernels:
             dispatch.turn_off(device, name)
         else:
-            target = target._replace(turned_off=target.turned_off | {name})
-        what, why = (
-            f"the {name} kernel" if name in kernels else name,
-            f": {reasons[name]}" * (rank == world.rank),
-        )
-        notices.append(
-            f"warning: running more slowly without {what}, which failed its check on rank {rank}{why}"
-        )
+            target = target.without(name)
+        notices.append(_notice(f"the {name} kernel" if name in kernels else name, failure))
+    # One at a time and the fastest first, since a kernel that passes spares the slower ones their proofs.
+    for kernel in KERNELS if uses.attention.packed else ():
+        proof = varlen_proof(kernel, uses.attention, target, device)
+        if failures := _failures({kernel.name: proof}, world, device):
+            target = target.without(kernel.name)
+            notices.append(_notice(kernel.name, failures[kernel.name]))
+        elif proof is not None:
+            target = target.including(kernel.name)
     return target, notices
 
 
-def _failure(proof: Callable[[], None] | None) -> str | None:
+def _failures(proofs: dict[str, Proof | None], world: Link, device: torch.device) -> dict[str, str]:
+    """Of the proofs that failed on any rank: the first such rank, and on that rank the reason."""
+    reasons = {name: _failure(proof) for name, proof in proofs.items()}
+    own = torch.tensor([world.rank if reason else world.size for reason in reasons.values()], device=device)
+    first_ranks = world.all_reduce_exact(own, dist.ReduceOp.MIN).tolist()
+    return {
+        name: f"rank {rank}: {reasons[name]}" if rank == world.rank else f"rank {rank}"
+        for name, rank in zip(reasons, first_ranks, strict=True)
+        if rank < world.size
+    }
+
+
+def _notice(path: str, failure: str) -> str:
+    return f"warning: running more slowly without {path}, which failed its check on {failure}"
+
+
+def _failure(proof: Proof | None) -> str | None:
     try:
         if proof is not None:
             proof()
@@ -99,7 +111,7 @@ def _failure(proof: Callable[[], None] | None) -> str | None:
     return None
 
 
-def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], None] | None]:
+def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Proof | None]:
     recipe = uses.recipe or Recipe()
     blocks = tuple(dict.fromkeys((recipe.activation_block, recipe.weight_block)))
     example = Example(
@@ -121,17 +133,13 @@ def _kernel_proofs(uses: Uses, device: torch.device) -> dict[str, Callable[[], N
     }
 
 
-def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[str, Callable[[], None] | None]:
+def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[str, Proof | None]:
     """Ranks with other GPUs take other paths, but all list the same names."""
     recipe = uses.recipe or Recipe()
     try:
         native = uses.fp8_gemms and gemm_support(target, recipe.name) == "native"
     except ValueError:  # for which the run will be refused
         native = False
-    without_cudnn = target._replace(turned_off=target.turned_off | {CUDNN_ATTENTION})
-    length = min(
-        uses.length, (384 if target.gpu else 32) + uses.length % 128
-    )  # a few blocks of keys, and the last one's size
     proofs = {
         TENSOR_CORES: (native, _prove_fp8_gemms, target),
         FP8_ACCUMULATION: (
@@ -149,23 +157,12 @@ def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[st
             _prove_grouped_gemms,
             target,
         ),
-        CUDNN_ATTENTION: (may_use_cudnn(target, False, length), _prove_attention, target),
-        FUSED_ATTENTION: (True, _prove_attention, without_cudnn),
-        VARLEN_ATTENTION: (
-            uses.masked and has_varlen_kernel(target, uses.dtype, uses.head_width),
-            _prove_varlen,
-            target,
-        ),
     }
-    example = uses._replace(recipe=recipe, length=length)
+    example = uses._replace(recipe=recipe)
     return {
         name: functools.partial(proof, example, where, device) if applies else None
         for name, (applies, proof, where) in proofs.items()
     }
-
-
-def _draw(seed: int, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def _fp8_operand(
@@ -173,8 +170,8 @@ def _fp8_operand(
 ) -> tuple[ScaledTensor, Tensor]:
     """[rows, 512], with another scale in every block, and its values."""
     data, scale = (
-        _draw(rows, rows, 512).to(dtype),
-        2 ** (_draw(rows, *scale_shape((rows, 512), block)).round() - 1),
+        draw(rows, rows, 512).to(dtype),
+        2 ** (draw(rows, *scale_shape((rows, 512), block)).round() - 1),
     )
     exact = values(Operand(data, scale, *(block or ())))
     return ScaledTensor(
@@ -188,13 +185,13 @@ def _prove_fp8_gemms(uses: Uses, target: Target, device: torch.device) -> None:
     assert uses.recipe is not None
     packed = uses.recipe.scaling.packed
     weight, exact_weight = _fp8_operand(256, E4M3.dtype, uses.recipe.weight_block, packed, device)
-    for format, bias in ((E4M3, 8 * _draw(0, 256).to(uses.dtype)), (uses.recipe.gradient_format, None)):
+    for format, bias in ((E4M3, 8 * draw(0, 256).to(uses.dtype)), (uses.recipe.gradient_format, None)):
         x, exact = _fp8_operand(128, format.dtype, uses.recipe.activation_block, packed, device)
         got = gemm(
             x, weight, uses.dtype, None if bias is None else bias.to(device), bias is not None, target=target
         )
-        _require(got, exact @ exact_weight.T + (0 if bias is None else bias), _GEMM_FLOOR_DB)
-    _prove_accumulation(uses, target._replace(turned_off=target.turned_off | {FP8_ACCUMULATION}), device)
+        require_close(got, exact @ exact_weight.T + (0 if bias is None else bias), _GEMM_FLOOR_DB)
+    _prove_accumulation(uses, target.without(FP8_ACCUMULATION), device)
 
 
 def _prove_accumulation(uses: Uses, target: Target, device: torch.device) -> None:
@@ -207,15 +204,15 @@ def _prove_accumulation(uses: Uses, target: Target, device: torch.device) -> Non
         warnings.filterwarnings("error", "fp8: ")  # that cuBLASLt has refused
         for accumulate in (False, True, True):
             gemm(dy, x, total.dtype, out=total, accumulate=accumulate, target=target)
-    _require(total, 3 * exact_dy @ exact_x.T, _GEMM_FLOOR_DB)
+    require_close(total, 3 * exact_dy @ exact_x.T, _GEMM_FLOOR_DB)
 
 
 def _prove_wide_gemm(uses: Uses, target: Target, device: torch.device) -> None:
-    dy, x = (_draw(cols, 512, cols).to(uses.dtype) for cols in (128, 256))
+    dy, x = (draw(cols, 512, cols).to(uses.dtype) for cols in (128, 256))
     total = torch.full((128, 256), torch.nan, device=device)
     for accumulate in (False, True, True):
         plain_gemm(dy.to(device).T, x.to(device).T, target, out=total, accumulate=accumulate)
-    _require(total, 3 * dy.float().T @ x.float(), _GEMM_FLOOR_DB)
+    require_close(total, 3 * dy.float().T @ x.float(), _GEMM_FLOOR_DB)
 
 
 def _prove_grouped_gemms(uses: Uses, target: Target, device: torch.device) -> None:
@@ -237,7 +234,7 @@ def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, end
     shapes = (ends[-1], k), (ends[-1], n), (len(ends) * n, k)
     # Small integers times powers of two, which every cast keeps exact.
     x, dy, weight = (
-        (2 * _draw(seed, *shape)).round().clamp(-7, 7)
+        (2 * draw(seed, *shape)).round().clamp(-7, 7)
         * 2.0 ** (_steps(shape[0], 3)[:, None] + _steps(shape[1], 2))
         for seed, shape in enumerate(shapes)
     )
@@ -252,73 +249,11 @@ def _compare_grouped_gemms(uses: Uses, target: Target, device: torch.device, end
         total = torch.full(weight.shape, torch.nan, dtype=uses.grad_dtype, device=device)
         for overwrite in (True, False):
             groups.add_weight_grad(total, overwrite, b_t, a_t)
-        _require(groups.output(a, w, True), torch.cat([x @ w.T for x, _, w in parts]), _GEMM_FLOOR_DB)
-        _require(groups.input_grad(b, w_t), torch.cat([dy @ w for _, dy, w in parts]), _GEMM_FLOOR_DB)
-        _require(total, 2 * torch.cat([dy.T @ x for x, dy, _ in parts]), _GEMM_FLOOR_DB)
+        require_close(groups.output(a, w, True), torch.cat([x @ w.T for x, _, w in parts]), _GEMM_FLOOR_DB)
+        require_close(groups.input_grad(b, w_t), torch.cat([dy @ w for _, dy, w in parts]), _GEMM_FLOOR_DB)
+        require_close(total, 2 * torch.cat([dy.T @ x for x, dy, _ in parts]), _GEMM_FLOOR_DB)
 
 
 def _steps(count: int, period: int) -> Tensor:
     """Exponents that change from one row or column to the next, and from one run of 32 to the next."""
     return torch.arange(count) % period + torch.arange(count) // 32 % 3
-
-
-def _prove_attention(uses: Uses, target: Target, device: torch.device) -> None:
-    """Whole samples, and pieces of them if the run may come to that."""
-    _compare_attention(uses, target, device, packed=False)
-    if uses.masked:
-        _compare_attention(
-            uses, target._replace(turned_off=target.turned_off | {VARLEN_ATTENTION}), device, packed=True
-        )
-
-
-def _prove_varlen(uses: Uses, target: Target, device: torch.device) -> None:
-    for windowed in {False, uses.windowed}:  # some layers may lack the window
-        _compare_attention(uses._replace(windowed=windowed), target, device, packed=True)
-
-
-def _compare_attention(uses: Uses, target: Target, device: torch.device, packed: bool) -> None:
-    """The output and the three gradients, for heads that lie side by side as a linear layer leaves them."""
-    length, width, queries = uses.length, uses.head_width, 2 if uses.grouped_queries else 1
-    joined = _draw(0, length, 2, 2, (queries + 2) * width).to(device, uses.dtype)
-    upstream = _draw(1, length, 2, 2 * queries * width).to(device, uses.dtype)
-    edges = tuple(sorted({0, 1, length // 3, length, 2 * length})) if packed else (0, length, 2 * length)
-    side = length // 4 if packed and uses.windowed else -1
-    documents = torch.bucketize(torch.arange(2 * length), torch.tensor(edges), right=True).view(
-        2, 1, length, 1
-    )
-    distance = torch.arange(length)[:, None] - torch.arange(length)
-    allowed = (
-        (documents == documents.mT)
-        & ((distance >= 0) | (not uses.causal))
-        & ((distance.abs() <= side) | (side < 0))
-    )
-
-    def fast(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if packed:
-            return attend_packed(
-                query, key, value, edges, Reach(side, 0 if uses.causal else side), 0.0, None, target
-            )
-        return attend(query, key, value, None, uses.causal, 0.0, None, target)
-
-    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        unfused = Target(turned_off=frozenset({FUSED_ATTENTION}))
-        return attend(query, key, value, allowed.to(device), False, 0.0, None, unfused)
-
-    results = []
-    for dtype, attention in ((uses.dtype, fast), (torch.float32, plain)):
-        x = joined.to(dtype).detach().requires_grad_()
-        with torch.enable_grad():
-            query, key, value = x.split([queries * width, width, width], 3)
-            out = attention(query.reshape(length, 2, -1, width), key, value)
-            (gradient,) = torch.autograd.grad(out, x, upstream.to(dtype))
-        results.append((out.detach(), *gradient.split([queries * width, width, width], 3)))
-    for got, expected in zip(*results, strict=True):
-        _require(got, expected.cpu(), _ATTENTION_FLOOR_DB)
-
-
-def _require(got: Tensor, expected: Tensor, floor: float) -> None:
-    noise, signal = (got.cpu().double() - expected).norm(), expected.double().norm()
-    if not noise <= signal * 10 ** (-floor / 20) + 1e-4:  # a single token's queries have no gradient
-        raise AssertionError(
-            f"its result is {20 * (signal / noise).log10():.1f} dB from exact, not {floor:.0f}"
-        )

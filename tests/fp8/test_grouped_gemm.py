@@ -48,9 +48,7 @@ def microscaled_grouped_mm(a, b, a_scale, b_scale, edges):
 
 
 def prove(recipe, kernel):
-    uses = Uses(
-        torch.bfloat16, torch.float32, True, Recipe(recipe), True, Production.SWIGLU, 64, False, 128, False
-    )
+    uses = Uses(torch.bfloat16, torch.float32, True, Recipe(recipe), True, Production.SWIGLU, attention=None)
     with mock.patch.object(torch, "_scaled_grouped_mm", side_effect=kernel) as calls:
         _prove_grouped_gemms(
             uses, H100._replace(capability=(10, 0)) if recipe == "mxfp8" else H100, torch.device("cpu")

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fp8.comm import Link
 from fp8.kernels.tensor_cores import target_of
 from fp8.mcore.layers.dense_attention import attend
-from fp8.mcore.layers.packed_attention import Reach, attend_packed
+from fp8.mcore.layers.documents import Reach
+from fp8.mcore.layers.packed_attention import attend_packed
 from fp8.mcore.parallel.context import to_heads, to_tokens
 from fp8.target import Target
 
@@ -86,5 +87,5 @@ class Attention(nn.Module):
                 f"the documents' edges run from {edges[0]} to {edges[-1]}, not from 0 to {length * samples}"
             )
         if len(edges) == samples + 1 and not reach.is_window:  # for which there are faster kernels
-            return attend(query, key, value, None, reach.right == 0, dropout, self.scale, target)
+            return attend(query, key, value, None, reach.is_causal, dropout, self.scale, target)
         return attend_packed(query, key, value, edges, reach, dropout, self.scale, target)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8.mcore.compat.cpu_attention import CPUAttention
+from fp8.mcore.layers.documents import Problem
 from fp8.target import CUDNN_ATTENTION, FUSED_ATTENTION, Target
 
 
@@ -28,7 +29,7 @@ def attend(
         k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if not (target.gpu or dropout or q.dtype == torch.float32 or FUSED_ATTENTION in target.turned_off):
         return CPUAttention.apply(q, k, v, allowed, causal, scale).permute(2, 0, 1, 3).flatten(2)
-    chosen = backends(target, allowed is not None, q.shape[2] | k.shape[2])
+    chosen = backends(target, allowed is not None, q.shape[2] | k.shape[2], dropout)
     with contextlib.nullcontext() if chosen is None else sdpa_kernel(chosen, set_priority=True):
         out = nn.functional.scaled_dot_product_attention(
             q, k, v, allowed, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
@@ -36,18 +37,54 @@ def attend(
     return out.permute(2, 0, 1, 3).flatten(2)
 
 
-def backends(target: Target, masked: bool, length: int) -> list[SDPBackend] | None:
+def chosen_backend(problem: Problem, target: Target, device: torch.device) -> SDPBackend:
+    """The kernel that torch takes, among those that `attend` allows it, to train on whole samples."""
+    keys = problem.groups if target.gpu and problem.dtype != torch.float32 else problem.heads
+    length = min(problem.length, 256 + problem.length % 128)
+    q, k = (
+        torch.empty(1, heads, length, problem.width, dtype=problem.dtype, device=device, requires_grad=True)
+        for heads in (problem.heads, keys)
+    )
+    allowed = backends(target, masked=False, length=length, dropout=problem.dropout)
+    with contextlib.nullcontext() if allowed is None else sdpa_kernel(allowed, set_priority=True):
+        choice = torch._fused_sdp_choice(
+            q,
+            k,
+            k,
+            dropout_p=problem.dropout,
+            is_causal=problem.reach.is_causal,
+            enable_gqa=keys != problem.heads,
+        )
+    return SDPBackend(choice)
+
+
+def backends(target: Target, masked: bool, length: int, dropout: float = 0.0) -> list[SDPBackend] | None:
     """The kernels that attention may use, best first. None leaves the choice to torch."""
     if FUSED_ATTENTION in target.turned_off:
         return [SDPBackend.MATH]
     if not target.gpu:
         return None
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return [SDPBackend.CUDNN_ATTENTION, *others] if may_use_cudnn(target, masked, length) else others
+    return [SDPBackend.CUDNN_ATTENTION, *others] if may_use_cudnn(target, masked, length, dropout) else others
 
 
-def may_use_cudnn(target: Target, masked: bool, length: int) -> bool:
-    # It is the fastest from Hopper on. But it can read out of bounds before CUDA 12.9 (pytorch 171627), and with a
-    # mask it gives NaN gradients at some lengths that are no multiple of 128 (pytorch 196678).
-    fits = target.capability >= (9, 0) and target.cuda_release >= (12, 9) and not (masked and length % 128)
-    return fits and CUDNN_ATTENTION not in target.turned_off
+def may_use_cudnn(target: Target, masked: bool, length: int, dropout: float = 0.0) -> bool:
+    """It is the fastest from Hopper on. An older GPU takes it only if asked to."""
+    is_wanted = target.capability >= (9, 0) or CUDNN_ATTENTION in target.turned_on
+    return is_wanted and cudnn_obstacle(target, masked, length, dropout) is None
+
+
+def cudnn_obstacle(target: Target, masked: bool, length: int, dropout: float) -> str | None:
+    if not target.turned_off.isdisjoint((CUDNN_ATTENTION, FUSED_ATTENTION)):
+        return "failed its check at start-up"
+    if target.capability < (8, 0):
+        return "needs compute capability 8.0"
+    if target.cuda_release < (12, 9):  # pytorch 171627
+        return "can read out of bounds with a torch for CUDA before 12.9"
+    if masked and length % 128:  # pytorch 196678
+        return "can give NaN gradients under a mask whose length is no multiple of 128"
+    if dropout * 16 % 1:  # pytorch 174245
+        return f"would round an attention dropout of {dropout:g} to sixteenths"
+    if torch.are_deterministic_algorithms_enabled():
+        return "is not deterministic"
+    return None

@@ -39,8 +39,8 @@ _ALTERNATIVES = (
 
 # These choose among implementations of the same mathematics. Each entry says what runs here instead.
 _IMPLEMENTATION = {
-    "attention runs through PyTorch's scaled_dot_product_attention": (
-        "--use-flash-attn --attention-backend= --no-masked-softmax-fusion --attention-softmax-in-fp32 "
+    "--attention-backend chooses attention's kernel, and the banner names it": (
+        "--use-flash-attn --no-masked-softmax-fusion --attention-softmax-in-fp32 "
         "--no-query-key-layer-scaling --apply-query-key-layer-scaling"
     ),
     "context parallelism always trades heads for tokens, as with a2a": "--cp-comm-type=",

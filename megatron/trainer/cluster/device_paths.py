@@ -7,6 +7,7 @@ from fp8.gemm import gemm_support
 from fp8.kernels.producers import Production
 from fp8.mcore.proofs import Uses
 from fp8.target import Target
+from megatron.trainer.cluster.attention_backend import attention_uses
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.support.errors import UserError
@@ -45,11 +46,6 @@ def fast_paths_of(config: RunConfig) -> Uses:
         recipe=make_recipe(precision) if precision.uses_fp8 else None,
         fp8_gemms=own_gemms,
         activation=activation if precision.has_fusable_layers else None,
-        head_width=model.kv_channels,
-        grouped_queries=model.num_query_groups < model.num_attention_heads,
-        length=model.seq_length,
-        masked=model.family == "bert" or config.has_documents or model.window is not None,
-        causal=model.family == "gpt",
-        windowed=model.window is not None,
+        attention=attention_uses(config),
         expert_activation=activation if model.num_experts else None,
     )

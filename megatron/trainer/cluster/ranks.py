@@ -15,6 +15,7 @@ from fp8.kernels.tensor_cores import TORCH_RELEASE, target_of
 from fp8.mcore import Links, enable_cpu_ranks
 from fp8.mcore.proofs import prove_fast_paths
 from fp8.target import Target
+from megatron.trainer.cluster.attention_backend import check_backend, restricted
 from megatron.trainer.cluster.device_paths import fast_paths_of
 from megatron.trainer.cluster.gpus import count_gpus, refuse_cpus_of_many_hosts, refuse_newer_kernels
 from megatron.trainer.cluster.rendezvous import meet
@@ -90,8 +91,10 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
         )
     make_groups(config)
     links = make_links(config, device)
-    target, notices = prove_fast_paths(fast_paths_of(config), target_of(device), links.world, device)
+    allowed = restricted(target_of(device), config)
+    target, notices = prove_fast_paths(fast_paths_of(config), allowed, links.world, device)
     refuse_newer_kernels(notices)
+    notices += check_backend(config, target, device)
     if backend == "gloo" and config.parallel.distributed_backend == "nccl":
         notices.append("--distributed-backend nccl needs a GPU, and none was found; using gloo on the CPU")
     rank = Rank(device, backend, replace(links, target=target), tuple(notices))

@@ -179,6 +179,11 @@ class RunConfig(Freezable):
         if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
             parallel.sequence_parallel = False
             self.notices.append("--sequence-parallel has nothing to split at TP 1")
+        if training.attention_backend in ("unfused", "local"):
+            self.notices.append(
+                f"--attention-backend {training.attention_backend} keeps every score matrix for backward; plan "
+                "counts those only with --trace"
+            )
 
     @property
     def largest_batch(self) -> int:

@@ -109,6 +109,11 @@ class TrainingConfig(Freezable):
     train_epochs: float | None = flag(
         None, "passes over the training data, rounded up to a whole step", at_least=1e-9, below=1e6
     )
+    attention_backend: str = flag(
+        "auto",
+        "the fastest kernel that fits; only FlashAttention; only cuDNN (fused); or plain PyTorch (unfused, local)",
+        choices=["auto", "flash", "fused", "unfused", "local"],
+    )
     tokens_per_sample = 1  # the run sets it
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from fp8 import kernels, mesh
 from fp8.comm import Traffic
+from megatron.trainer.cluster.attention_backend import describe_attention
 from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.run_config import RunConfig
@@ -49,6 +50,7 @@ class Console:
             "layout": self._layout(),
             "kernels": kernels.describe(device),
             "GEMMs": self._gemms() + "; in Transformer Engine's layers" * config.precision.uses_te,
+            "attn": describe_attention(config, self._rank.target, device),
             "links": self._links(),
             "state": self._state(),
         }

@@ -80,7 +80,6 @@ def test_neutral_values_pass_and_implementation_flags_are_noted():
     noted = [
         "--use-flash-attn",
         "--data-impl mmap",
-        "--attention-backend flash",
         "--no-masked-softmax-fusion",
     ]
     neutral = "--expert-model-parallel-size 1 --optimizer adam --transformer-impl local --moe-router-topk 2"

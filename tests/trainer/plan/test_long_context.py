@@ -105,6 +105,12 @@ def test_ten_times_the_length_takes_at_most_eleven_times_the_activations(attenti
     assert 9 <= ratio <= 11
 
 
+def test_the_dry_run_counts_the_scores_that_unfused_attention_keeps():
+    flags = f"{SMALL} --bf16 --gpus-per-node 1 --global-batch-size 2 --seq-length 4096 --attention-backend"
+    fused, unfused = (plan(f"{flags} {name}")["trace"]["peak_memory_bytes"] for name in ("auto", "unfused"))
+    assert unfused - fused > 4 * 4096**2 * 2
+
+
 @SLOW
 @pytest.mark.parametrize(
     "flags",

@@ -138,6 +138,8 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, **options: Any
 ) -> Tensor:
     """A GPU's fused kernels. On meta tensors torch would choose the plain path, which stores the scores."""
+    if not torch.backends.cuda.flash_sdp_enabled():  # as --attention-backend unfused asks
+        return torch.ops.aten.scaled_dot_product_attention(q, k, v, mask, dropout, causal, **options)
     if mask is None and q.itemsize == 2:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]
     if mask is not None:
@@ -171,6 +173,6 @@ def _cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, **options: Any
 ) -> Tensor:
     """A CPU's fused kernel has no dropout, so with that it does store the scores."""
-    if dropout:
+    if dropout or not torch.backends.cuda.flash_sdp_enabled():
         return torch.ops.aten.scaled_dot_product_attention(q, k, v, mask, dropout, causal)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask)[0]

@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from fp8.kernels.tensor_cores import CUDA_RELEASE, TORCH_RELEASE
 from fp8.target import Target
+from megatron.trainer.cluster.attention_backend import restricted
 from megatron.trainer.cluster.ranks import Rank, make_groups, make_links
 from megatron.trainer.config.progress import Progress
 from megatron.trainer.config.run_config import RunConfig
@@ -95,7 +96,7 @@ def _engine(
             make_groups(config)
             hosts = [rank // ranks_per_host for rank in range(world)]
             with meter:
-                links = make_links(config, META, target, hosts)
+                links = make_links(config, META, restricted(target, config), hosts)
                 yield Engine(config, Rank(META, "nccl", links), vocab_size), meter
         except Refusal as refusal:
             raise UserError(

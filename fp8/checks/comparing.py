@@ -1,0 +1,16 @@
+"""Inputs that are the same on every rank, and the judgement of a result that need not be exact."""
+
+import torch
+from torch import Tensor
+
+
+def draw(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def require_close(got: Tensor, expected: Tensor, floor_db: float) -> None:
+    noise, signal = (got.cpu().double() - expected).norm(), expected.double().norm()
+    if not noise <= signal * 10 ** (-floor_db / 20) + 1e-4:  # a single token's queries have no gradient
+        raise AssertionError(
+            f"its result is {20 * (signal / noise).log10():.1f} dB from exact, not {floor_db:.0f}"
+        )

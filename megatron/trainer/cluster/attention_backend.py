@@ -1,0 +1,107 @@
+"""Which attention kernels a run takes: what it needs, what `--attention-backend` allows, and what came of both."""
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from fp8.mcore.attention_proofs import AttentionUses
+from fp8.mcore.layers.dense_attention import chosen_backend, cudnn_obstacle
+from fp8.mcore.layers.documents import Problem, Reach
+from fp8.mcore.layers.varlen_attention import KERNELS, kernels_for
+from fp8.mcore.parallel.context import key_copies
+from fp8.target import CUDNN_ATTENTION, FUSED_ATTENTION, Target
+from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.support.errors import UserError
+
+_NAMES = {
+    SDPBackend.CUDNN_ATTENTION: CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION: "FlashAttention 2",
+    SDPBackend.EFFICIENT_ATTENTION: "torch's memory-efficient attention",
+    SDPBackend.MATH: "unfused attention",
+}
+
+
+def attention_uses(config: RunConfig) -> AttentionUses:
+    model, parallel = config.model, config.parallel
+    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    groups = model.num_query_groups // tp
+    plain = Reach(-1, 0 if model.family == "gpt" else -1)
+    whole = Problem(
+        dtype=torch.bfloat16 if config.precision.bf16 else torch.float32,
+        length=model.seq_length,
+        heads=model.num_attention_heads // (tp * cp),
+        groups=groups * key_copies(groups, cp) // cp,
+        width=model.kv_channels,
+        reach=plain,
+        dropout=model.attention_dropout,
+    )
+    left, right = model.window or plain
+    window = Reach(left, 0 if plain.is_causal else right).within(model.seq_length)
+    reaches = dict.fromkeys(window if has_window else plain for has_window in model.windowed_layers)
+    has_documents = model.family == "bert" or config.has_documents
+    return AttentionUses(whole, tuple(reach for reach in reaches if has_documents or reach.is_window))
+
+
+def restricted(target: Target, config: RunConfig) -> Target:
+    """To the kernels that `--attention-backend` allows."""
+    backend = config.training.attention_backend
+    if backend == "flash":
+        return target.without(CUDNN_ATTENTION)
+    if backend == "fused":
+        return target.including(CUDNN_ATTENTION)
+    if backend in ("unfused", "local"):
+        return target.without(FUSED_ATTENTION, CUDNN_ATTENTION, *(kernel.name for kernel in KERNELS))
+    return target
+
+
+def check_backend(config: RunConfig, target: Target, device: torch.device) -> list[str]:
+    """Refuses a kernel that was asked for and would not run. Returns notices."""
+    backend, uses = config.training.attention_backend, attention_uses(config)
+    if backend not in ("flash", "fused"):
+        return []
+    if not target.gpu:
+        return [f"--attention-backend {backend} chooses among a GPU's kernels, and has no effect on the CPU"]
+    find_obstacle = _flash_obstacle if backend == "flash" else _cudnn_obstacle
+    if obstacle := find_obstacle(uses, target, device):
+        raise UserError(
+            f"--attention-backend {backend} cannot be honoured: {obstacle}. With auto, the run takes the fastest "
+            "kernel that fits"
+        )
+    return []
+
+
+def describe_attention(config: RunConfig, target: Target, device: torch.device) -> str:
+    """The kernels of training, for the banner."""
+    uses = attention_uses(config)
+    backend = chosen_backend(uses.whole, target, device)
+    whole = _NAMES[backend] if target.gpu or backend == SDPBackend.MATH else "torch's fused attention"
+    parts = []
+    for reach in uses.packed:
+        names = [kernel.name for kernel in kernels_for(uses.whole._replace(reach=reach), target)]
+        label = "windows" if reach.is_window else "documents"
+        parts.append(f"{label}: {', else '.join(names) or 'one piece at a time'}")
+    if not parts:
+        return whole
+    if any(not reach.is_window for reach in uses.packed) or not all(config.model.windowed_layers):
+        parts.append(f"whole samples: {whole}")
+    return "; ".join(parts)
+
+
+def _flash_obstacle(uses: AttentionUses, target: Target, device: torch.device) -> str | None:
+    has_whole = chosen_backend(uses.whole, target, device) == SDPBackend.FLASH_ATTENTION
+    if has_whole and all(any(kernels_for(problem, target)) for problem in uses.problems(*uses.packed)):
+        return None
+    return (
+        "FlashAttention needs --bf16 or FP8, compute capability 8.0, a --kv-channels that is a multiple of 8 up "
+        "to 192, and to pass its check at start-up"
+    )
+
+
+def _cudnn_obstacle(uses: AttentionUses, target: Target, device: torch.device) -> str | None:
+    whole = uses.whole
+    if uses.packed:
+        return "cuDNN's attention cannot take every micro-batch of a run with documents, padding or windows"
+    if obstacle := cudnn_obstacle(target, masked=False, length=whole.length, dropout=whole.dropout):
+        return f"cuDNN's attention {obstacle}"
+    if chosen_backend(whole, target, device) != SDPBackend.CUDNN_ATTENTION:
+        return f"torch does not give cuDNN heads of {whole.dtype} and --kv-channels {whole.width}"
+    return None
