@@ -6,7 +6,7 @@ even. Finite values beyond the range saturate; NaN stays NaN; Inf stays Inf in E
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8.formats import E4M3, MIN_SCALE, Format
 from fp8.kernels import casts, decoding, gradients
-from fp8.kernels.cast_results import CASTS, GUESS_WORDS, MISSES, NEEDED, SCALE, SETTLE, TRY
+from fp8.kernels.cast_results import CASTS, GUESS_WORDS, MISSES, SCALE
 from fp8.kernels.heads import Heads
 from fp8.kernels.operand import (
     PACKED,
@@ -58,7 +58,6 @@ def quantize(
     saturated: Tensor | None = None,
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
-    agree: Callable[[Tensor], Any] | None = None,
     packed: bool = False,
 ) -> ScaledTensor:
     """Cast `x` with one scale per `block`. A `ScaledTensor` is re-tiled, as if decoded to FP32 first.
@@ -67,9 +66,7 @@ def quantize(
     result. `amax` (0-dim FP32) is raised to the largest finite |x|, and `saturated` (0-dim int64) is
     increased by the number of finite values clipped. `partial_sums` is made by `new_partial_sums`.
 
-    `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast. With it,
-    `agree` is handed the bits of the scale that `x` needs, as int32 [1], and may raise them in place to what
-    other ranks need.
+    `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast.
 
     With `packed`, for MXFP8's blocks, the scales are written as its GEMM reads them. An `out` keeps its own layout.
     """
@@ -78,9 +75,7 @@ def quantize(
         if out is None
         else _checked(out, format, block)
     )
-    if agree is not None and guess is None:
-        guess = new_guess(x.device)
-    _cast(x, q, None, scale, amax, saturated, partial_sums, guess, agree)
+    _cast(x, q, None, scale, amax, saturated, partial_sums, guess)
     return q
 
 
@@ -244,7 +239,6 @@ def _cast(
     saturated: Tensor | None,
     partial_sums: Tensor | None,
     guess: Tensor | None = None,
-    agree: Callable[[Tensor], Any] | None = None,
     keeps_scales: bool = False,
 ) -> None:
     first: Any = q or qt
@@ -275,12 +269,7 @@ def _cast(
         kernel, source = casts.cast_heads, (*x, partial_sums)
     else:
         kernel, source = casts.cast, _source(x)
-    if guess is None or agree is None:
-        kernel(*source, *results, 0 if guess is None else TRY | SETTLE)
-    else:
-        kernel(*source, *results, TRY)
-        agree(guess[NEEDED : NEEDED + 1])
-        kernel(*source, *results, SETTLE)
+    kernel(*source, *results)
     if first.data.numel() == 0:
         for result in (q, qt):
             if result is not None and not result.packed:

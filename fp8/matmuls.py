@@ -47,7 +47,7 @@ class FP8Matmuls(WeightCache):
         self.probe: Probe | None = None
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
         self._is_delayed, self._is_fast = recipe.scaling.delayed, recipe.scaling.fast_accumulate
-        self._block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
+        self.block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
         self._packed = recipe.scaling.packed
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -80,14 +80,10 @@ class FP8Matmuls(WeightCache):
         record: bool,
         out: ScaledTensor | None = None,
         partial_sums: Tensor | None = None,
-        agree: Callable[[Tensor], Any] | None = None,
     ) -> ScaledTensor:
-        """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale.
-
-        `agree` takes the maximum, in place, over the ranks that must end with the same scale per tensor.
-        """
-        scaling = self._scaling(x, operand, record, agree)
-        cast = quantize(x, self._formats[operand], self._block, out=out, partial_sums=partial_sums, **scaling)
+        """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale."""
+        scaling = self._scaling(x, operand, record)
+        cast = quantize(x, self._formats[operand], self.block, out=out, partial_sums=partial_sums, **scaling)
         if record and self.probe is not None:
             self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
         return cast
@@ -103,15 +99,15 @@ class FP8Matmuls(WeightCache):
         """Also the transposed operand."""
         options = self._scaling(x, operand, record)
         options.update(column_sums=column_sums, partial_sums=partial_sums)
-        cast, transposed = quantize_both(x, self._formats[operand], self._block, **options)
+        cast, transposed = quantize_both(x, self._formats[operand], self.block, **options)
         if record and self.probe is not None:
             self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
         return cast, transposed
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
         """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
-        scale = x.scale if isinstance(x, ScaledTensor) and self._block is None else scale
-        return quantize_transposed(x, self._formats[operand], self._block, scale=scale, packed=self._packed)
+        scale = x.scale if isinstance(x, ScaledTensor) and self.block is None else scale
+        return quantize_transposed(x, self._formats[operand], self.block, scale=scale, packed=self._packed)
 
     def output(
         self,
@@ -146,29 +142,21 @@ class FP8Matmuls(WeightCache):
         if self.amax is not None and not self.amax.history.is_meta:
             delayed.advance([self.amax])
 
-    def _scaling(
-        self, x: Source, operand: int, record: bool, agree: Callable[[Tensor], Any] | None = None
-    ) -> dict[str, Any]:
-        if self._block is not None:
+    def _scaling(self, x: Source, operand: int, record: bool) -> dict[str, Any]:
+        if self.block is not None:
             return {"packed": self._packed}
-        device, scaling = x.device, {}
-        if (amax := self.history(device)) is not None:
-            scaling = {"amax": amax.observed[operand], "saturated": amax.saturated} if record else {}
+        device = x.device
+        scaling: dict[str, Any] = {}
+        if self._is_delayed and (amax := self.history(device)) is not None:
+            if record:
+                scaling.update(amax=amax.observed[operand], saturated=amax.saturated)
             if amax.known[operand] and not amax.is_stale and (record or amax.training):
-                scale = amax.scale[operand]
-                if agree is not None and not amax.shared:
-                    scale = scale.clone()
-                    agree(scale.view(1).view(torch.int32))
-                return {**scaling, "scale": scale}
-        if not (record or self._exclusive) or torch.compiler.is_dynamo_compiling():
-            return scaling if agree is None else {**scaling, "agree": agree}
-        if (operand, device) not in self.guesses:
-            self.guesses[operand, device] = new_guess(device)
-        return {
-            **scaling,
-            "guess": self.guesses[operand, device],
-            **({} if agree is None else {"agree": agree}),
-        }
+                return {**scaling, "scale": amax.scale[operand]}
+        if (record or self._exclusive) and not torch.compiler.is_dynamo_compiling():
+            if (guess := self.guesses.get((operand, device))) is None:
+                guess = self.guesses[operand, device] = new_guess(device)
+            scaling["guess"] = guess
+        return scaling
 
     def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, show: bool) -> ScaledTensor:
         block, packed = self.recipe.weight_block, self._packed

@@ -64,6 +64,13 @@ class ScaledTensor:
         self.__post_init__()
 
     @classmethod
+    def unchecked(cls, data: Tensor, scale: Tensor, block: Block | None = None) -> ScaledTensor:
+        """For parts that are known to fit each other."""
+        x = cls.__new__(cls)
+        x.data, x.scale, x.block = data, scale, block
+        return x
+
+    @classmethod
     def empty(
         cls,
         shape: Sequence[int],
@@ -74,9 +81,13 @@ class ScaledTensor:
     ) -> ScaledTensor:
         if not isinstance(format, Format):
             raise TypeError(f"format must be fp8.E4M3 or fp8.E5M2, not {format!r}")
-        scales = () if block is None and not packed else scale_shape(shape, checked_block(block), packed)
+        scales: tuple[int, ...] = ()
+        if block is not None or packed:
+            block = checked_block(block)
+            scales = scale_shape(shape, block, packed)
         data = torch.empty(shape, dtype=format.dtype, device=device)
-        return cls(data, torch.empty(scales, dtype=PACKED if packed else torch.float32, device=device), block)
+        scale = torch.empty(scales, dtype=PACKED if packed else torch.float32, device=device)
+        return cls.unchecked(data, scale, block)
 
     @property
     def format(self) -> Format:
@@ -111,12 +122,13 @@ class ScaledTensor:
 
         With packed scales it may be written to only if it cuts no tile of 128 rows.
         """
-        rows, cols = self.data.shape if self.data.dim() == 2 else matrix_shape(self.data.shape)
+        matrix = self.data if self.data.dim() == 2 else self.data.view(matrix_shape(self.data.shape))
+        rows, cols = matrix.shape
         if not 0 <= start <= stop <= rows:
             raise ValueError(f"rows [{start}, {stop}) are not within a tensor of {rows} rows")
-        data = self.data.view(rows, cols)[start:stop]
+        data = matrix[start:stop]
         if self.block is None:
-            return ScaledTensor(data, self.scale, None)
+            return ScaledTensor.unchecked(data, self.scale)
         height = self.block[0]
         if start % height and start != stop:
             raise ValueError(f"row {start} is inside a block; start at a multiple of {height}")

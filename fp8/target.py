@@ -16,6 +16,8 @@ CUDNN_ATTENTION = "cuDNN's attention"
 FUSED_ATTENTION = "fused attention"
 GROUPED_GEMM = "grouped GEMMs"
 
+H100_MULTIPROCESSORS = 132
+
 
 class Target(NamedTuple):
     """The default is a CPU. `turned_off` names fast paths that must not be taken, though they would fit."""
@@ -26,6 +28,7 @@ class Target(NamedTuple):
     cuda_release: tuple[int, ...] = ()
     turned_off: frozenset[str] = frozenset()
     turned_on: frozenset[str] = frozenset()  # paths that are not taken unless they were asked for or proved
+    multiprocessors: int = H100_MULTIPROCESSORS
 
     def without(self, *paths: str) -> Target:
         return self._replace(turned_off=self.turned_off.union(paths))

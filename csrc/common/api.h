@@ -176,6 +176,14 @@ struct DecodeSumArgs {
   const char* corrections;
 };
 
+// `count` shards of a matrix's rows, each with one scale, become `q`, its transpose `qt`, or both.
+struct JoinArgs {
+  Messages shards;
+  int64_t count;
+  Matrix q, qt;
+  float* scale;  // receives the largest of the shards', which is that of the results
+};
+
 // Row r of `out` is the sum of the rows picks[r][0..count) of `x`, where a negative pick stands for zeros. The rows
 // of either may be floats, or E4M3 with a scale per segment.
 struct PickArgs {

@@ -79,6 +79,20 @@ FP8_SHARED Matrix message_at(const Messages& all, int64_t index) {
   return message;
 }
 
+FP8_SHARED Matrix joined_shape(const JoinArgs& a) {
+  const Matrix& shard = a.shards.first;
+  return {nullptr, nullptr, shard.dtype, a.count * shard.rows, shard.cols, 1, 1};
+}
+
+FP8_SHARED float largest_scale(const JoinArgs& a) {
+  float largest = 0.0f;
+  for (int64_t k = 0; k < a.count; ++k) {
+    const float scale = *message_at(a.shards, k).scale;
+    largest = scale > largest ? scale : largest;
+  }
+  return largest;
+}
+
 // As `message_at`, for rows that may be floats.
 FP8_SHARED Matrix row_at(const Messages& all, int64_t index) {
   Matrix row = all.first;

@@ -25,11 +25,11 @@ from fp8.kernels import (
     messages,
     produce,
     residual,
+    shards,
     statistics,
     update,
     vocabulary,
 )
-from fp8.kernels.cast_results import SETTLE, TRY
 from fp8.kernels.dispatch import kernels_for
 from fp8.kernels.launch import Kernel, flattened
 from fp8.kernels.operand import PACKED, RUN_BLOCKS, SEGMENT, WHOLE, Block, block_count, scale_shape
@@ -120,12 +120,10 @@ class _Draw:
         for sides in (shape, shape[::-1]):
             scale = torch.ones(scale_shape(sides, block, packed), dtype=PACKED if packed else torch.float32)
             tensors += [torch.zeros(sides, dtype=format.dtype), scale]
-        guess = (
-            (new_guess(torch.device("cpu")), TRY | SETTLE) if block is None and given is None else (None, 0)
-        )
+        guess = new_guess(torch.device("cpu")) if block is None and given is None else None
         counters = torch.zeros(()), torch.zeros((), dtype=torch.int64)
         # The kernels that write MXFP8's operands are not used where an amax is asked for.
-        return *tensors, *(block or (WHOLE, WHOLE)), given, *((None, None) if packed else counters), *guess
+        return *tensors, *(block or (WHOLE, WHOLE)), given, *((None, None) if packed else counters), guess
 
     def _packs(self, block: Block | None) -> TypeGuard[Block]:
         return self._packed and block in RUN_BLOCKS
@@ -280,6 +278,17 @@ def _weighed(draw: _Draw, example: Example) -> Iterator[Arguments]:
     yield draw(21, 608), draw(21, narrow), kind, draw.wide(21), draw(21, 608), draw.wide(21)
 
 
+def _joins(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    """Three shards, of which one has the largest scale and one loses its small values to it."""
+    for (rows, cols), format in itertools.product(
+        draw.shapes, dict.fromkeys((E4M3, example.gradient_format))
+    ):
+        sent = draw(3, shards.shard_bytes(rows // 3 * cols), dtype=format.dtype)
+        sent.view(torch.float32)[:, -1] = torch.tensor([0.25, 4.0, 4 * format.min_normal])
+        q, qt = torch.zeros(rows, cols, dtype=format.dtype), torch.zeros(cols, rows, dtype=format.dtype)
+        yield sent.view(torch.uint8), q, qt, torch.zeros(())
+
+
 Cases = Callable[[_Draw, Example], Any]
 # kernel: (its cases, whether it must give the reference's very bits)
 PROOFS: dict[Kernel, tuple[Cases, bool]] = {
@@ -317,6 +326,7 @@ PROOFS: dict[Kernel, tuple[Cases, bool]] = {
         lambda draw, _: [(_messages(draw, 3, 2), 304, 0.25, draw(2, 300), start) for start in (0, 320)],
         True,
     ),
+    shards.join_shards: (_joins, True),
     casts.cast_produced: (_produced_casts, False),
     casts.cast_heads: (_head_casts, False),
     produce.produce: (_produced, False),

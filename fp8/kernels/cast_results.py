@@ -26,11 +26,11 @@ from fp8.kernels.rounding import encode_nearest, finite_magnitude, scale_for
 
 RESULTS = (
     "Tensor(a!)? q, Tensor(b!)? q_scale, Tensor(c!)? qt, Tensor(d!)? qt_scale, int block_rows, int block_cols, "
-    "Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated, Tensor(h!)? guess=None, int phases=0"
+    "Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated, Tensor(h!)? guess=None"
 )
-TRY, SETTLE = 1, 2  # `Phase` in csrc/common/api.h
+_TRY_AND_SETTLE = 3  # both of `Phase` in csrc/common/api.h
 # The int32 words of a `Guess` there. The first two hold the bits of floats.
-SCALE, NEEDED, _, CASTS, MISSES = GUESS_WORDS = range(5)
+SCALE, _, _, CASTS, MISSES = GUESS_WORDS = range(5)
 
 _PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE, _PER_RUN, _PER_SQUARE = range(6)
 # The blocks whose scales a kernel finds as it casts.
@@ -58,7 +58,6 @@ class Results(NamedTuple):
     amax: Tensor | None = None
     saturated: Tensor | None = None
     guess: Tensor | None = None
-    phases: int = 0
 
     def operands(self) -> list[Operand | None]:
         pairs = (self.q, self.q_scale), (self.qt, self.qt_scale)
@@ -94,14 +93,12 @@ class Results(NamedTuple):
         else:
             announce_block(results[0])
             return None
-        return [*matrix(q), *matrix(qt), scaling, *self[6:]]
+        return [*matrix(q), *matrix(qt), scaling, *self[6:], 0 if self.guess is None else _TRY_AND_SETTLE]
 
     def write(self, source: Tensor) -> None:
         """The reference."""
         raise_to_amax(self.amax, source)
         given = self.given if self.guess is None else self._follow(self.guess, source)
-        if self.phases == TRY:
-            return
         for result, transposed in zip(self.operands(), (False, True), strict=True):
             if result is None:
                 continue
@@ -120,24 +117,17 @@ class Results(NamedTuple):
         results = [result for result in self.operands() if result is not None]
         whole = read + sum(x.nbytes for result in results for x in result[:2] if isinstance(x, Tensor))
         if self.guess is not None:
-            trying, settling = bool(self.phases & TRY), bool(self.phases & SETTLE)
-            if specialized:
-                return Cost(trying + settling, trying * whole)
-            return Cost(trying + 2 * settling, trying * read + settling * whole)
+            return Cost(2, whole) if specialized else Cost(3, read + whole)
         if self.given is not None or self[4:6] in _WITHIN_A_TILE:
             return Cost(1, whole)
         memsets = len(results) if produced or self.block_rows != WHOLE else 1
         return Cost(memsets + 2, read + whole)
 
     def _follow(self, guess: Tensor, source: Tensor) -> Tensor:
-        """Does to the guess what the phases do, and returns its scale."""
-        scales = guess.view(torch.float32)
-        if self.phases & TRY:
-            dtype = next(result.data.dtype for result in self.operands() if result is not None)
-            scales[NEEDED] = scale_for(finite_magnitude(source).max(), format_of(dtype))
-        if self.phases & SETTLE:
-            guess[CASTS] += 1
-            guess[MISSES] += guess[NEEDED] != guess[SCALE]
-            guess[SCALE] = guess[NEEDED]
-            guess[NEEDED].zero_()
-        return scales[SCALE]
+        """Does to the guess what a cast does, and returns its new scale."""
+        dtype = next(result.data.dtype for result in self.operands() if result is not None)
+        needed = scale_for(finite_magnitude(source).max(), format_of(dtype))
+        scale = guess.view(torch.float32)[SCALE]
+        guess[CASTS] += 1
+        guess[MISSES] += needed != scale
+        return scale.copy_(needed)

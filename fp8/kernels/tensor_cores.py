@@ -29,7 +29,8 @@ def target_of(device: torch.device | str) -> Target:
     if device.type != "cuda":
         return Target()
     capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
-    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE)
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE, multiprocessors=multiprocessors)
 
 
 def as_e8m0(packed: Tensor) -> Tensor:

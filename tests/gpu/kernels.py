@@ -42,11 +42,11 @@ def check_transfers(link, device):
 
 
 def check_a_large_recast(device):
-    """A 13B layer's activation, with more tiles than a settling launch has blocks, and its two phases apart."""
+    """A 13B layer's activation, with more tiles than a settling launch has blocks."""
     rows = 4096 if device.type == "cuda" else 128
     x, guess = torch.randn(rows, 10240, device=device).bfloat16(), new_guess(device)
     for values in (x, x, 8 * x, x):
-        q = quantize(values, E4M3, guess=guess, agree=torch.neg)
+        q = quantize(values, E4M3, guess=guess)
         assert 224 < (values.abs().max() / q.scale).item() <= 448
         assert torch.equal(q.data.float(), (values.float() / q.scale).to(E4M3.dtype).float())
     assert guess_counts(guess) == (4, 3)

@@ -20,7 +20,7 @@ def save(ctx: Any, *items: Tensor | ScaledTensor | None) -> None:
 def saved(ctx: Any) -> list[Any]:
     items = list(ctx.saved_tensors)
     for index, block in reversed(ctx.blocks.items()):
-        items[index] = ScaledTensor(items[index], items.pop(), block)
+        items[index] = ScaledTensor.unchecked(items[index], items.pop(), block)
     return items
 
 

@@ -36,17 +36,6 @@ def test_a_guess_changes_no_bit_whether_it_is_right_too_small_or_too_large(devic
     assert guess_counts(guess) == (len(sizes), 5)
 
 
-@pytest.mark.parametrize("shape", [WHOLE, RAGGED], ids=str)
-def test_other_ranks_can_raise_the_scale(device, shape):
-    x, guess = sample(shape, torch.bfloat16).to(device), new_guess(device)
-    alone = quantize(x, E4M3).scale
-    for factor in (4, 4, 0.5):
-        theirs = (alone * factor).view(1).view(torch.int32)
-        got = quantize(x, E4M3, guess=guess, agree=lambda bits, theirs=theirs: bits.clamp_(min=theirs))
-        assert_same([got], [quantize(x, E4M3, scale=alone * max(factor, 1))])
-    assert guess_counts(guess) == (3, 2)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_whole_tiles_give_the_bits_of_the_general_kernels(native_device, kind):
     """With one row more, a matrix goes to the general kernels."""
@@ -112,7 +101,6 @@ def each_cast(shape, dtype, device):
     for source in (x, heads, Produced(Production.GELU, x), Produced(Production.GELU, x, upstream=x)):
         for format in (E4M3, E5M2):
             quantize_both(source, format, guess=guess)
-        quantize(source, E4M3, guess=guess, agree=torch.neg)
         quantize(source, E4M3, scale=scale)
         for block in (None, (1, 128), (1, -1)):
             quantize_both(source, E4M3, block)

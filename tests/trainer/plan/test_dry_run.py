@@ -52,10 +52,8 @@ def test_a_13b_layer_and_its_loss_stay_within_their_counts():
     assert 500 <= layer["python_calls"] <= 1200
     assert layer["host_syncs"] == trace["stages"][0]["host_syncs"] == 0
     assert 6 <= trace["loss_bytes_per_logit"] <= 8
-    assert (layer["gemms"], layer["collectives"]) == (
-        12 + 6,
-        10 + 4,
-    )  # six are split, and four scales are agreed
+    assert layer["gemms"] == 12 + 6  # six are split
+    assert layer["collectives"] == 10  # six gathers and four sums, and none for a scale
 
 
 @HAS_BLOCK_SCALES

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.numerics import assert_same_direction
-from tests.support.training import SP, TP2, first_batches, gradients, with_trainer
+from tests.support.training import SP, TP2, first_batches, gradients, whole_tensors, with_trainer
 
 MODEL = "--num-layers 1 --seq-length 512 --micro-batch-size 8 --global-batch-size 16"
 TP4 = "--tensor-model-parallel-size 4"
@@ -22,8 +22,24 @@ def test_fp8_gradients_point_where_fp32s_do_when_the_gemms_are_split(precision):
     assert_same_direction(gradients(f"{MODEL} {TP4} {SP} {precision}", 4), gradients(MODEL), cosine=0.99)
 
 
+def gradients_when_one_tile_hides(trainer):
+    """As a GPU may split: the first and the last rank leave most of their own rows to the other GEMM."""
+    from fp8.mcore.layers import linear_passes
+    from fp8.mcore.parallel import waves
+
+    linear_passes.best_split = lambda product, rank, target: waves._splits(product, rank)[-1]
+    trainer.engine.backward(first_batches(trainer), seed=0, iteration=0)
+    return whole_tensors(trainer.engine, lambda state: state.read_grad(state.owns))
+
+
+def test_the_gradients_do_not_depend_on_where_the_gemms_are_split():
+    flags = f"{MODEL} {TP4} {SP} --fp8-opt-level O3"
+    found = with_trainer(gradients_when_one_tile_hides, flags, 4)[0]
+    assert_same_direction(found, gradients(flags, 4), cosine=0.9999, norm=1e-3)
+
+
 def events_of_a_backward(trainer):
-    """G for a GEMM, s for the start of a transfer of more than a scale, and w for its wait."""
+    """G for a GEMM, s for the start of a transfer, and w for its wait."""
     from fp8 import matmuls
     from fp8.comm.transport import Transport
 
@@ -45,10 +61,11 @@ def events_of_a_backward(trainer):
         return "S" if len({transport.hosts[peer] for peer in peers}) > 1 else "s"
 
     def waiting(transport, works, operation, *rest):
-        note(transport, "w" * (operation != "all_reduce"))
+        note(transport, "w")
         wait(transport, works, operation, *rest)
 
     Transport.gather = starting(Transport.gather, lambda *args: "s")
+    Transport.all_reduce = starting(Transport.all_reduce, lambda *args: "s")
     Transport.deal = starting(Transport.deal, lambda *args: "s")
     Transport.exchange, Transport.wait = starting(Transport.exchange, crosses), waiting
     matmuls.gemm = lambda *args, **options: (events.append("G"), gemm(*args, **options))[1]

@@ -1,0 +1,67 @@
+"""The kernel that joins the ranks' FP8 shards of a matrix, each cast with a scale of its own, into one operand.
+
+A shard travels as a row of bytes: its codes, padding that is never read, and its FP32 scale in the last four.
+The operand takes the largest scale. Scales are powers of two, so the other shards' codes only change their
+exponents, and are rounded again only where they fall below the format's normal range.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp8.formats import format_of
+from fp8.kernels.fields import Field, Inside, matrix, only_shape
+from fp8.kernels.launch import Kernel
+from fp8.kernels.operand import check_tensor
+from fp8.kernels.rounding import encode_nearest
+
+_ALIGNMENT = 128  # of each shard among the gathered ones, so that a GEMM can read it where it lies
+
+
+def shard_bytes(values: int) -> int:
+    return -(-(values + 4) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _whole(q: Tensor | None, qt: Tensor | None) -> Tensor:
+    """One of the results, as [rows, cols]."""
+    if q is not None:
+        return q
+    if qt is not None:
+        return qt.T
+    raise ValueError("give q, qt or both")
+
+
+def _layout(shards: Tensor, q: Tensor | None, qt: Tensor | None, scale: Tensor) -> list[Field]:
+    whole, count, device = _whole(q, qt), len(shards), shards.device
+    (rows, cols), dtype = whole.shape, format_of(whole.dtype).dtype
+    if rows % count or not whole.numel():
+        raise ValueError(f"a matrix of {rows} x {cols} cannot be made of {count} equal shards")
+    length = shard_bytes(rows // count * cols)
+    check_tensor("shards", shards, (count, length), torch.uint8, device)
+    check_tensor("scale", scale, (), torch.float32, device)
+    if qt is not None:
+        check_tensor("qt", qt, (cols, rows), dtype, device)
+    first = [shards, Inside(shards, length - 4), *only_shape(dtype, rows // count, cols)[2:]]
+    return [*first, length, length // 4, count, *matrix(q), *matrix(qt), scale]
+
+
+def _reference(shards: Tensor, q: Tensor | None, qt: Tensor | None, scale: Tensor) -> None:
+    whole = _whole(q, qt)
+    scales = shards.view(torch.float32)[:, -1:]
+    scale.copy_(scales.max())
+    values = shards[:, : whole.numel() // len(shards)].view(whole.dtype).float()
+    codes, _ = encode_nearest(values, scale / scales, format_of(whole.dtype))
+    if q is not None:
+        q.view(torch.uint8).copy_(codes.view(whole.shape))
+    if qt is not None:
+        qt.view(torch.uint8).copy_(codes.view(whole.shape).T)
+
+
+# From [ranks, bytes] to the matrix `q`, its transpose `qt`, or both, and their one scale.
+join_shards = Kernel(
+    "join_shards",
+    "Tensor shards, Tensor(a!)? q, Tensor(b!)? qt, Tensor(c!) scale",
+    layout=_layout,
+    reference=_reference,
+)
