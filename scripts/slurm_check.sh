@@ -116,12 +116,12 @@ export DOCTOR=0
 job=$(submit endless 2)
 for round in 1 2; do
     expect "an endless job trains, round $round" has_said "$job" "$round" "^step [0-9]+/"
-    scontrol update JobId="$job" TimeLimit=10 # brings the end within the 600 s of the script's --signal
     if ((round == 1)); then
         second=$(submit endless 1)
         expect "a second job on the same --save is refused" has_said "$second" 1 "in use by another job \(Slurm job $job,"
         expect "and is not requeued" is_in_state "$second" FAILED
     fi
+    scontrol update JobId="$job" TimeLimit=10 # brings the end within the 600 s of the script's --signal
     expect "Slurm's warning of the time limit makes it save" has_said "$job" "$round" "stopping after step .* SIGUSR1"
     expect "and requeue" is_in_state "$job" PENDING
     scontrol update JobId="$job" TimeLimit=60
