@@ -8,7 +8,7 @@ file(GLOB kernels CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
 set(sanitizers -fsanitize=address,alignment,bounds -fno-sanitize-recover=all --param=asan-stack=0)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++;${sanitizers}")
 
-add_library(fp8_kernels SHARED ${kernels} ${csrc}/binding.cpp scheduler.cpp)
+add_library(fp8_kernels SHARED ${kernels} ${csrc}/binding.cpp at_once.cpp scheduler.cpp)
 target_compile_features(fp8_kernels PRIVATE cxx_std_17)
 target_compile_definitions(fp8_kernels PRIVATE FP8_VARIANT=cuda FP8_WITH_cuda)
 target_compile_options(fp8_kernels PRIVATE -O1 -g1 -ffp-contract=off -fno-strict-aliasing)

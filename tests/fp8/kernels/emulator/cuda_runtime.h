@@ -30,12 +30,24 @@ struct dim3 {
   dim3(unsigned size = 1) : x(size) {}
 };
 extern dim3 threadIdx, blockIdx, gridDim;
-extern "C" int64_t emulated_launches;  // memsets included
 
 void __syncthreads();
 void __syncwarp();
 int __shfl_xor_sync(unsigned mask, int value, int distance);
-void emulate_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* data);
+
+// A kernel, and its one argument.
+struct Grid {
+  unsigned blocks;
+  unsigned threads;
+  void (*call)(const Grid&);
+  void (*kernel)();
+  void* args;
+  size_t args_bytes;
+};
+void emulate_grid(const Grid& grid);
+// What a stream does with its work: see at_once.cpp, or the simulated GPU's kernels.cpp.
+void enqueue_grid(const Grid& grid);
+void enqueue_memset(void* start, int byte, size_t bytes);
 
 // Threads only switch at barriers, so plain updates are atomic.
 inline void atomicMax(int* target, int value) { *target = *target < value ? value : *target; }
@@ -74,20 +86,21 @@ inline cudaError_t cudaGetDevice(int* device) {
 }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t size, cudaStream_t) {
-  memset(p, byte, size);
-  ++emulated_launches;
+  enqueue_memset(p, byte, size);
   return cudaSuccess;
 }
 
 template <class Args>
-void call_kernel(void (*kernel)(Args), void* args) {
-  kernel(*static_cast<Args*>(args));
+Grid grid_of(void (*kernel)(Args), unsigned blocks, unsigned threads, void* args) {
+  auto call = [](const Grid& grid) {
+    reinterpret_cast<void (*)(Args)>(grid.kernel)(*static_cast<Args*>(grid.args));
+  };
+  return {blocks, threads, call, reinterpret_cast<void (*)()>(kernel), args, sizeof(Args)};
 }
 
 template <class Kernel>
 cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** args, size_t, cudaStream_t) {
   if (grid.x == 0 || block.x == 0 || block.x > 1024 || block.x % 32) return cudaErrorInvalidConfiguration;
-  auto call = [&] { call_kernel(kernel, args[0]); };
-  emulate_grid(grid.x, block.x, [](void* data) { (*static_cast<decltype(call)*>(data))(); }, &call);
+  enqueue_grid(grid_of(kernel, grid.x, block.x, args[0]));
   return cudaSuccess;
 }

@@ -8,7 +8,6 @@
 #include "cuda_runtime.h"
 
 dim3 threadIdx, blockIdx, gridDim;
-int64_t emulated_launches;
 
 namespace {
 
@@ -26,18 +25,17 @@ struct Fiber {
 
 Fiber fibers[kMaxThreads];
 void* scheduler[5];
-void (*kernel)(void*);
-void* kernel_data;
+const Grid* running;
 
 [[noreturn]] void fail(const char* problem) {
   fprintf(stderr, "CUDA emulator: %s in block %u\n", problem, blockIdx.x);
   abort();
 }
 
-// swapcontext would make two system calls for every switch.
-__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+// swapcontext would make two system calls for every switch. `noipa` tells callers that no register survives one.
+__attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
 
-__attribute__((noinline)) void switch_to(void** from, void** to) {
+__attribute__((noipa)) void switch_to(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
@@ -48,12 +46,12 @@ void pause_as(State state) {
 
 void fiber_main() {
   for (;;) {
-    kernel(kernel_data);
+    running->call(*running);
     pause_as(kFinished);
   }
 }
 
-__attribute__((noinline)) void start_fiber() {
+__attribute__((noipa)) void start_fiber() {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
@@ -92,11 +90,12 @@ int __shfl_xor_sync(unsigned mask, int value, int distance) {
   return received;
 }
 
-void emulate_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* data) {
+void emulate_grid(const Grid& grid) {
   static bool reversed;
-  ++emulated_launches;
-  kernel = body, kernel_data = data, gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+  const unsigned threads = grid.threads;
+  running = &grid;
+  gridDim.x = grid.blocks;
+  for (blockIdx.x = 0; blockIdx.x < grid.blocks; ++blockIdx.x) {
     reversed = !reversed;
     for (unsigned finished = 0; finished < threads;) {
       for (unsigned first = 0; first < threads; first += kWarp)
