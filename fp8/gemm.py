@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp8.formats import E4M3
 from fp8.kernels import cublaslt, tensor_cores
@@ -17,7 +18,7 @@ from fp8.kernels.tensor_cores import target_of
 from fp8.kernels.vocabulary import add_indexed_rows
 from fp8.scaled_tensor import ScaledTensor, operand_of
 from fp8.scaling import DEFAULT_RECIPE, RECIPES, Needs
-from fp8.target import FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
+from fp8.target import DIRECT_GEMMS, FP8_ACCUMULATION, TENSOR_CORES, WIDE_ACCUMULATION, Target
 
 _ROW, _STRIP, _RUN = (1, WHOLE), (1, SEGMENT), (1, RUN)
 # The weight gradient's operands are both activations.
@@ -105,23 +106,29 @@ def gemm(
     `fast_accumulate` lets tensor cores keep a shorter accumulator, except with block scales.
     The result is written to `out` if that is given, or with `accumulate` added to it.
     """
-    target = target or target_of(a.data.device)
-    if bias is not None:
+    left, right = a.data, b.data
+    target = target or target_of(left.device)
+    if bias is not None and torch.is_grad_enabled():
         bias = bias.detach()
-    if torch.compiler.is_dynamo_compiling() or type(a.data) is not Tensor:
-        route = _route(a, b, out_dtype, bias, out, accumulate, target, laid_out=False)
+    if torch.compiler.is_dynamo_compiling() or type(left) is not Tensor:
+        route = _route(a, b, out_dtype, bias, fast_accumulate, out, accumulate, target, by_pointers=False)
         return route(a, b, out_dtype, bias, fast_accumulate, out, accumulate)
     # The arguments are checked, and the way to the GPU's library is chosen, once for each shape.
-    key: list[Any] = [a.block, b.block, out_dtype, accumulate, target]
-    laid_out = True
-    for x in (a.data, a.scale, b.data, b.scale, bias, out):
-        key.append(x if x is None else (x.shape, x.dtype, x.device))
-        laid_out &= x is None or (x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0)
-    if (signature := (*key, laid_out)) not in _routes:
+    by_pointers = target.gpu and _can_go_by_pointers(left, a.scale, right, b.scale, bias, out)
+    key = (
+        (left.shape, left.dtype, left.device, a.block, a.scale.dtype),
+        (right.shape, right.dtype, right.device, b.block, b.scale.dtype),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        None if out is None else (out.shape, out.dtype, out.device),
+        (out_dtype, fast_accumulate, accumulate, target, by_pointers),
+    )
+    if (known := _routes.get(key)) is None:
         if len(_routes) >= _MOST_ROUTES:
             _routes.clear()
-        _routes[signature] = _route(a, b, out_dtype, bias, out, accumulate, target, laid_out)
-    return _routes[signature](a, b, out_dtype, bias, fast_accumulate, out, accumulate)
+        known = _routes[key] = _route(
+            a, b, out_dtype, bias, fast_accumulate, out, accumulate, target, by_pointers
+        )
+    return known(a, b, out_dtype, bias, fast_accumulate, out, accumulate)
 
 
 def plain_gemm(
@@ -165,17 +172,30 @@ def accumulates_fp8(target: Target, block: tuple[int, int] | None) -> bool:
     return target.gpu and fits and FP8_ACCUMULATION not in target.turned_off
 
 
+def multiplies_directly(target: Target, block: tuple[int, int] | None) -> bool:
+    """Whether a product that overwrites its output goes to cuBLASLt, instead of through torch."""
+    return target.gpu and block in (None, _RUN) and DIRECT_GEMMS not in target.turned_off
+
+
+def _can_go_by_pointers(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether they lie as cuBLASLt needs them, and no dispatch mode but a dry run's would miss the call."""
+    for x in (first, *others):
+        if x is not None and (x.data_ptr() % 16 or not x.is_contiguous()):
+            return False
+    return not torch._C._len_torch_dispatch_stack() or first.is_meta
+
+
 def _route(
     a: ScaledTensor,
     b: ScaledTensor,
     out_dtype: torch.dtype,
     bias: Tensor | None,
+    fast_accumulate: bool,
     out: Tensor | None,
     accumulate: bool,
     target: Target,
-    laid_out: bool,
+    by_pointers: bool,
 ) -> Route:
-    """`laid_out` says that all tensors are contiguous, and start at multiples of 16 bytes."""
     if (a.block, b.block) not in _RECIPE_OF_BLOCKS:
         pairs = ", ".join(f"{left} x {right}" for left, right in _RECIPE_OF_BLOCKS)
         raise ValueError(f"no FP8 GEMM takes blocks {a.block} x {b.block}; use one of {pairs}")
@@ -198,33 +218,31 @@ def _route(
             warnings.warn(f"fp8: GEMMs are emulated, which is slow: {lack}", stacklevel=3)
         return _emulated
     padded = functools.partial(_padded, target.capability)
-    if not laid_out or a.data.dim() != 2 or b.data.dim() != 2 or m % 16 or n % 16 or k % 16:
+    if not by_pointers or a.data.dim() != 2 or b.data.dim() != 2 or m % 16 or n % 16 or k % 16:
         return padded
     if a.block == _RUN and (k % SEGMENT or m % RUN or n % RUN or not (a.packed and b.packed)):
         return padded
     if accumulate:
         whole_segments = a.block != _STRIP or k % SEGMENT == 0
         fits = bias is None and whole_segments and accumulates_fp8(target, b.block)
-        return _Accumulating(padded) if fits else padded
-    fused_bias = bias is None or bias.dtype == out_dtype != torch.float32
-    return {None: _direct, _RUN: _direct_packed}.get(a.block, padded) if fused_bias else padded
-
-
-def _direct(
-    a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
-) -> Tensor:
-    into = {} if out is None else {"out": out}
-    return torch._scaled_mm(
-        a.data, b.data.t(), a.scale, b.scale, bias=bias, out_dtype=dtype, use_fast_accum=fast, **into
+    else:
+        fuses_bias = bias is None or bias.dtype == out_dtype != torch.float32
+        fits = fuses_bias and multiplies_directly(target, a.block)
+    if not fits:
+        return padded
+    problem = cublaslt.Problem(
+        m=m,
+        n=n,
+        k=k,
+        a_dtype=a.data.dtype,
+        b_dtype=b.data.dtype,
+        out_dtype=out_dtype,
+        scaling=_LT_SCALING[a.block],
+        has_bias=bias is not None,
+        fast_accumulate=fast_accumulate and a.block is None,
+        accumulate=accumulate,
     )
-
-
-def _direct_packed(
-    a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Any, fast: bool, out: Any, accumulate: bool
-) -> Tensor:
-    into = {} if out is None else {"out": out}
-    scales = tensor_cores.as_e8m0(a.scale), tensor_cores.as_e8m0(b.scale)
-    return torch._scaled_mm(a.data, b.data.t(), *scales, bias=bias, out_dtype=dtype, **into)
+    return _Direct(problem, a.device, padded)
 
 
 def _padded(
@@ -242,33 +260,43 @@ def _padded(
     return product if out is None or product is out else _store(product, out, accumulate)
 
 
-class _Accumulating:
-    def __init__(self, otherwise: Route) -> None:
-        self._otherwise, self._refused = otherwise, False
+class _Direct:
+    """Calls cuBLASLt, and if that refuses, goes the other way from then on."""
+
+    def __init__(self, problem: cublaslt.Problem, device: torch.device, otherwise: Route) -> None:
+        self._problem, self._device, self._otherwise = problem, device, otherwise
+        self._matmul: Callable[..., None] | None = cublaslt.count_matmul if device.type == "meta" else None
+        self._refused = False
 
     def __call__(
         self,
         a: ScaledTensor,
         b: ScaledTensor,
         dtype: torch.dtype,
-        bias: None,
+        bias: Tensor | None,
         fast: bool,
-        out: Tensor,
+        out: Tensor | None,
         accumulate: bool,
     ) -> Tensor:
-        if not self._refused:
-            a_scale, b_scale = a.scale, b.scale
-            if a.block == _STRIP:
-                a_scale, b_scale = a_scale.t().contiguous(), b_scale.t().contiguous()
-            try:
-                cublaslt.add_product(out, a.data, a_scale, b.data, b_scale, _LT_SCALING[a.block])
-                return out
-            except cublaslt.Refused as refusal:
-                self._refused = True
-                warnings.warn(
-                    f"fp8: a {tuple(out.shape)} product is added after its GEMM: {refusal}", stacklevel=2
-                )
-        return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
+        if self._refused:
+            return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
+        problem, a_scale, b_scale = self._problem, a.scale, b.scale
+        if a.block == _STRIP:
+            a_scale, b_scale = a_scale.t().contiguous(), b_scale.t().contiguous()
+        if out is None:
+            out = torch.empty(problem.m, problem.n, dtype=dtype, device=self._device)
+        else:
+            increment_version(out)
+        try:
+            if self._matmul is None:
+                self._matmul = cublaslt.Matmul(problem, self._device)
+            self._matmul(a.data, a_scale, b.data, b_scale, bias, out)
+        except cublaslt.Refused as refusal:
+            self._refused = True
+            instead = "is added after its GEMM" if accumulate else "goes through torch"
+            warnings.warn(f"fp8: a {tuple(out.shape)} product {instead}: {refusal}", stacklevel=2)
+            return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
+        return out
 
 
 def _emulated(

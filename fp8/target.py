@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 # The fast paths, besides the native kernels, that can be turned off.
 TENSOR_CORES = "FP8 tensor cores"
+DIRECT_GEMMS = "FP8 GEMMs straight from cuBLASLt"
 FP8_ACCUMULATION = "FP8 GEMMs that accumulate"
 WIDE_ACCUMULATION = "16-bit GEMMs that accumulate in FP32"
 CUDNN_ATTENTION = "cuDNN's attention"

@@ -284,7 +284,8 @@ def _joins(draw: _Draw, example: Example) -> Iterator[Arguments]:
         draw.shapes, dict.fromkeys((E4M3, example.gradient_format))
     ):
         sent = draw(3, shards.shard_bytes(rows // 3 * cols), dtype=format.dtype)
-        sent.view(torch.float32)[:, -1] = torch.tensor([0.25, 4.0, 4 * format.min_normal])
+        scales = torch.tensor([0.25, 4.0, 4 * format.min_normal])
+        sent.view(torch.float32)[:, -shards.SCALE_FROM_END // 4] = scales
         q, qt = torch.zeros(rows, cols, dtype=format.dtype), torch.zeros(cols, rows, dtype=format.dtype)
         yield sent.view(torch.uint8), q, qt, torch.zeros(())
 

@@ -1,7 +1,10 @@
-"""An FP8 GEMM that adds to its output, which `torch._scaled_mm` cannot do, from the cuBLASLt that torch has loaded.
+"""FP8 GEMMs from the cuBLASLt that torch has loaded.
 
-cuBLASLt's matrices are column-major, so `total += a @ b.T` is given to it as `total.T += b @ a.T`: its A is our
-`b`, transposed, and its B is our `a`. The numbers below are those of cublasLt.h.
+Unlike `torch._scaled_mm`, they can add to their output, have the workspace that NVIDIA advises, and describe a
+product and search for its algorithm only once.
+
+cuBLASLt's matrices are column-major, so `out = a @ b.T` is given to it as `out.T = b @ a.T`: its A is our `b`,
+transposed, and its B is our `a`. The numbers below are those of cublasLt.h.
 """
 
 from __future__ import annotations
@@ -9,12 +12,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+import threading
+import weakref
+from ctypes import byref, c_float, c_int, c_int8, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from fp8.formats import E4M3, E5M2
 from fp8.kernels import dispatch
@@ -26,10 +30,15 @@ PER_TENSOR, PER_RUN, PER_ROW, PER_SEGMENT = 0, 2, 3, 4
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, E4M3.dtype: 28, E5M2.dtype: 29}
 _COMPUTE_IN_FP32, _TRANSPOSE = 68, 1
 _TRANSPOSE_A, _A_SCALE, _B_SCALE, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
+_EPILOGUE, _BIAS, _FAST_ACCUMULATION, _BIAS_TYPE = 7, 8, 25, 26
+_ADD_BIAS = 4
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_FP32 = 2
-_WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
-_ONE, _POINTER_BYTES = byref(c_float(1.0)), c_size_t(ctypes.sizeof(c_void_p))
+WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises from Hopper on
+
+# Threads share the descriptors, and a stream's workspace between the kernels of one product.
+_lock = threading.Lock()
+_workspaces: dict[tuple[int, int], Tensor] = {}  # by GPU and stream
 
 
 class Refused(RuntimeError):
@@ -46,23 +55,139 @@ class _Heuristic(ctypes.Structure):
     )
 
 
-def add_product(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, scaling: int) -> None:
-    """`total += a @ b.T` for contiguous [m, n], [m, k] and [n, k] at multiples of 16 bytes, like their sides.
+class Problem(NamedTuple):
+    """`out = a @ b.T + bias`, or `out += a @ b.T`, for [m, k] and [n, k]. A bias has the output's 16-bit dtype.
 
-    Scales per segment are [k / 128, m] and [k / 128, n], and those per run are packed.
+    All tensors are contiguous, and they and their sides are at multiples of 16. Scales per segment are [k / 128, m]
+    and [k / 128, n], and those per run are packed.
     """
-    increment_version(total)
-    if total.is_meta:
-        for observer in dispatch.observers:
-            observer(NAME, 1, a.nbytes + b.nbytes + 2 * total.nbytes)
-        return
-    workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=total.device)
-    plan = _plan(total.device, *total.shape, a.shape[1], total.dtype, a.dtype, b.dtype, scaling)
-    if torch._C._cuda_getDevice() == total.device.index:
-        plan.run(total, a, a_scale, b, b_scale, workspace)
-    else:
-        with torch.cuda.device(total.device):
-            plan.run(total, a, a_scale, b, b_scale, workspace)
+
+    m: int
+    n: int
+    k: int
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    scaling: int
+    has_bias: bool
+    fast_accumulate: bool
+    accumulate: bool
+
+
+class Matmul:
+    """The descriptors and the algorithm of one `Problem` on one GPU. Raises `Refused`, and so may a call."""
+
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self._problem, self._device, self._gpu = problem, device, device.index
+        self._library = _library()
+        self._operation, self._layouts = _describe_operation(problem), _describe_matrices(problem)
+        weakref.finalize(self, _destroy, self._library, self._operation, self._layouts).atexit = False
+        # A call sets these, and the arguments refer to them.
+        self._a, self._b, self._out, self._workspace, self._stream = (c_void_p() for _ in range(5))
+        self._a_scale, self._b_scale, self._bias = (c_void_p() for _ in range(3))
+        pointers = {_A_SCALE: self._b_scale, _B_SCALE: self._a_scale}
+        if problem.has_bias:
+            pointers[_BIAS] = self._bias
+        self._settings = [(self._operation, name, *_sized(pointer)) for name, pointer in pointers.items()]
+        self._arguments: tuple[Any, ...] = ()
+
+    def __call__(
+        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
+    ) -> None:
+        if torch._C._cuda_getDevice() != self._gpu:
+            with torch.cuda.device(self._gpu):
+                self(a, a_scale, b, b_scale, bias, out)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)
+        workspace = _workspaces.get((self._gpu, stream))
+        if workspace is None:
+            workspace = _new_workspace(self._device, stream)
+        with _lock:
+            self._a.value, self._a_scale.value = a.data_ptr(), a_scale.data_ptr()
+            self._b.value, self._b_scale.value = b.data_ptr(), b_scale.data_ptr()
+            self._out.value, self._bias.value = out.data_ptr(), None if bias is None else bias.data_ptr()
+            self._workspace.value, self._stream.value = workspace.data_ptr(), stream
+            for setting in self._settings:
+                if status := self._library.cublasLtMatmulDescSetAttribute(*setting):
+                    raise Refused(f"cublasLtMatmulDescSetAttribute returned status {status}")
+            if not self._arguments:  # only now, because the search wants to see the scales
+                self._arguments = self._arguments_for(self._search())
+            if status := self._library.cublasLtMatmul(*self._arguments):
+                raise Refused(f"{NAME} returned status {status}")
+
+    def _arguments_for(self, found: _Heuristic) -> tuple[Any, ...]:
+        b_layout, a_layout, out_layout = self._layouts
+        alpha, beta = c_float(1.0), c_float(self._problem.accumulate)
+        return (
+            *(_handle(self._device), self._operation),
+            *(byref(alpha), self._b, b_layout, self._a, a_layout),
+            *(byref(beta), self._out, out_layout, self._out, out_layout),
+            *(byref(found.algorithm), self._workspace, c_size_t(WORKSPACE_BYTES), self._stream),
+        )
+
+    def _search(self) -> _Heuristic:
+        wishes = _create("cublasLtMatmulPreferenceCreate")
+        values: dict[int, Any] = {
+            _MOST_WORKSPACE: c_uint64(WORKSPACE_BYTES),
+            _REDUCTION_SCHEMES: c_uint32(_REDUCE_IN_FP32),
+            **dict.fromkeys(_ALIGNMENTS, c_uint32(16)),
+        }
+        found, count, layouts = _Heuristic(), c_int(), (*self._layouts, self._layouts[2])
+        try:
+            for attribute, value in values.items():
+                _call("cublasLtMatmulPreferenceSetAttribute", wishes, attribute, *_sized(value))
+            query = (_handle(self._device), self._operation, *layouts, wishes)
+            _call("cublasLtMatmulAlgoGetHeuristic", *query, 1, byref(found), byref(count))
+        finally:
+            _call("cublasLtMatmulPreferenceDestroy", wishes)
+        if not count.value:
+            raise Refused("cuBLASLt has no algorithm for this product")
+        return found
+
+
+def count_matmul(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    """What stands for a `Matmul` on the meta device."""
+    for observer in dispatch.observers:
+        observer(NAME, 1, a.nbytes + b.nbytes + out.nbytes)
+
+
+def _new_workspace(device: torch.device, stream: int) -> Tensor:
+    workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    if not torch.cuda.is_current_stream_capturing():  # a graph's memory must not be shared with other graphs
+        _workspaces[device.index, stream] = workspace
+    return workspace
+
+
+def _describe_operation(problem: Problem) -> c_void_p:
+    settings: dict[int, Any] = {_TRANSPOSE_A: c_int32(_TRANSPOSE)}
+    if problem.scaling != PER_TENSOR:
+        settings[_A_SCALE_MODE] = settings[_B_SCALE_MODE] = c_int32(problem.scaling)
+    if problem.fast_accumulate:
+        settings[_FAST_ACCUMULATION] = c_int8(1)
+    if problem.has_bias:
+        settings[_EPILOGUE] = c_uint32(_ADD_BIAS)
+        settings[_BIAS_TYPE] = c_int32(_TYPES[problem.out_dtype])
+    operation = _create("cublasLtMatmulDescCreate", _COMPUTE_IN_FP32, _TYPES[torch.float32])
+    for name, value in settings.items():
+        _call("cublasLtMatmulDescSetAttribute", operation, name, *_sized(value))
+    return operation
+
+
+def _describe_matrices(problem: Problem) -> list[c_void_p]:
+    """cuBLASLt's A, B and D."""
+    m, n, k = problem.m, problem.n, problem.k
+    return [
+        _create("cublasLtMatrixLayoutCreate", _TYPES[dtype], c_uint64(rows), c_uint64(cols), c_int64(rows))
+        for dtype, rows, cols in ((problem.b_dtype, k, n), (problem.a_dtype, k, m), (problem.out_dtype, n, m))
+    ]
+
+
+def _destroy(library: Any, operation: c_void_p, layouts: list[c_void_p]) -> None:
+    library.cublasLtMatmulDescDestroy(operation)
+    for layout in layouts:
+        library.cublasLtMatrixLayoutDestroy(layout)
 
 
 @functools.cache
@@ -88,69 +213,6 @@ def _create(function: str, *args: Any) -> c_void_p:
 @functools.cache
 def _handle(device: torch.device) -> c_void_p:
     return _create("cublasLtCreate")
-
-
-class _Plan:
-    """The descriptors and the algorithm of one shape. Autograd runs a device's backward passes on one thread."""
-
-    def __init__(self, device: torch.device, m: int, n: int, k: int, *types_and_scaling: Any) -> None:
-        total, a, b, scaling = types_and_scaling
-        self._device = device
-        self._operation = _create("cublasLtMatmulDescCreate", _COMPUTE_IN_FP32, _TYPES[torch.float32])
-        modes = ((_A_SCALE_MODE, scaling), (_B_SCALE_MODE, scaling)) if scaling != PER_TENSOR else ()
-        for attribute, value in ((_TRANSPOSE_A, _TRANSPOSE), *modes):
-            _call("cublasLtMatmulDescSetAttribute", self._operation, attribute, *_sized(c_int32(value)))
-        self._layouts = [
-            _create(
-                "cublasLtMatrixLayoutCreate", _TYPES[dtype], c_uint64(rows), c_uint64(cols), c_int64(rows)
-            )
-            for dtype, rows, cols in ((b, k, n), (a, k, m), (total, n, m))
-        ]
-        self._found: _Heuristic | None = None
-
-    def run(
-        self, total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, workspace: Tensor
-    ) -> None:
-        library, (first, second, sums) = _library(), self._layouts
-        status = 0
-        for attribute, scale in ((_A_SCALE, b_scale), (_B_SCALE, a_scale)):
-            pointer = byref(c_void_p(scale.data_ptr()))
-            status = status or library.cublasLtMatmulDescSetAttribute(
-                self._operation, attribute, pointer, _POINTER_BYTES
-            )
-        if self._found is None:
-            self._found = self._search()
-        status = status or library.cublasLtMatmul(
-            *(_handle(self._device), self._operation),
-            *(_ONE, c_void_p(b.data_ptr()), first, c_void_p(a.data_ptr()), second),
-            *(_ONE, c_void_p(total.data_ptr()), sums, c_void_p(total.data_ptr()), sums),
-            *(byref(self._found.algorithm), c_void_p(workspace.data_ptr()), c_size_t(workspace.nbytes)),
-            c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index)),
-        )
-        if status:
-            raise Refused(f"{NAME} returned status {status}")
-
-    def _search(self) -> _Heuristic:
-        wishes = _create("cublasLtMatmulPreferenceCreate")
-        values: dict[int, Any] = {
-            _MOST_WORKSPACE: c_uint64(_WORKSPACE_BYTES),
-            _REDUCTION_SCHEMES: c_uint32(_REDUCE_IN_FP32),
-            **dict.fromkeys(_ALIGNMENTS, c_uint32(16)),
-        }
-        found, count, layouts = _Heuristic(), c_int(), (*self._layouts, self._layouts[2])
-        try:
-            for attribute, value in values.items():
-                _call("cublasLtMatmulPreferenceSetAttribute", wishes, attribute, *_sized(value))
-            query = (_handle(self._device), self._operation, *layouts, wishes)
-            _call("cublasLtMatmulAlgoGetHeuristic", *query, 1, byref(found), byref(count))
-        finally:
-            _call("cublasLtMatmulPreferenceDestroy", wishes)
-        if not count.value:
-            raise Refused("cuBLASLt has no algorithm for this product")
-        return found
-
-
-_plan = functools.cache(_Plan)
 
 
 def _sized(value: Any) -> tuple[Any, c_size_t]:

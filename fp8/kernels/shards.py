@@ -1,6 +1,8 @@
 """The kernel that joins the ranks' FP8 shards of a matrix, each cast with a scale of its own, into one operand.
 
-A shard travels as a row of bytes: its codes, padding that is never read, and its FP32 scale in the last four.
+A shard travels as a row of bytes: its codes, and its FP32 scale `SCALE_FROM_END` bytes before the end. The padding
+around that is never read.
+
 The operand takes the largest scale. Scales are powers of two, so the other shards' codes only change their
 exponents, and are rounded again only where they fall below the format's normal range.
 """
@@ -16,11 +18,12 @@ from fp8.kernels.launch import Kernel
 from fp8.kernels.operand import check_tensor
 from fp8.kernels.rounding import encode_nearest
 
-_ALIGNMENT = 128  # of each shard among the gathered ones, so that a GEMM can read it where it lies
+# Both are aligned, so that a GEMM can read a gathered shard where it lies.
+_ALIGNMENT, SCALE_FROM_END = 128, 16
 
 
 def shard_bytes(values: int) -> int:
-    return -(-(values + 4) // _ALIGNMENT) * _ALIGNMENT
+    return -(-(values + SCALE_FROM_END) // _ALIGNMENT) * _ALIGNMENT
 
 
 def _whole(q: Tensor | None, qt: Tensor | None) -> Tensor:
@@ -42,13 +45,13 @@ def _layout(shards: Tensor, q: Tensor | None, qt: Tensor | None, scale: Tensor) 
     check_tensor("scale", scale, (), torch.float32, device)
     if qt is not None:
         check_tensor("qt", qt, (cols, rows), dtype, device)
-    first = [shards, Inside(shards, length - 4), *only_shape(dtype, rows // count, cols)[2:]]
+    first = [shards, Inside(shards, length - SCALE_FROM_END), *only_shape(dtype, rows // count, cols)[2:]]
     return [*first, length, length // 4, count, *matrix(q), *matrix(qt), scale]
 
 
 def _reference(shards: Tensor, q: Tensor | None, qt: Tensor | None, scale: Tensor) -> None:
     whole = _whole(q, qt)
-    scales = shards.view(torch.float32)[:, -1:]
+    scales = shards.view(torch.float32)[:, -SCALE_FROM_END // 4, None]
     scale.copy_(scales.max())
     values = shards[:, : whole.numel() // len(shards)].view(whole.dtype).float()
     codes, _ = encode_nearest(values, scale / scales, format_of(whole.dtype))

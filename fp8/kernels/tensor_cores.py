@@ -28,9 +28,9 @@ def target_of(device: torch.device | str) -> Target:
     device = torch.device(device)
     if device.type != "cuda":
         return Target()
-    capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE, multiprocessors=multiprocessors)
+    gpu = torch.cuda.get_device_properties(device)
+    capability = (0, 0) if torch.version.hip else (gpu.major, gpu.minor)
+    return Target(True, capability, TORCH_RELEASE, CUDA_RELEASE, multiprocessors=gpu.multi_processor_count)
 
 
 def as_e8m0(packed: Tensor) -> Tensor:

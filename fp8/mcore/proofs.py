@@ -3,8 +3,10 @@
 A path that raises or differs on any rank is turned off on all of them. The run is then slower, but not wrong.
 """
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from fp8.checks.comparing import draw, require_close
 from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.comm import Link
 from fp8.formats import E4M3
-from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, plain_gemm
+from fp8.gemm import accumulates_fp8, accumulates_wide, gemm, gemm_support, multiplies_directly, plain_gemm
 from fp8.grouped_gemm import Groups, has_grouped_kernel, token_unit
 from fp8.kernels import dispatch
 from fp8.kernels.operand import Operand, scale_shape
@@ -30,6 +32,7 @@ from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block
 from fp8.target import (
     CUDNN_ATTENTION,
+    DIRECT_GEMMS,
     FP8_ACCUMULATION,
     FUSED_ATTENTION,
     GROUPED_GEMM,
@@ -141,7 +144,12 @@ def _library_proofs(uses: Uses, target: Target, device: torch.device) -> dict[st
     except ValueError:  # for which the run will be refused
         native = False
     proofs = {
-        TENSOR_CORES: (native, _prove_fp8_gemms, target),
+        TENSOR_CORES: (native, _prove_fp8_gemms, target.without(DIRECT_GEMMS)),
+        DIRECT_GEMMS: (
+            native and multiplies_directly(target, recipe.activation_block),
+            _prove_fp8_gemms,
+            target,
+        ),
         FP8_ACCUMULATION: (
             native and accumulates_fp8(target, recipe.activation_block),
             _prove_accumulation,
@@ -181,15 +189,23 @@ def _fp8_operand(
     ), exact
 
 
+@contextlib.contextmanager
+def _refusals_raised() -> Iterator[None]:
+    """A GEMM that cuBLASLt refuses only warns, and goes another way."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fp8: ")
+        yield
+
+
 def _prove_fp8_gemms(uses: Uses, target: Target, device: torch.device) -> None:
     assert uses.recipe is not None
     packed = uses.recipe.scaling.packed
     weight, exact_weight = _fp8_operand(256, E4M3.dtype, uses.recipe.weight_block, packed, device)
     for format, bias in ((E4M3, 8 * draw(0, 256).to(uses.dtype)), (uses.recipe.gradient_format, None)):
         x, exact = _fp8_operand(128, format.dtype, uses.recipe.activation_block, packed, device)
-        got = gemm(
-            x, weight, uses.dtype, None if bias is None else bias.to(device), bias is not None, target=target
-        )
+        with _refusals_raised():
+            on_device = None if bias is None else bias.to(device)
+            got = gemm(x, weight, uses.dtype, on_device, fast_accumulate=bias is not None, target=target)
         require_close(got, exact @ exact_weight.T + (0 if bias is None else bias), _GEMM_FLOOR_DB)
     _prove_accumulation(uses, target.without(FP8_ACCUMULATION), device)
 
@@ -200,8 +216,7 @@ def _prove_accumulation(uses: Uses, target: Target, device: torch.device) -> Non
     dy, exact_dy = _fp8_operand(128, uses.recipe.gradient_format.dtype, *scaling, device)
     x, exact_x = _fp8_operand(256, E4M3.dtype, *scaling, device)
     total = torch.full((128, 256), torch.nan, dtype=uses.grad_dtype, device=device)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "fp8: ")  # that cuBLASLt has refused
+    with _refusals_raised():
         for accumulate in (False, True, True):
             gemm(dy, x, total.dtype, out=total, accumulate=accumulate, target=target)
     require_close(total, 3 * exact_dy @ exact_x.T, _GEMM_FLOOR_DB)

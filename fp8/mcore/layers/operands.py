@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8.comm import Link, Pending
 from fp8.delayed import INPUT
 from fp8.kernels.produce import materialize
-from fp8.kernels.shards import join_shards, shard_bytes
+from fp8.kernels.shards import SCALE_FROM_END, join_shards, shard_bytes
 from fp8.matmuls import FP8Matmuls, Source
 from fp8.scaled_tensor import ScaledTensor
 
@@ -133,4 +133,4 @@ def _gather_values(
 def _open(message: Tensor, rows: int, cols: int, dtype: torch.dtype) -> ScaledTensor:
     """A view of one shard."""
     data = message.view(dtype).as_strided((rows, cols), (cols, 1))
-    return ScaledTensor.unchecked(data, message.view(torch.float32)[-1])
+    return ScaledTensor.unchecked(data, message.view(torch.float32)[-SCALE_FROM_END // 4])

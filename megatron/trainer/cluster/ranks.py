@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from fp8.kernels import cublaslt
 from fp8.kernels.tensor_cores import TORCH_RELEASE, target_of
 from fp8.mcore import Links, enable_cpu_ranks
 from fp8.mcore.proofs import prove_fast_paths
@@ -79,6 +80,9 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     if TORCH_RELEASE < (2, 8):  # which would hold each message's memory until NCCL's stream has passed it
         os.environ.setdefault("TORCH_NCCL_AVOID_RECORD_STREAMS", "1")
     device, backend = _choose_device(config)
+    if config.precision.fp8_gemms and target_of(device).capability >= (9, 0):
+        # In KiB, for the FP8 GEMMs that go through torch, which would give them 1 MiB.
+        os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", str(cublaslt.WORKSPACE_BYTES // 1024))
     if config.training.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

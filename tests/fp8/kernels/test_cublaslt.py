@@ -72,14 +72,21 @@ class Model:
         product = scaled(first, settings[17], settings.get(31, 0)).T @ scaled(
             second, settings[18], settings.get(32, 0)
         )
-        columns(d, d_layout).copy_(alpha._obj.value * product + beta._obj.value * columns(c, c_layout))
+        product *= alpha._obj.value
+        if beta._obj.value:
+            product += beta._obj.value * columns(c, c_layout).double()
+        if settings.get(7) == 4:  # the epilogue that adds a bias to each column
+            product += at(settings[8], DTYPES[settings[26]], len(product), 1)
+        columns(d, d_layout).copy_(product)
+        self.is_fast, self.workspace_bytes = settings.get(25, 0), rest[2].value
         self.products += 1
 
 
 def install(monkeypatch, algorithms):
     model = Model(algorithms)
     monkeypatch.setattr(cublaslt, "_library", lambda: model)
-    monkeypatch.setattr(cublaslt, "_plan", cublaslt._Plan)
+    monkeypatch.setattr(cublaslt, "_workspaces", {})
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(cublaslt, "_handle", lambda device: None)
     monkeypatch.setitem(gemm.__globals__, "_routes", {})
     for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
@@ -102,6 +109,18 @@ def test_the_product_is_added_to_the_total(monkeypatch, block, dtype):
     gemm(dy, x, dtype, out=total, accumulate=True, target=HOPPER)
     assert model.products == 1
     torch.testing.assert_close(total, expected)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_product_overwrites_its_output_and_has_32_mib_of_workspace(monkeypatch, biased):
+    model, (x, weight, exact) = install(monkeypatch, algorithms=1), operands(None)
+    bias = exact[0].bfloat16() if biased else None
+    out = torch.full((64, 80), torch.nan, dtype=torch.bfloat16)
+    for fast, into in ((True, None), (False, out[16:]), (False, None)):
+        got = gemm(x, weight, torch.bfloat16, bias, fast, out=into, target=HOPPER)
+        torch.testing.assert_close(got, (exact + bias if biased else exact).bfloat16())
+        assert (model.is_fast, model.workspace_bytes) == (fast, 32 * 2**20)
+    assert model.products == 3 and out[:16].isnan().all() and not out[16:].isnan().any()
 
 
 def test_a_shape_without_an_algorithm_is_added_afterwards(monkeypatch):

@@ -1,6 +1,7 @@
 """The emulated GEMM, and the calls that a GPU would get."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from fp8.gemm import gemm, gemm_support
 from fp8.kernels import tensor_cores
 from fp8.kernels.operand import scale_shape
 from fp8.scaled_tensor import ScaledTensor, operand_of
-from fp8.target import Target
+from fp8.target import DIRECT_GEMMS, Target
 from megatron.trainer.plan.dry_run.rules import check_scaled_mm
 from tests.support.tensor_cores import microscaled
 
@@ -29,7 +30,8 @@ SCALED_MM = torch._scaled_mm
 
 
 def pretend_gpu(monkeypatch, capability, torch_release=(2, 13), cuda_release=(13, 0)):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    gpu = SimpleNamespace(major=capability[0], minor=capability[1], multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: gpu)
     monkeypatch.setattr(tensor_cores, "TORCH_RELEASE", torch_release)
     monkeypatch.setattr(tensor_cores, "CUDA_RELEASE", cuda_release)
 
@@ -143,7 +145,9 @@ def test_blackwell_gets_mxfp8_operands_that_keep_the_product(monkeypatch, size, 
     b = quantize(sample((n, k), torch.float32, 2, special=False) / 64, E4M3, second, packed=packed)
     for dtype in FLOAT_DTYPES:
         bias = torch.linspace(1, 2, n).to(dtype)
-        got = gemm(a, b, dtype, bias, True, target=Target(True, (10, 0), (2, 8), (12, 8)))
+        got = gemm(
+            a, b, dtype, bias, True, target=Target(True, (10, 0), (2, 8), (12, 8)).without(DIRECT_GEMMS)
+        )
         expected = exact_product(a, b, bias)
         assert (got.dtype, got.shape, got.is_contiguous()) == (dtype, (m, n), True)
         assert (got - expected).norm() <= torch.finfo(dtype).eps * expected.norm()

@@ -8,7 +8,7 @@ import torch
 from fp8.cast import quantize
 from fp8.checks.selfcheck import sample
 from fp8.formats import E4M3, E5M2
-from fp8.kernels.shards import join_shards, shard_bytes
+from fp8.kernels.shards import SCALE_FROM_END, join_shards, shard_bytes
 
 NUMPY_TYPES = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
 
@@ -17,7 +17,7 @@ def sent(casts):
     shards = torch.full((len(casts), shard_bytes(casts[0].data.numel())), 0xFF, dtype=torch.uint8)
     for shard, cast in zip(shards, casts, strict=True):
         shard[: cast.data.numel()] = cast.data.view(torch.uint8).flatten()
-        shard.view(torch.float32)[-1] = cast.scale
+        shard.view(torch.float32)[-SCALE_FROM_END // 4] = cast.scale
     return shards
 
 

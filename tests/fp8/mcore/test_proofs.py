@@ -92,6 +92,7 @@ def test_a_gpus_gemms_are_turned_off_one_by_one(wrong):
 
     ((target, notices),) = run_ranks(1, prove_as_a_gpu, wrong)
     assert target.turned_off - {"FP8 tensor cores"} == {
+        "FP8 GEMMs straight from cuBLASLt",
         "FP8 GEMMs that accumulate",
         "16-bit GEMMs that accumulate in FP32",
     }
