@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Compile and link the CUDA kernels for sm_80, sm_89 and sm_90 plus PTX, and with nvcc 12.8 or later for sm_100 and
 # sm_120. Needs nvcc, but no GPU.
-# Fails on a warning, a register spill, an array in local memory or a cast with too many instructions, and unless
-# the PTX has 16-byte accesses and the hardware FP8 conversions. CUDACXX chooses another nvcc.
+# Fails on a warning, a register spill, an array in local memory or a cast with too many instructions or
+# registers, and unless the PTX has 16-byte accesses and the hardware FP8 conversions. CUDACXX chooses another nvcc.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

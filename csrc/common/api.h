@@ -16,7 +16,7 @@ namespace fp8 {
 constexpr int kSegment = 128;       // values per scale; also the side of a tile
 constexpr int kRun = 32;            // values per scale in MXFP8
 constexpr int kCorrections = 4;     // in each segment of a corrected message
-constexpr int kNormRows = 16;       // rows that share a partial sum of a norm's gradients
+constexpr int kNormRows = 16;       // the most rows that share a partial sum of a norm's gradients
 constexpr int kPartialSums = 1024;  // length of SquaresArgs::partials
 
 enum DType : int64_t { kF32, kBF16, kF16, kE4M3, kE5M2 };
@@ -111,11 +111,12 @@ struct ResidualArgs {
   StatisticsArgs out;  // no statistics if `mean` is null
 };
 
-// dx = residual_grad + the gradient of the norm's input. The sums have a row for each kNormRows rows.
+// dx = residual_grad + the gradient of the norm's input. The sums have a row for each band of rows.
 struct NormBackwardArgs {
   Matrix dy, x, gain, residual_grad, dx;
-  const float *mean, *rstd;
-  float *gain_sums, *shift_sums;  // RMSNorm has no shift
+  const float *mean, *rstd;       // RMSNorm needs no mean
+  float *gain_sums, *shift_sums;  // and has no shift
+  int64_t band_rows;              // at most kNormRows
 };
 
 // Moves heads out of `joined`, or with `backward` into it, and turns the queries' and the keys' values i and

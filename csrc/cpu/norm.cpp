@@ -54,7 +54,7 @@ struct NormTerms {
       : dy(read_segment(a.dy, row, col, length, spare[0])),
         x(read_segment(a.x, row, col, length, spare[1])),
         gain(read_segment(a.gain, 0, col, length, spare[2])),
-        mean(a.mean[row]),
+        mean(a.mean ? a.mean[row] : 0.0f),
         rstd(a.rstd[row]) {}
 
   F normed(int i) const { return (load<F>(x + i) - mean) * rstd; }
@@ -62,8 +62,8 @@ struct NormTerms {
 };
 
 void norm_backward_band(const NormBackwardArgs& a, int64_t band) {
-  const int64_t top = band * kNormRows, cols = a.x.cols;
-  const int height = int(smaller(kNormRows, a.x.rows - top));
+  const int64_t top = band * a.band_rows, cols = a.x.cols;
+  const int height = int(smaller(a.band_rows, a.x.rows - top));
   float along[kNormRows], offset[kNormRows];  // the means of slope * normed, and of slope
   for (int r = 0; r < height; ++r) {
     F products = {}, slopes = {};
@@ -104,8 +104,8 @@ FP8_KERNEL(add_residual)(const ResidualArgs& a, const Context& context) {
 }
 
 FP8_KERNEL(norm_backward)(const NormBackwardArgs& a, const Context& context) {
-  const int64_t step = ceil_div(kSegmentsPerTask, kNormRows * segments_per_row(a.x));
-  parallel_for(context, ceil_div(a.x.rows, kNormRows), step, [&](int64_t band, int64_t last) {
+  const int64_t step = ceil_div(kSegmentsPerTask, a.band_rows * segments_per_row(a.x));
+  parallel_for(context, ceil_div(a.x.rows, a.band_rows), step, [&](int64_t band, int64_t last) {
     for (; band < last; ++band) norm_backward_band(a, band);
   });
   return nullptr;

@@ -11,6 +11,13 @@ namespace {
 constexpr int kRunThreads = kRun / kChunk, kBands = kSegment / kRun;
 constexpr int kWarps = kTileThreads / 32, kBandWarps = kWarps / kBands;
 
+// Rows of a SwiGLU's gradient to load ahead, beside results that stay in FP32. The other number spills.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kSwigluGradientRows = 2;
+#else
+constexpr int kSwigluGradientRows = 1;
+#endif
+
 // Inf becomes NaN, which a maximum passes over, and which is also its code in E4M3. Nothing else changes.
 FP8_LANES F without_infinity(F x) { return multiply_add(x, 0.0f, x); }
 
@@ -122,13 +129,14 @@ __global__ void __launch_bounds__(kTileThreads) general_runs(const __grid_consta
 }
 
 template <Production Kind, bool Backward>
-__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks)
     whole_runs(const __grid_constant__ ProducedCastArgs a) {
   Tile t;
   place_tile(a.x, t);
-  Inputs<Kind, Backward> inputs(a.from, {U(t.row + t.top), U(t.col + t.left) / kChunk});
+  constexpr int kAhead = Kind == kSwiglu && Backward ? kSwigluGradientRows : kRowsAhead<Kind>;
+  Inputs<Kind, Backward, kAhead> inputs(a.from, {U(t.row + t.top), U(t.col + t.left) / kChunk});
   FP8_EACH (r, kTileRows) {
-    inputs.begin_row();
+    inputs.begin_row(r);
     FP8_EACH (i, kChunk) t.x[r].v[i] = inputs.value(r, i);
   }
   if (Backward && a.from.column_sums) {
@@ -140,7 +148,7 @@ __global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
 }
 
 // From E4M3 with packed scales: an operand that was gathered, or a weight that is held in FP8.
-__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<kCopy>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks)
     retile_runs(const __grid_constant__ CastArgs a) {
   Tile t;
   place_tile(a.x, t);

@@ -73,7 +73,7 @@ FP8_LANES void cast_one_tile(const ProducedCastArgs& a, U tile, F inverse) {
   I amax = 0, clipped = 0;
   FP8_EACH (r, kTileRows) {
     Chunk x;
-    inputs.begin_row();
+    inputs.begin_row(r);
     FP8_EACH (i, kChunk) x.v[i] = inputs.value(r, i), sums.v[i] = r ? sums.v[i] + x.v[i] : x.v[i];
     codes[r] = encode_chunk<Fmt>(x, inverse, amax, clipped);
   }
@@ -104,7 +104,7 @@ FP8_LANES bool must_recast(Guess* guess, F& scale) {
 }
 
 template <class Fmt, Production Kind, bool Backward>
-__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks)
     cast_whole(const __grid_constant__ ProducedCastArgs a) {
   F scale;
   bool needed = true;

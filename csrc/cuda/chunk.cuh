@@ -101,6 +101,18 @@ FP8_LANES void store_codes(const Matrix& m, const Place& at, const U (&c)[kChunk
   }
 }
 
+FP8_LANES F bfloat_at(const uint4& v, int i) {
+  const U word = i < 2 ? v.x : i < 4 ? v.y : i < 6 ? v.z : v.w;
+  return as_float(I(i % 2 ? word & 0xFFFF0000u : word << 16));
+}
+
+// Makes the compiler unpack a vector again for each row. Held as floats, it would spill.
+FP8_LANES void keep_packed([[maybe_unused]] uint4& v) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w));
+#endif
+}
+
 // Rounded to nearest.
 FP8_LANES uint4 bfloat_chunk(const Chunk& x) {
   return {bfloat_pair(x.v[0], x.v[1]), bfloat_pair(x.v[2], x.v[3]), bfloat_pair(x.v[4], x.v[5]),
@@ -122,6 +134,11 @@ FP8_LANES void store_chunk(const Matrix& m, const Place& at, const Chunk& x) {
 
 FP8_LANES void add_chunk(Chunk& sum, const Chunk& x) {
   FP8_EACH (i, kChunk) sum.v[i] += x.v[i];
+}
+
+// `keep` has a byte for each value.
+FP8_LANES void drop_out(Chunk& x, uint2 keep, F scale) {
+  FP8_EACH (i, kChunk) x.v[i] *= (i < 4 ? keep.x : keep.y) >> 8 * (i % 4) & 1 ? scale : 0.0f;
 }
 
 FP8_LANES I chunk_amax(const Chunk& x) {

@@ -10,6 +10,12 @@ FP8_LANES bool aligned(const void* p, int bytes) {
   return (reinterpret_cast<uintptr_t>(p) & (bytes - 1)) == 0;
 }
 
+// Whether a launch may use 16-byte accesses at these addresses and distances.
+template <class... Words>
+bool are_aligned(Words... words) {
+  return (uintptr_t(words) | ...) % 16 == 0;
+}
+
 FP8_LANES uint2 load8(const char* p, int bytes) {
   if (bytes >= 8 && aligned(p, 8)) return *reinterpret_cast<const uint2*>(p);
   if (bytes >= 8 && aligned(p, 4))

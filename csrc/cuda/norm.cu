@@ -1,11 +1,13 @@
 // What surrounds a norm that a cast computes: its row statistics, the residual sum before it, and its
-// gradient. A warp takes a row, and reads it the second time from cache.
+// gradient. These kernels take any dtype, width and address: a warp takes a row, and reads it the second time
+// from cache. Those of norm_rows.cu are for the usual case.
 #include "cuda/chunk.cuh"
+#include "cuda/norm_rows.cuh"
 
 namespace fp8::cuda {
 namespace {
 
-constexpr int kRowsPerBlock = kThreads / 32, kBandThreads = 32 * kNormRows;
+constexpr int kRowsPerBlock = kThreads / 32, kMostBandThreads = 32 * kNormRows;
 
 #define FP8_EACH_CHUNK_OF_ROW(col, m) \
   for (int64_t col = threadIdx.x % 32 * kChunk; col < (m).cols; col += 32 * kChunk)
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 4) residual_kernel(const ResidualArg
     if (a.bias.data) add_chunk(sum, load_floats(a.bias, {0, col, at.count}));
     if (a.keep) {
       const uint2 keep = load8(reinterpret_cast<const char*>(a.keep) + row * a.branch.cols + col, at.count);
-      FP8_EACH (i, kChunk) sum.v[i] *= (i < 4 ? keep.x : keep.y) >> 8 * (i % 4) & 1 ? F(a.keep_scale) : 0.0f;
+      drop_out(sum, keep, F(a.keep_scale));
     }
     add_chunk(sum, values_of(residual, dtype));
     store_chunk(as_floats(a.out.x), at, sum);
@@ -55,17 +57,17 @@ __global__ void __launch_bounds__(kThreads, 4) residual_kernel(const ResidualArg
   if (a.out.mean) write_statistics(a.out, row);  // each thread reads back only what it wrote
 }
 
-// A block takes a band of rows: first row by row for their two means, then column by column.
-__global__ void __launch_bounds__(kBandThreads, 1) norm_backward_kernel(const NormBackwardArgs a) {
+// A block has a warp for each row of its band. It goes first row by row for their two means, then column by column.
+__global__ void __launch_bounds__(kMostBandThreads, 1) norm_backward_kernel(const NormBackwardArgs a) {
   __shared__ F along[kNormRows], offset[kNormRows];  // the means of slope * normed, and of slope
-  const int64_t top = int64_t(blockIdx.x) * kNormRows, own = smaller(top + threadIdx.x / 32, a.x.rows - 1);
+  const int64_t top = blockIdx.x * a.band_rows, own = smaller(top + threadIdx.x / 32, a.x.rows - 1);
   F products = 0.0f, slopes = 0.0f;
   FP8_EACH_CHUNK_OF_ROW (col, a.x) {
     const Place at = place_at(a.x, own, col);
     const RawChunk raw[] = {load_raw(as_floats(a.dy), at), load_raw(as_floats(a.x), at)};
     const Chunk gain = load_floats(a.gain, {0, col, at.count});
     const Chunk dy = values_of(raw[0], as_floats(a.dy).dtype), x = values_of(raw[1], as_floats(a.x).dtype);
-    const F mean = a.mean[own], rstd = a.rstd[own];
+    const F mean = a.mean ? a.mean[own] : 0.0f, rstd = a.rstd[own];
     FP8_EACH (i, kChunk)
       products += dy.v[i] * gain.v[i] * ((x.v[i] - mean) * rstd), slopes += dy.v[i] * gain.v[i];
   }
@@ -75,17 +77,17 @@ __global__ void __launch_bounds__(kBandThreads, 1) norm_backward_kernel(const No
     offset[threadIdx.x / 32] = a.shift_sums ? slopes / F(a.x.cols) : 0.0f;
   }
   __syncthreads();
-  for (int64_t col = threadIdx.x * kChunk; col < a.x.cols; col += kBandThreads * kChunk) {
+  for (int64_t col = threadIdx.x * kChunk; col < a.x.cols; col += 32 * a.band_rows * kChunk) {
     const int count = place_at(a.x, top, col).count;
     const Chunk gain = load_floats(a.gain, {0, col, count});
     Chunk gains = {}, shifts = {};
-    for (int r = 0; r < kNormRows && top + r < a.x.rows; ++r) {
+    for (int r = 0; r < a.band_rows && top + r < a.x.rows; ++r) {
       const Place at = {top + r, col, count};
       const RawChunk raw[] = {load_raw(as_floats(a.dy), at), load_raw(as_floats(a.x), at),
                               load_raw(as_floats(a.residual_grad), at)};
       const DType dtype = as_floats(a.x).dtype;
       const Chunk dy = values_of(raw[0], dtype), x = values_of(raw[1], dtype);
-      const F mean = a.mean[at.row], rstd = a.rstd[at.row];
+      const F mean = a.mean ? a.mean[at.row] : 0.0f, rstd = a.rstd[at.row];
       Chunk dx = values_of(raw[2], dtype);
       FP8_EACH (i, kChunk) {
         const F normed = (x.v[i] - mean) * rstd;
@@ -103,19 +105,22 @@ __global__ void __launch_bounds__(kBandThreads, 1) norm_backward_kernel(const No
 
 FP8_KERNEL(row_statistics)(const StatisticsArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(statistics_kernel, ceil_div(a.x.rows, kRowsPerBlock), kThreads, a);
+  if (!launch_on_whole_rows(queue, a))
+    queue.launch(statistics_kernel, ceil_div(a.x.rows, kRowsPerBlock), kThreads, a);
   return queue.error();
 }
 
 FP8_KERNEL(add_residual)(const ResidualArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(residual_kernel, ceil_div(a.branch.rows, kRowsPerBlock), kThreads, a);
+  if (!launch_on_whole_rows(queue, a))
+    queue.launch(residual_kernel, ceil_div(a.branch.rows, kRowsPerBlock), kThreads, a);
   return queue.error();
 }
 
 FP8_KERNEL(norm_backward)(const NormBackwardArgs& a, const Context& context) {
   Queue queue(context);
-  queue.launch(norm_backward_kernel, ceil_div(a.x.rows, kNormRows), kBandThreads, a);
+  if (!launch_on_whole_rows(queue, a))
+    queue.launch(norm_backward_kernel, ceil_div(a.x.rows, a.band_rows), 32 * int(a.band_rows), a);
   return queue.error();
 }
 

@@ -15,15 +15,17 @@ __global__ void __launch_bounds__(kTileThreads) produce_tile(const __grid_consta
 }
 
 template <Production Kind, bool Backward>
-__global__ void __launch_bounds__(kTileThreads, kWholeBlocks<Kind>)
+__global__ void __launch_bounds__(kTileThreads, kWholeBlocks)
     produce_whole(const __grid_constant__ ProducedCastArgs a) {
   const U across = U(a.x.cols) / kSegment, tile_row = blockIdx.x / across, tile_col = blockIdx.x % across;
   const Corner at = corner_of(tile_row, tile_col);
-  Inputs<Kind, Backward> inputs(a.from, at);
+  // With more, the compiler interleaves the arithmetic of an activation's rows until it spills.
+  constexpr int kAhead = Kind < kGelu ? kTileRows : Kind == kSwiglu && Backward ? 1 : 2;
+  Inputs<Kind, Backward, kAhead> inputs(a.from, at);
   Chunk sums;
   FP8_EACH (r, kTileRows) {
     Chunk x;
-    inputs.begin_row();
+    inputs.begin_row(r);
     FP8_EACH (i, kChunk) x.v[i] = inputs.value(r, i), sums.v[i] = r ? sums.v[i] + x.v[i] : x.v[i];
     static_cast<uint4*>(a.q.data)[(at.row + r) * (U(a.x.cols) / kChunk) + at.chunk] = bfloat_chunk(x);
   }

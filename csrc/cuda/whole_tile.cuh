@@ -5,13 +5,12 @@
 
 namespace fp8::cuda {
 
-// Blocks on an SM. A SwiGLU's inputs, or converting in software, need more registers than two could have.
-template <Production Kind>
-inline constexpr int kWholeBlocks =
+// Blocks on an SM. Converting in software needs more registers than two could have.
 #ifdef FP8_HARDWARE_CONVERSION
-    Kind != kSwiglu ? 2 :
+constexpr int kWholeBlocks = 2;
+#else
+constexpr int kWholeBlocks = 1;
 #endif
-    1;
 
 // A thread's first row, and the number of its chunk within a row.
 struct Corner {
@@ -35,11 +34,6 @@ FP8_LANES void store_staged_whole(const Matrix& qt, U tile_row, U tile_col, cons
   }
 }
 
-FP8_LANES F bfloat_at(const uint4& v, int i) {
-  const U word = i < 2 ? v.x : i < 4 ? v.y : i < 6 ? v.z : v.w;
-  return as_float(I(i % 2 ? word & 0xFFFF0000u : word << 16));
-}
-
 FP8_LANES uint4 chunk_at(const Matrix& m, U row, U chunk) {
   return static_cast<const uint4*>(m.data)[row * (U(m.cols) / kChunk) + chunk];
 }
@@ -50,40 +44,48 @@ FP8_LANES uint4 shift_at(const Producer& p, U chunk) {
   return p.shift.data ? chunk_at(p.shift, 0, chunk) : uint4{kZeros, kZeros, kZeros, kZeros};
 }
 
-// What a thread loads before it computes anything, and the formula. It gives the bits of produce.cuh.
-template <Production Kind, bool Backward>
+// Rows whose loads can be in flight together. A SwiGLU's row is two or three loads, and all would spill.
+template <Production Kind>
+inline constexpr int kRowsAhead = Kind == kSwiglu ? 2 : kTileRows;
+
+// What a thread loads, and the formula. It gives the bits of produce.cuh.
+template <Production Kind, bool Backward, int Ahead = kRowsAhead<Kind>>
 struct Inputs {
+  const Producer& p;
+  Corner at;
   uint4 x[kTileRows], upstream[kTileRows], linear[kTileRows], shift, second;
   const F *mean, *rstd;  // read row by row: held, they would be the registers that do not fit
   bool of_gate;
 
-  __device__ __forceinline__ Inputs(const Producer& p, Corner at) {
-    const U half = U(p.input.cols) / (2 * kChunk);
-    of_gate = at.chunk < half;
-    if (Kind == kSwiglu && !of_gate) at.chunk -= half;
-    FP8_EACH (r, kTileRows) {
-      if constexpr (Kind == kJoin) {
-        const U per_head = U(p.heads.width) / kChunk;
-        const char* head = head_address(p.heads, head_at(p.heads, at.chunk / per_head), at.row + r, kBF16);
-        x[r] = reinterpret_cast<const uint4*>(head)[at.chunk % per_head];
-      } else {
-        x[r] = chunk_at(p.input, at.row + r, at.chunk);
-      }
-      if constexpr (Backward && Kind >= kGelu) upstream[r] = chunk_at(p.upstream, at.row + r, at.chunk);
-      if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half);
-    }
+  __device__ __forceinline__ Inputs(const Producer& producer, Corner corner) : p(producer), at(corner) {
+    of_gate = at.chunk < half();
+    if (Kind == kSwiglu && !of_gate) at.chunk -= half();
+    FP8_EACH (r, Ahead) load_row(r);
     if constexpr (Kind >= kNorm) shift = shift_at(p, at.chunk);
     if constexpr (Kind == kNorm)
       second = chunk_at(p.gain, 0, at.chunk), mean = p.mean + at.row, rstd = p.rstd + at.row;
-    if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half);
+    if constexpr (Kind == kSwiglu) second = shift_at(p, at.chunk + half());
   }
 
-  // Makes the compiler unpack a norm's shift for each row. Held as floats beside the gain, it would spill.
-  __device__ __forceinline__ void begin_row() {
-#ifdef __CUDA_ARCH__
-    if constexpr (Kind == kNorm)
-      asm volatile("" : "+r"(shift.x), "+r"(shift.y), "+r"(shift.z), "+r"(shift.w));
-#endif
+  __device__ __forceinline__ U half() const { return U(p.input.cols) / (2 * kChunk); }
+
+  __device__ __forceinline__ void load_row(int r) {
+    if constexpr (Kind == kJoin) {
+      const U per_head = U(p.heads.width) / kChunk;
+      const char* head = head_address(p.heads, head_at(p.heads, at.chunk / per_head), at.row + r, kBF16);
+      x[r] = reinterpret_cast<const uint4*>(head)[at.chunk % per_head];
+    } else {
+      x[r] = chunk_at(p.input, at.row + r, at.chunk);
+    }
+    if constexpr (Backward && Kind >= kGelu) upstream[r] = chunk_at(p.upstream, at.row + r, at.chunk);
+    if constexpr (Kind == kSwiglu) linear[r] = chunk_at(p.input, at.row + r, at.chunk + half());
+  }
+
+  // To be called for each row in turn, before its values. A later row is loaded into the last one's registers.
+  __device__ __forceinline__ void begin_row(int r) {
+    if (r > 0 && r - 1 + Ahead < kTileRows) load_row(r - 1 + Ahead);
+    if constexpr (Kind == kNorm || Kind == kSwiglu) keep_packed(shift);
+    if constexpr (Kind == kSwiglu) keep_packed(second);
   }
 
   __device__ __forceinline__ F value(int r, int i) const {
@@ -113,11 +115,6 @@ FP8_LANES void store_column_sums(float* out, const Chunk& own) {
   F total = 0.0f;
   FP8_EACH (group, kRowGroups) total += reinterpret_cast<const F*>(sums)[group * kSegment + threadIdx.x];
   out[threadIdx.x] = total;
-}
-
-template <class... Words>
-bool are_aligned(Words... words) {
-  return (uintptr_t(words) | ...) % 16 == 0;
 }
 
 static inline bool is_aligned(const Producer& p) {

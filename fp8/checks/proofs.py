@@ -38,6 +38,7 @@ from fp8.kernels.producers import Production
 
 Arguments = tuple[Any, ...]
 _RAGGED, _WHOLE_TILES = (21, 144), (384, 256)  # the second has CUDA kernels of its own
+_NORM_ROWS, _NORM_WIDTHS = 21, (259, 600)  # here too
 
 
 class Example(NamedTuple):
@@ -217,16 +218,26 @@ def _rotations(draw: _Draw, example: Example) -> Iterator[Arguments]:
         yield draw(10, 256), *_heads(draw, 5), draw.wide(5, 2, 12), backward
 
 
+def _row_statistics(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for cols, centered in itertools.product(_NORM_WIDTHS, (True, False)):
+        yield draw(_NORM_ROWS, cols), 1e-5, centered, draw.wide(_NORM_ROWS), draw.wide(_NORM_ROWS)
+
+
 def _residual_sums(draw: _Draw, example: Example) -> Iterator[Arguments]:
-    x, keep, means = draw(21, 600), draw.integers(0, 2, 21, 600).bool(), (draw.wide(21), draw.wide(21))
-    yield x, draw(21, 600), draw(2, 21, 600), draw(600), keep, 2.0, draw(21, 600), 1e-5, True, *means
-    yield x, draw(21, 600), None, None, None, 1.0, draw(21, 600), 0.0, False, None, None
+    for cols in _NORM_WIDTHS:
+        shape = _NORM_ROWS, cols
+        keep, means = draw.integers(0, 2, *shape).bool(), (draw.wide(_NORM_ROWS), draw.wide(_NORM_ROWS))
+        residual, branch = draw(*shape), draw(*shape)
+        yield residual, branch, draw(2, *shape), draw(cols), keep, 2.0, draw(*shape), 1e-5, True, *means
+        yield residual, branch, None, None, None, 1.0, draw(*shape), 0.0, False, None, None
 
 
 def _norm_gradients(draw: _Draw, example: Example) -> Iterator[Arguments]:
-    for shift_sums in (draw.wide(2, 600), None):
-        dy, x, residual_grad, dx = (draw(21, 600) for _ in range(4))
-        yield dy, x, draw(600), residual_grad, dx, draw.wide(21), draw.wide(21), draw.wide(2, 600), shift_sums
+    for cols, centered in itertools.product(_NORM_WIDTHS, (True, False)):
+        dy, x, residual_grad, dx = (draw(_NORM_ROWS, cols) for _ in range(4))
+        sums = residual.norm_sums_shape(_NORM_ROWS, cols)
+        mean, shift_sums = (draw.wide(_NORM_ROWS), draw.wide(*sums)) if centered else (None, None)
+        yield dy, x, draw(cols), residual_grad, dx, mean, draw.wide(_NORM_ROWS), draw.wide(*sums), shift_sums
 
 
 def _logits(draw: _Draw) -> Arguments:
@@ -333,10 +344,7 @@ PROOFS: dict[Kernel, tuple[Cases, bool]] = {
     produce.produce: (_produced, False),
     produce.produce_heads: (_joined_heads, False),
     heads.rotary: (_rotations, True),
-    statistics.row_statistics: (
-        lambda draw, _: [(draw(21, 600), 1e-5, True, draw.wide(21), draw.wide(21))],
-        False,
-    ),
+    statistics.row_statistics: (_row_statistics, False),
     residual.add_residual: (_residual_sums, False),
     residual.norm_backward: (_norm_gradients, False),
     experts.pick_rows: (_picks, True),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,21 @@ from fp8.kernels.operand import as_matrix, block_count, check_float, check_tenso
 from fp8.kernels.reference import band_sums
 from fp8.kernels.statistics import row_statistics
 
-NORM_ROWS = 16  # that share a partial sum of a norm's gradients; kNormRows in csrc/common/api.h
+_NORM_ROWS = 16  # the most that share a partial sum of a norm's gradients; kNormRows in csrc/common/api.h
+_FEWEST_NORM_ROWS = 4  # with fewer, the partial sums would be most of what is written
+# A CUDA block takes a band. So many bands of such a width give each of an H100's SMs about one wide block.
+_BANDS, _BAND_WIDTH = 128, 4096
+
+
+def _band_rows(rows: int, cols: int) -> int:
+    bands = _BANDS * max(1, _BAND_WIDTH // max(1, cols))
+    return min(max(block_count(rows, bands), _FEWEST_NORM_ROWS), _NORM_ROWS)
+
+
+@functools.lru_cache(maxsize=256)
+def norm_sums_shape(rows: int, cols: int) -> tuple[int, int]:
+    """Of the partial sums that `norm_backward` writes for a gain or a shift: a row for each band of rows."""
+    return block_count(rows, _band_rows(rows, cols)), cols
 
 
 class _Sum(NamedTuple):
@@ -75,14 +90,17 @@ add_residual = Kernel(
 
 
 class _NormGradient(NamedTuple):
-    """`dx` is `residual_grad` plus the gradient of the norm's input. Without `shift_sums` that is an RMSNorm."""
+    """`dx` is `residual_grad` plus the gradient of the norm's input.
+
+    Without `shift_sums` that is an RMSNorm, which needs no `mean`.
+    """
 
     dy: Tensor
     x: Tensor
     gain: Tensor
     residual_grad: Tensor
     dx: Tensor
-    mean: Tensor
+    mean: Tensor | None
     rstd: Tensor
     gain_sums: Tensor
     shift_sums: Tensor | None
@@ -90,7 +108,9 @@ class _NormGradient(NamedTuple):
     def layout(self) -> list[Field]:
         (rows, cols), dtype = matrix_shape(self.x.shape), self.x.dtype
         check_float("x", dtype)
-        sums = (block_count(rows, NORM_ROWS), cols)
+        sums = norm_sums_shape(rows, cols)
+        if self.mean is None and self.shift_sums is not None:
+            raise ValueError("a LayerNorm's gradient needs its mean")
         shapes = (
             (rows, cols),
             self.x.shape,
@@ -105,22 +125,24 @@ class _NormGradient(NamedTuple):
         for index, (name, x, shape) in enumerate(zip(self._fields, self, shapes, strict=True)):
             if x is not None:
                 check_tensor(name, x, shape, dtype if index < 5 else torch.float32, self.x.device)
-        return [*(field for x in self[:5] for field in matrix(x)), *self[5:]]
+        return [*(field for x in self[:5] for field in matrix(x)), *self[5:], _band_rows(rows, cols)]
 
     def compute(self) -> None:
         dy, rstd = self.dy.float(), self.rstd[:, None]
-        normed, slope = (as_matrix(self.x) - self.mean[:, None]) * rstd, dy * self.gain
+        x, band_rows = as_matrix(self.x), _band_rows(*dy.shape)
+        normed = (x if self.mean is None else x - self.mean[:, None]) * rstd
+        slope = dy * self.gain
         offset = 0.0 if self.shift_sums is None else slope.mean(1, keepdim=True)
         dx = (slope - offset - normed * (slope * normed).mean(1, keepdim=True)) * rstd
         self.dx.copy_(dx.view(self.dx.shape) + self.residual_grad)
-        self.gain_sums.copy_(band_sums(dy * normed, NORM_ROWS))
+        self.gain_sums.copy_(band_sums(dy * normed, band_rows))
         if self.shift_sums is not None:
-            self.shift_sums.copy_(band_sums(dy, NORM_ROWS))
+            self.shift_sums.copy_(band_sums(dy, band_rows))
 
 
 norm_backward = Kernel(
     "norm_backward",
-    "Tensor dy, Tensor x, Tensor gain, Tensor residual_grad, Tensor(a!) dx, Tensor mean, Tensor rstd, "
+    "Tensor dy, Tensor x, Tensor gain, Tensor residual_grad, Tensor(a!) dx, Tensor? mean, Tensor rstd, "
     "Tensor(b!) gain_sums, Tensor(c!)? shift_sums",
     layout=lambda *args: _NormGradient(*args).layout(),
     reference=lambda *args: _NormGradient(*args).compute(),

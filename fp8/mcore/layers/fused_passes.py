@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from fp8.cast import normalized
 from fp8.kernels.heads import Heads, join_heads, split_heads, turned
 from fp8.kernels.producers import Produced, Production
-from fp8.kernels.residual import NORM_ROWS, add_residual, norm_backward
+from fp8.kernels.residual import add_residual, norm_backward, norm_sums_shape
 from fp8.mcore.layers.linear_passes import Pass
 from fp8.mcore.layers.saving import as_rows, save, saved
 from fp8.weights import deliver_vector_grad
@@ -31,9 +31,14 @@ class NormPass(NamedTuple):
     shift: Tensor | None
     eps: float
 
-    def backward(self, dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, residual_grad: Tensor) -> Gradients:
+    def kept_mean(self, mean: Tensor | None) -> Tensor | None:
+        return None if self.shift is None else mean
+
+    def backward(
+        self, dy: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, residual_grad: Tensor
+    ) -> Gradients:
         """The gradients of `x`, with `residual_grad` added, of the gain and of the shift."""
-        dx, gain_sums = x.new_empty(x.shape), mean.new_empty(-(-dy.shape[0] // NORM_ROWS), dy.shape[1])
+        dx, gain_sums = x.new_empty(x.shape), rstd.new_empty(norm_sums_shape(*dy.shape))
         shift_sums = None if self.shift is None else torch.empty_like(gain_sums)
         norm_backward(dy, x, self.gain, residual_grad, dx, mean, rstd, gain_sums, shift_sums)
         return dx, deliver_vector_grad(self.gain, gain_sums), deliver_vector_grad(self.shift, shift_sums)
@@ -110,7 +115,7 @@ class BeforeAttention(torch.autograd.Function):
         normed = normalized(x, *layer.first_norm)
         joined, kept = layer.qkv.column_forward(normed, layer.qkv.bias)
         ctx.layer = layer
-        save(ctx, kept, x, normed.mean, normed.rstd)
+        save(ctx, kept, x, layer.first_norm.kept_mean(normed.mean), normed.rstd)
         (tokens, cols), samples = joined.shape, x.shape[1]
         shape = (tokens // samples, samples, layer.heads, cols // (layer.heads + 2 * layer.groups))
         return x.detach(), *split_heads(joined, shape, layer.groups, layer.table)
@@ -169,7 +174,7 @@ class AfterAttention(torch.autograd.Function):
         hidden, kept1 = layer.fc1.column_forward(normed, None)
         activated = Produced(layer.activation, hidden, layer.fc1.bias)
         out, kept2, keep2, _, _ = layer.end_branch(layer.fc2, activated, layer.rebuild_activation, x)
-        ctx.layer, ctx.context_shape = layer, context.shape
+        ctx.layer, ctx.context_shape, mean = layer, context.shape, norm.kept_mean(mean)
         save(ctx, kept0, keep0, rows if rebuild else None, x, mean, rstd, kept1, hidden, kept2, keep2)
         return out
 

@@ -9,7 +9,7 @@ from fp8.formats import E4M3, FLOAT_DTYPES
 from fp8.kernels.heads import Heads, join_heads, rotary_table, split_heads
 from fp8.kernels.launch import KERNELS
 from fp8.kernels.producers import Production
-from fp8.kernels.residual import add_residual, norm_backward
+from fp8.kernels.residual import add_residual, norm_backward, norm_sums_shape
 from fp8.kernels.statistics import row_statistics
 from fp8.kernels.vocabulary import add_rows, softmax_gradient, softmax_statistics
 
@@ -45,7 +45,7 @@ def test_every_kernel_passes_its_proof(native_device, example):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(1, 1), (19, 259), (9, 5120)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (19, 259), (9, 5120), (3, 1032), (2, 16384), (2, 16392)], ids=str)
 def test_the_residual_sum_and_its_statistics(device, shape, dtype):
     residual, branch, *others = (draw(*shape, seed=seed).to(device, dtype) for seed in range(5))
     bias, keep = draw(shape[1]).to(device, dtype), (draw(*shape, seed=9) > -1).to(device)
@@ -54,6 +54,10 @@ def test_the_residual_sum_and_its_statistics(device, shape, dtype):
     assert_rounded(out, (residual.double() + (sum(others, branch.double()) + bias) * keep * 1.25).cpu())
     row_statistics(out, 1e-3, True, *expected)
     assert torch.equal(found, expected)
+    variance, mean = torch.var_mean(out.cpu().double(), 1, correction=0)
+    torch.testing.assert_close(
+        found.cpu().double(), torch.stack([mean, (variance + 1e-3).rsqrt()]), rtol=1e-5, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("centered", [True, False])
@@ -64,6 +68,10 @@ def test_the_residual_sum_and_its_statistics(device, shape, dtype):
         ((35, 259), torch.float16),
         ((17, 5120), torch.bfloat16),
         ((8192, 8), torch.bfloat16),
+        ((6, 1032), torch.bfloat16),
+        ((5, 8192), torch.bfloat16),
+        ((5, 8200), torch.bfloat16),  # wider than a CUDA block holds
+        ((700, 2056), torch.bfloat16),  # in bands of 6 rows
     ],
     ids=str,
 )
@@ -78,12 +86,18 @@ def test_a_norms_gradients_are_autograds(device, shape, dtype, centered):
     exact = torch.autograd.grad(y, leaves, dy.double())
     dy, x, gain, residual_grad = (t.to(device) for t in (dy, x, gain, residual_grad))
     dx, statistics = torch.empty_like(x), torch.empty(2, shape[0], device=device)
-    gains, shifts = torch.empty(2, -(-shape[0] // 16), shape[1], device=device)
+    gains, shifts = torch.empty(2, *norm_sums_shape(*shape), device=device)
     row_statistics(x, 1e-3, centered, *statistics)
-    norm_backward(dy, x, gain, residual_grad, dx, *statistics, gains, shifts if centered else None)
+    mean = statistics[0] if centered else None
+    norm_backward(dy, x, gain, residual_grad, dx, mean, statistics[1], gains, shifts if centered else None)
     assert_rounded(dx, exact[0] + residual_grad.cpu(), noise=1e-5)
     for sums, expected in zip((gains, shifts)[: 1 + centered], exact[1:], strict=False):
         assert_rounded(sums.sum(0), expected, noise=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1024, 5120), (2048, 5120), (4096, 4096), (1024, 1024)], ids=str)
+def test_a_norms_gradient_has_a_block_for_nearly_every_sm(shape):
+    assert 128 <= norm_sums_shape(*shape)[0] <= 256
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
