@@ -90,7 +90,7 @@ def widen_cpu_matmuls() -> None:
         setattr(owner, name, widened(getattr(owner, name)))
 
 
-def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
+def stock_config(run: RunConfig, device: torch.device, **changes: Any) -> TransformerConfig:
     """From the flags, as Megatron-LM does it. With the trainer's own translation, a mistake there would cancel."""
     flags, dtype = run.flat(), torch.bfloat16 if run.precision.bf16 else torch.float32
     same_names = (
@@ -98,7 +98,7 @@ def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
         "add_bias_linear add_qkv_bias attention_dropout hidden_dropout tensor_model_parallel_size "
         "pipeline_model_parallel_size qk_layernorm"
     )
-    return TransformerConfig(
+    fields: dict[str, Any] = dict(
         **{name: flags[name] for name in same_names.split()},
         layernorm_epsilon=flags["norm_epsilon"],
         gated_linear_unit=flags["swiglu"],
@@ -110,6 +110,7 @@ def _config(run: RunConfig, device: torch.device) -> TransformerConfig:
         perform_initialization=False,
         **(_expert_settings(flags) if flags["num_experts"] else {}),
     )
+    return TransformerConfig(**fields | changes)
 
 
 def _expert_settings(flags: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +125,7 @@ def _expert_settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 def stock_model(engine: Engine) -> Any:
     shape, (ours,) = engine.config.model, engine.chunks
-    config = _config(engine.config, engine.rank.device)
+    config = stock_config(engine.config, engine.rank.device)
     common = {
         # Stock Megatron lets the vocabulary's padding take part in the loss, so it gets none unless TP needs it.
         "vocab_size": engine.vocab_size if config.tensor_model_parallel_size == 1 else ours.vocab_size,

@@ -4,6 +4,7 @@
 # --only NAME runs one part; --help names them.
 #   PYTHON  an interpreter with a CUDA build of torch; .venv's if there is one, else python3
 #   WHEELS  a folder of wheels that this interpreter lacks, such as megatron-core and psutil
+#   FP8_KERNELS_LIBRARY  kernels to check, instead of building them
 # It installs nothing: the kernels are built, and the wheels unpacked, in a temporary folder.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -27,7 +28,7 @@ fi
     fail "$PYTHON lacks megatron-core or psutil. Put their wheels in a folder, and name it in WHEELS."
 
 capability=$("$PYTHON" -c 'import torch; torch.cuda.is_available() and print("%d%d" % torch.cuda.get_device_capability())')
-if [[ -n $capability ]] && command -v nvcc >/dev/null; then
+if [[ -n $capability && -z ${FP8_KERNELS_LIBRARY:-} ]] && command -v nvcc >/dev/null; then
     echo "Building the kernels for sm_$capability."
     # If that fails, the installed kernels or the reference run, and the report says which.
     if { cmake -S "$root/csrc" -B "$scratch/build" -DFP8_CUDA_ARCHITECTURES="$capability-real" &&

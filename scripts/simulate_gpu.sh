@@ -42,7 +42,8 @@ export PATH=$venv/bin:$PATH PYTHON=$venv/bin/python
 export PYTHONPATH=$root:$root/tests/simulator${PYTHONPATH:+:$PYTHONPATH}
 if $has_values; then
     unset SIMULATED_GPU_NO_VALUES
-    export TORCHDYNAMO_DISABLE=1 # nothing could compute the values of Inductor's kernels
+    # Nothing could compute the values of Inductor's kernels, and Transformer Engine's need not be compiled.
+    export TORCHDYNAMO_DISABLE=1 NVTE_DISABLE_NVRTC=1
 else
     export SIMULATED_GPU_NO_VALUES=1
 fi

@@ -16,7 +16,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-CHECKS = ("kernels", "one-rank", "two-ranks", "four-ranks")
+# Each part that trains, and its group in cases.py. They run side by side, so none waits behind a less useful one.
+GROUPS = {
+    "one-rank": "models",
+    "graphs": "graphs",
+    "recipes": "recipes",
+    "two-ranks": "pair",
+    "four-ranks": "four",
+    "transformer-engine": "transformer-engine",
+}
+CHECKS = ("kernels", *GROUPS)
 BENCHMARKS = ("linears", "step-13b", "step-345m", "adamw", "casts")
 # Of all the time: what the checks together may take, and what any one benchmark may.
 CHECKS_SHARE, BENCHMARK_SHARE = 0.45, 0.25
@@ -32,6 +41,7 @@ def commands(device, folder):
         "127.0.0.1",
         "--nproc-per-node",
     ]
+    starters = {"pair": [*launcher, "2"], "four": [*launcher, "4"]}
     cases = ["-m", "tests.gpu.training", str(folder / "reference")]
     gpu = [*python, "benchmarks.gpu", "--device", device, *([] if device == "cuda" else ["--shrink", "32"])]
     brief = ["--device", device, "--rounds", "3"]
@@ -40,9 +50,7 @@ def commands(device, folder):
         # The CPU's FP32 results, which share no kernel with the GPU's.
         "reference": ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, *cases, "reference"],
         "kernels": [*python, "tests.gpu.kernels", device],
-        "one-rank": [sys.executable, *cases, "alone"],
-        "two-ranks": [*launcher, "2", *cases, "pair"],
-        "four-ranks": [*launcher, "4", *cases, "four"],
+        **{name: [*starters.get(group, [sys.executable]), *cases, group] for name, group in GROUPS.items()},
         **{name: [*gpu, name] for name in BENCHMARKS[:3]},
         "adamw": [*python, "benchmarks.adamw", *brief],
         "casts": [*python, "benchmarks.casts", *brief, "--shape", *shape],
@@ -80,7 +88,7 @@ def results(chosen, device, seconds):
             return name, run(name, parts[name], began + share * seconds)
 
         running = [pool.submit(check, "kernels")] if "kernels" in chosen else []
-        if training := [name for name in CHECKS[1:] if name in chosen]:
+        if training := [name for name in GROUPS if name in chosen]:
             yield check("reference")
         for future in as_completed(running + [pool.submit(check, name) for name in training]):
             yield future.result()

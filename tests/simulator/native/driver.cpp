@@ -38,6 +38,7 @@ extern "C" {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
   *function = dlsym(RTLD_DEFAULT, name);
+  if (!*function) *function = dlsym(RTLD_DEFAULT, (name + std::string("_v2")).c_str());  // as cuda.h renames some
   if (!*function) *function = reinterpret_cast<void*>(unsupported);
   if (result) *result = cudaDriverEntryPointSuccess;
   return cudaSuccess;
@@ -67,8 +68,11 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_ac
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give_handle(context); }
+CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give_handle(context); }
 CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
+CUresult cuCtxSetLimit(CUlimit, size_t) { return CUDA_SUCCESS; }
+CUresult cuCtxGetLimit(size_t* value, CUlimit) { return give(value, size_t(0)); }
 CUresult cuCtxGetDevice(CUdevice* device) { return give(device, current_device()); }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr pointer) {

@@ -88,6 +88,10 @@ struct Computation {
     try {
       op.callBoxed(stack);
       const std::vector<at::Tensor> computed = tensors_in(stack);
+      // What was left uncomputed is zero, and its logarithm or a division by it must not end the run.
+      if (!computes_everything())
+        for (const at::Tensor& tensor : computed)
+          if (tensor.defined() && tensor.is_floating_point() && tensor.itemsize() > 1) tensor.nan_to_num_(0, 0, 0);
       for (size_t i = 0; i < std::min(results.size(), computed.size()); ++i) {
         if (!results[i].defined() || !results[i].numel() || !computed[i].defined()) continue;
         results[i].copy_(computed[i].dim() ? computed[i].reshape(results[i].sizes()) : computed[i]);

@@ -1,0 +1,70 @@
+"""The models and flags that the GPU check trains. The tests also run all of them on simulated GPUs."""
+
+from tests.support.experts import BALANCED, EP2
+from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2
+
+BASE = f"{TINY} --hidden-size 256 --seq-length 64 --train-iters 4 --lr 2e-4"
+LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2"
+# name: (family, flags)
+MODELS = {
+    "gpt": ("gpt", ""),
+    "llama": ("gpt", LLAMA),
+    "bert": ("bert", ""),
+    "odd": ("gpt", "--seq-length 17"),
+    "documents": ("gpt", "--reset-attention-mask --reset-position-ids"),
+    "window": ("gpt", "--window-size 15,0"),
+    "qwen3": (
+        "gpt",
+        # Two layers: over so few tokens, FP8's noise turns the gradients of deeper QK-norm gains too far.
+        f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24 "
+        "--num-layers 2",
+    ),
+    "experts": ("gpt", f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"),
+    "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
+}
+RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")]
+O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
+CP2 = "--context-parallel-size 2"
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
+TE = "--transformer-impl transformer_engine"
+# A group is a process, or a set of ranks, of its own: a capture that fails can spoil one. Its first cases matter most.
+CASES = {
+    "models": [(model, flags) for flags in (O3, "--bf16") for model in MODELS],
+    "recipes": [
+        *((model, f"{O1} {recipe}") for model in ("gpt", "odd", "experts") for recipe in RECIPES),
+        ("gpt", f"{O2} --no-fused-casts --main-grads-dtype fp8 --recompute-granularity full"),
+        ("gpt", f"{O2} --fp8-output-layer"),
+        ("llama", f"{O3} --mlp-tiles 2 --loss-tiles 3"),
+        ("gpt", f"{O2} --fp8-format none"),
+    ],
+    "graphs": [(model, f"{O3} --cuda-graph-impl local") for model in ("gpt", "llama")],
+    "transformer-engine": [
+        ("gpt", f"{TE} {O2}"),
+        ("llama", f"{TE} --bf16"),
+        *(("llama", f"{TE} {O1} {recipe}") for recipe in (RECIPES[0], *RECIPES[3:])),
+        ("bert", f"{TE} {O2}"),
+    ],
+    "pair": [
+        *(("gpt", f"{TP2} {SP} {O2} {recipe}") for recipe in RECIPES),
+        ("gpt", f"{TP2} {O1}"),
+        ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
+        ("gpt", f"{INTERLEAVED} {O1}"),
+        ("gpt", f"{O3} {OVERLAP}"),
+        ("gpt", f"{O3} --use-megatron-fsdp"),
+        ("llama", f"{O3} --use-megatron-fsdp {RECIPES[3]} --recompute-granularity full"),
+        *(("experts", f"{EP2} {O3} {OVERLAP} {recipe}") for recipe in (RECIPES[0], RECIPES[3])),
+        *((model, f"{CP2} {O3} {OVERLAP} --loss-tiles 2") for model in ("documents", "qwen3")),
+        *(
+            ("gpt", f"{TP2} {SP} {TE} {O2} {recipe} --micro-batch-size 4")
+            for recipe in (RECIPES[0], *RECIPES[3:])
+        ),
+        ("gpt", f"{PP2} {O3} --cuda-graph-impl local"),
+        ("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local"),
+    ],
+    "four": [
+        *((model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")),
+        ("experts", f"{TP2} {SP} {EP2} {O3}"),
+        ("llama", f"{O3} --use-megatron-fsdp --num-distributed-optimizer-instances 2"),
+        ("qwen3", f"{TP2} {SP} {CP2} {O3} --recompute-activations"),
+    ],
+}
