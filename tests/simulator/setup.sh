@@ -12,7 +12,7 @@ fingerprint() {
     (cd "$root" && find "$@" -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum) | sha256sum
 }
 
-install_packages() {
+install_requirements() {
     [[ -x $python ]] || "${SETUP_PYTHON:-python3}" -m venv "$venv"
     grep -v '^torch==' "$root/constraints.txt" >"$venv/constraints.txt"
     # The project's own code comes from PYTHONPATH, and its kernels from BUILD.
@@ -20,7 +20,7 @@ install_packages() {
         --config-settings wheel.cmake=false --config-settings 'wheel.exclude=*.py' "$root"
 }
 
-build_transformer_engine() {
+compile_transformer_engine() {
     local version
     version=$(sed -n 's/^transformer-engine==//p' "$here/requirements.txt")
     rm -rf "$venv/scratch"
@@ -61,7 +61,7 @@ step() {
     echo "$3" >"$stamp"
 }
 
-requirements=$(fingerprint tests/simulator/requirements.txt)
-step install_packages "$venv" "$requirements $(fingerprint pyproject.toml constraints.txt)"
-step build_transformer_engine "$venv" "$requirements"
-step build_simulator "$build" "$venv $requirements $(fingerprint csrc tests/simulator/native tests/fp8/kernels/emulator)"
+pins=$(grep -E '^(torch|transformer-engine)==' "$here/requirements.txt")
+step install_requirements "$venv" "$(fingerprint tests/simulator/requirements.txt pyproject.toml constraints.txt)"
+step compile_transformer_engine "$venv" "$pins"
+step build_simulator "$build" "$venv $pins $(fingerprint csrc tests/simulator/native tests/fp8/kernels/emulator)"
