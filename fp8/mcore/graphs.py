@@ -43,10 +43,8 @@ class CudaRecorder:
     def record(self, work: Callable[[], Tensor], pool: Any) -> tuple[Tensor, Callable[[], None]]:
         # `torch.cuda.graph` would first wait for the whole device, and so for a pipeline's posted receives.
         self._graphs.append(graph := torch.cuda.CUDAGraph())
+        self._allocate_workspaces()
         with torch.cuda.stream(self._stream):
-            # torch keeps a cuBLAS workspace for each thread and stream, which must not lie in one slot's pool.
-            ones = torch.ones(16, 16, device="cuda")
-            torch.addmm(ones[0], ones, ones @ ones)
             # NCCL's watchdog and ours query events from their own threads.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -55,6 +53,18 @@ class CudaRecorder:
                 graph.capture_end()
         graph.replay()
         return result, graph.replay
+
+    def _allocate_workspaces(self) -> None:
+        """torch keeps a cuBLAS workspace for each thread and stream, which must not lie in one slot's pool.
+
+        Graphs with 16-bit GEMMs use it from the stream that replays them, so the two streams take turns.
+        """
+        replaying = torch.cuda.current_stream()
+        self._stream.wait_stream(replaying)
+        with torch.cuda.stream(self._stream):
+            ones = torch.ones(16, 16, device="cuda")
+            torch.addmm(ones[0], ones, ones @ ones)
+        replaying.wait_stream(self._stream)
 
     def close(self) -> None:
         torch.cuda.synchronize()

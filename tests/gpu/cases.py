@@ -37,7 +37,10 @@ CASES = {
         ("llama", f"{O3} --mlp-tiles 2 --loss-tiles 3"),
         ("gpt", f"{O2} --fp8-format none"),
     ],
-    "graphs": [(model, f"{O3} --cuda-graph-impl local") for model in ("gpt", "llama")],
+    "graphs": [
+        *((model, f"{O3} --cuda-graph-impl local") for model in ("gpt", "llama")),
+        ("llama", f"{O2} --fp8-format none --cuda-graph-impl local"),
+    ],
     "transformer-engine": [
         ("gpt", f"{TE} {O2}"),
         ("llama", f"{TE} --bf16"),
@@ -47,6 +50,7 @@ CASES = {
     "pair": [
         *(("gpt", f"{TP2} {SP} {O2} {recipe}") for recipe in RECIPES),
         ("gpt", f"{TP2} {O1}"),
+        ("llama", f"{TP2} {SP} --bf16"),
         ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
         ("gpt", f"{O3} {OVERLAP}"),

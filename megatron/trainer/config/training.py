@@ -69,7 +69,7 @@ class TrainingConfig(Freezable):
     )
     cuda_graph_impl: str = flag(
         "none",
-        "local replays the FP8 layers as CUDA graphs, which have not yet run on a GPU",
+        "local replays the fused layers as CUDA graphs, which have not yet run on a GPU",
         choices=["none", "local"],
     )
     build_data_cache_only: bool = flag(False, "build this run's sample indices in one process, and exit")
