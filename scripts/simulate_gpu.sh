@@ -38,7 +38,7 @@ bash "$root/tests/simulator/setup.sh" "$venv" "$build"
 
 export SIMULATED_GPU=${gpu^^} SIMULATED_GPU_COUNT=$gpus SIMULATED_GPU_BUILD=$build
 export FP8_KERNELS_LIBRARY=$build/libfp8_kernels.so
-export PATH=$venv/bin:$PATH PYTHON=$venv/bin/python
+export PATH=$venv/bin:$root/tests/simulator/bin:$PATH PYTHON=$venv/bin/python
 export PYTHONPATH=$root:$root/tests/simulator${PYTHONPATH:+:$PYTHONPATH}
 if $has_values; then
     unset SIMULATED_GPU_NO_VALUES

@@ -57,6 +57,7 @@ def failed_proofs(link, device):
     for flags in (
         "O3 --num-experts 8",
         "O1 --fp8-recipe rowwise --reset-attention-mask --window-size 511,0 --num-experts 8",
+        "O3 --reset-attention-mask --seq-length 131072 --attention-dropout 0",  # for long documents' kernels
         "O2 --fp8-recipe blockwise --swiglu",
         "O3 --fp8-recipe mxfp8 --swiglu --num-experts 8",
     ):

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     left: int | None = None  # how far a query sees to each side; None or -1 is all
     right: int | None = None
     bias: torch.Tensor | None = None
+    aligns_ends: bool = False  # the last query lies at the last key, as in FlashAttention
 
 
 class Scores:
@@ -34,11 +35,11 @@ class Scores:
         scores = self.query @ self.key.mT * self.scale
         if settings.bias is not None:
             scores += settings.bias
-        positions = torch.arange(query.shape[2], device="cpu")
-        behind = positions[:, None] - positions
+        queries, keys = query.shape[2], key.shape[2]
+        behind = torch.arange(keys - queries, keys, device="cpu")[:, None] - torch.arange(keys, device="cpu")
         for distance, reach in ((behind, settings.left), (-behind, settings.right)):
             if reach is not None and reach >= 0:
-                assert query.shape[2] == key.shape[2], "the kernels align unequal lengths in different ways"
+                assert queries == keys or settings.aligns_ends, "this kernel aligns unequal lengths otherwise"
                 scores.masked_fill_(distance > reach, -torch.inf)
         self.weights = scores.softmax(-1)
         self.kept = 1.0
@@ -69,13 +70,16 @@ def tokens_first(tensors, settings):
     return [x.transpose(1, 2) for x in heads_first([x.transpose(1, 2) for x in tensors], settings)]
 
 
-def packed(tensors, settings, edges, longest):
-    """The same for [tokens, heads, d] that `edges` cut into documents."""
+def packed(tensors, settings, cum_seq_q, cum_seq_k, max_q, max_k, **unused):
+    """The same for [tokens, heads, d] that the edges cut into documents."""
     documents = []
-    for start, end in itertools.pairwise(edges.tolist()):
-        assert 0 <= end - start <= longest, "a document is longer than the kernel was told"
-        own = settings._replace(seed=settings.seed + start)
-        documents.append(tokens_first([x[None, start:end] for x in tensors], own))
+    for spans in zip(*(itertools.pairwise(edges.tolist()) for edges in (cum_seq_q, cum_seq_k)), strict=True):
+        queries, keys = (slice(*span) for span in spans)
+        for span, longest in ((queries, max_q), (keys, max_k)):
+            assert 0 <= span.stop - span.start <= longest, "a document is longer than the kernel was told"
+        own = settings._replace(seed=settings.seed + queries.start)
+        parts = [x[None, keys if index in (1, 2) else queries] for index, x in enumerate(tensors)]
+        documents.append(tokens_first(parts, own))
     return [torch.cat(parts, 1)[0] for parts in zip(*documents, strict=True)]
 
 
@@ -87,21 +91,11 @@ def seed_in(state, dropout):
     return state.flatten()[0].item() if dropout else 0
 
 
-def flash(
-    tensors,
-    seed,
-    cum_seq_q,
-    max_q,
-    dropout_p,
-    is_causal,
-    scale,
-    window_size_left,
-    window_size_right,
-    **unused,
-):
-    settings = Settings(scale, dropout_p, seed, window_size_left, 0 if is_causal else window_size_right)
+def flash(tensors, seed, dropout_p, is_causal, scale, window_size_left, window_size_right, **edges):
+    right = 0 if is_causal else window_size_right
+    settings = Settings(scale, dropout_p, seed, window_size_left, right, aligns_ends=True)
     return (
-        tokens_first(tensors, settings) if cum_seq_q is None else packed(tensors, settings, cum_seq_q, max_q)
+        tokens_first(tensors, settings) if edges["cum_seq_q"] is None else packed(tensors, settings, **edges)
     )
 
 
@@ -135,10 +129,10 @@ def efficient_backward(query, key, value, out, grad_out_, philox_seed, bias_requ
     )
 
 
-def cudnn(tensors, seed, attn_bias, cum_seq_q, max_q, dropout_p, is_causal, scale, **unused):
+def cudnn(tensors, seed, attn_bias, dropout_p, is_causal, scale, **edges):
     settings = Settings(scale, dropout_p, seed, None, 0 if is_causal else None, attn_bias)
     return (
-        heads_first(tensors, settings) if cum_seq_q is None else packed(tensors, settings, cum_seq_q, max_q)
+        heads_first(tensors, settings) if edges["cum_seq_q"] is None else packed(tensors, settings, **edges)
     )
 
 
