@@ -16,5 +16,6 @@ def assert_same_direction(actual, exact, cosine=0.98, norm=0.05):
     assert actual.keys() == exact.keys()
     for name, reference in exact.items():
         a, b = actual[name].double().flatten(), reference.double().flatten()
-        assert a @ b / (a.norm() * b.norm()) >= cosine, name
-        assert abs(a.norm() / b.norm() - 1) <= norm, name
+        found, ratio = a @ b / (a.norm() * b.norm()), a.norm() / b.norm()
+        assert found >= cosine, f"{name} has a cosine of {found:.4f} with its reference"
+        assert abs(ratio - 1) <= norm, f"{name} has {ratio:.4f} times its reference's norm"
