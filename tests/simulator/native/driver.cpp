@@ -71,6 +71,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give_ha
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give_handle(context); }
 CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
+CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return give_handle(context); }
 CUresult cuCtxSetLimit(CUlimit, size_t) { return CUDA_SUCCESS; }
 CUresult cuCtxGetLimit(size_t* value, CUlimit) { return give(value, size_t(0)); }
 CUresult cuCtxGetDevice(CUdevice* device) { return give(device, current_device()); }
