@@ -119,6 +119,9 @@ PAGES = {
     ),
     "docs/precision.md": Page(("FP8 e4m3, mxfp8 scaling", " dB")),
     "docs/sharding.md": Page(("70.6B parameters",)),
+    "docs/simulator.md": Page(
+        ("H100 (simulated)", "trained steps 1 to 5", "deselected"), before="unset CUDA_VISIBLE_DEVICES"
+    ),
     "docs/terms.md": Page(("layout", "emulated")),
     "docs/testing.md": Page(("deselected",)),
     "docs/training.md": Page(
