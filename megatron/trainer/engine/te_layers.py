@@ -7,6 +7,7 @@ import torch
 
 from fp8.kernels.operand import SEGMENT
 from fp8.kernels.tensor_cores import target_of
+from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.gpus import can_compile
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.precision import TE_FLAG, PrecisionConfig
@@ -20,7 +21,7 @@ def check(config: RunConfig, device: torch.device) -> None:
     """Refuses a run that Transformer Engine cannot do here."""
     _check_installed()
     _check_device(config, device)
-    if config.precision.fp8_gemms:
+    if gemm_mode(config.precision, device) == "native":
         _check_sizes(config)
 
 
