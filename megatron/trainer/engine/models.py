@@ -25,7 +25,7 @@ def head_recipe(recipe: fp8.Recipe) -> fp8.Recipe:
     return fp8.Recipe(name, cache_weights=recipe.cache_weights)
 
 
-def transformer_config(config: RunConfig, device: torch.device) -> TransformerConfig:
+def transformer_config(config: RunConfig, device: torch.device, has_fp8_gemms: bool) -> TransformerConfig:
     model, parallel, training = config.model, config.parallel, config.training
     dtype = torch.bfloat16 if config.precision.bf16 else torch.float32
     chunks = parallel.virtual_stages(model.num_layers)
@@ -35,7 +35,7 @@ def transformer_config(config: RunConfig, device: torch.device) -> TransformerCo
     functions: dict[str, Any] = {"activation_func": nn.functional.silu if model.swiglu else gelu}
     if config.precision.uses_te and device.type == "cuda":
         functions |= te_layers.fusion_settings(model)
-    te_fp8 = config.precision.uses_te and gemm_mode(config.precision, device) in ("native", "emulated")
+    te_fp8 = config.precision.uses_te and has_fp8_gemms
     return TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
@@ -122,7 +122,7 @@ def build_chunks(config: RunConfig, links: Links, vocab_size: int, device: torch
     else:
         make = functools.partial(BertModel, add_binary_head=model.bert_binary_head)
     with quiet_megatron():
-        shared = transformer_config(config, device)
+        shared = transformer_config(config, device, has_fp8_gemms=recipe is not None)
     count = shared.virtual_pipeline_model_parallel_size
     chunks = []
     for index in range(count or 1):
