@@ -49,8 +49,8 @@ def main(argv: list[str]) -> None:
 def _config(values: dict[str, Any], argv: list[str], has_model: bool) -> RunConfig:
     parallel = build(ParallelConfig, values)
     tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
-    if not has_model:  # the least that the layout can hold; none of its sizes is used
-        sizes = f"--num-layers {pp} --hidden-size {2 * tp} --num-attention-heads {tp} --seq-length {tp}"
+    if not has_model:  # the least that the layout can hold, with two tokens so that a query has a gradient
+        sizes = f"--num-layers {pp} --hidden-size {2 * tp} --num-attention-heads {tp} --seq-length {2 * tp}"
         argv = [*sizes.split(), *argv]
     if "WORLD_SIZE" in os.environ:
         return without_a_length(argv, "gpt", int(os.environ["WORLD_SIZE"]))
