@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA Apex's norms, with its functions' arguments. Its own kernels need a GPU."""
+"""When NVIDIA Apex's norms are chosen, with a stand-in. tests/simulator/test_apex.py needs a build of the real one."""
 
 import sys
 from types import ModuleType, SimpleNamespace
