@@ -40,7 +40,7 @@ tests=(
     tests/trainer/checkpoint/test_stock.py::test_we_read_stock_megatrons_without_args
     tests/trainer/data/test_datasets.py::test_first_epoch_is_megatron_cores
     tests/trainer/data/test_datasets.py::test_documented_bert_preprocessing_gives_batches
-    tests/fp8/mcore/test_transformer_engine.py::test_o2_with_fp8_links_trains_and_its_checkpoint_resumes_in_our_layers
+    tests/trainer/engine/test_te_settings.py
     tests/trainer/doctor/test_doctor.py::test_under_torchrun
 )
 

@@ -1,6 +1,10 @@
-"""What Megatron Core is told for Transformer Engine's layers, and the sizes that are refused for them."""
+"""What Megatron Core is told for Transformer Engine's layers, and what is refused for them.
+
+The library itself runs in tests/simulator/test_transformer_engine.py.
+"""
 
 import shlex
+from importlib import util
 
 import pytest
 import torch
@@ -8,15 +12,17 @@ from megatron.core.fusions.fused_bias_gelu import bias_gelu_impl
 from torch.nn import functional
 
 from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.cluster.device_paths import fast_paths_of
 from megatron.trainer.engine import te_layers
 from megatron.trainer.support.errors import UserError
-from tests.support.training import SP, TINY, TP2
+from tests.support.training import SP, TINY, TP2, train
 
+TE = "--transformer-impl transformer_engine"
 BLOCKWISE = f"{TP2} --fp8-format hybrid --fp8-recipe blockwise"
 
 
 def config_of(flags):
-    return parse_run(shlex.split(f"{TINY} --transformer-impl transformer_engine {flags}"), "gpt", 2)
+    return parse_run(shlex.split(f"{TINY} {TE} {flags}"), "gpt", 2)
 
 
 @pytest.mark.parametrize(
@@ -52,3 +58,34 @@ def test_blockwise_gathers_only_whole_blocks(flags, share):
     te_layers._check_sizes(config_of(f"{BLOCKWISE} {flags}"))
     with pytest.raises(UserError, match=f"multiples of 128 for --fp8-recipe blockwise with {SP}.*{share}"):
         te_layers._check_sizes(config_of(f"{BLOCKWISE} {SP} {flags}"))
+
+
+def test_our_fp8_gemms_are_proved_only_if_the_output_layer_uses_them():
+    assert not fast_paths_of(config_of("--fp8-format hybrid")).fp8_gemms
+    assert fast_paths_of(config_of("--fp8-format hybrid --fp8-output-layer")).fp8_gemms
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--fp8-opt-level O3",
+        "--fp8-param-gather",
+        "--fp8-comm tp",
+        "--fp8-recipe rowwise",
+        "--fp8-recipe delayed",
+        "--main-grads-dtype fp8",
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(flags):
+    with pytest.raises(UserError, match=f"{TE} cannot be used with {flags}"):
+        config_of(f"--fp8-format hybrid {flags}")
+
+
+@pytest.mark.skipif(
+    util.find_spec("transformer_engine") is not None, reason="Transformer Engine is installed"
+)
+def test_without_transformer_engine_the_flag_says_so():
+    with pytest.raises(
+        UserError, match=r"Transformer Engine, which is not installed.*--transformer-impl local"
+    ):
+        train(TE)
