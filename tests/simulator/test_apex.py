@@ -1,6 +1,12 @@
-"""The trainer with the real NVIDIA Apex. No package index has it, so APEX_BUILD must name a folder that does.
+r"""The trainer with the real NVIDIA Apex. No package index has it, so APEX_BUILD must name a folder that does.
 
-docs/environments.md says how to build it.
+With CUDA 13's nvcc (set CUDA_HOME if torch does not find it), and Dockerfile.cu121's commit of Apex in $APEX:
+
+    scripts/simulate_gpu.sh true
+    cp scripts/apex_norms_setup.py "$APEX/setup.py"
+    CPATH=$(echo "$PWD"/.venv-simulator/lib/python3*/site-packages/nvidia/cu13/include) TORCH_CUDA_ARCH_LIST=9.0 \
+        .venv-simulator/bin/python -m pip install --no-build-isolation --no-deps --target build/apex "$APEX"
+    APEX_BUILD=build/apex scripts/test.sh -m simulator tests/simulator/test_apex.py
 """
 
 import functools
