@@ -75,7 +75,7 @@ class Bucket:
         for pieces, (first, *after) in zip(self.pieces, gaps, strict=True):
             parts += [zeros[:first]] if first else []
             for piece, gap in zip(pieces, after, strict=True):
-                parts += [piece.state.read_grad(piece.rows).view(-1), *([zeros[:gap]] if gap else [])]
+                parts += [piece.state.read_flat_grad(piece.rows), *([zeros[:gap]] if gap else [])]
         return torch.cat(parts).view(len(self.pieces), self.length)
 
 

@@ -65,6 +65,10 @@ class ParameterState:
         self.amax = torch.zeros((), dtype=torch.float32, device=device) if per_tensor else None
         self._scale: Tensor | None = None
         self.contributions = 0
+        # Views that every step needs. For a small model, making them anew takes a good part of the host's time.
+        self._grad_views: dict[tuple[int, int], Tensor | ScaledTensor] = {}
+        self._flat_grad_views: dict[range, Tensor] = {}
+        self._slots: list[AdamSlot] = []
 
     def show(self, weight: Tensor | ScaledTensor | None) -> None:
         """Has the layers compute with these values. With none, whatever uses the parameter gives NaN."""
@@ -79,6 +83,9 @@ class ParameterState:
             self.storage = replace(self.storage, grad=torch.float32)
             if self.storage.whole_grad:
                 self.grad = _allocate(self.param.shape, torch.float32, None, self.param.device)
+                self._grad_views.clear()
+                self._flat_grad_views.clear()
+                self._slots.clear()
 
     def add_grad(self, grad: Tensor | LazyGradient, key: tuple[int, ...]) -> None:
         """Adds one micro-batch's gradient. A step's first overwrites, so gradients are never zeroed."""
@@ -95,6 +102,14 @@ class ParameterState:
         grad = self._grad_rows(rows.start, rows.stop)
         return grad.dequantize(torch.bfloat16) if isinstance(grad, ScaledTensor) else grad
 
+    def read_flat_grad(self, rows: range) -> Tensor:
+        """The same in one dimension."""
+        if isinstance(self.grad, ScaledTensor):
+            return self.read_grad(rows).view(-1)
+        if rows not in self._flat_grad_views:
+            self._flat_grad_views[rows] = self.read_grad(rows).view(-1)
+        return self._flat_grad_views[rows]
+
     def write_grad(self, rows: range, values: Tensor, key: tuple[int, ...]) -> None:
         grad = self._grad_rows(rows.start, rows.stop)
         if isinstance(grad, ScaledTensor):
@@ -108,8 +123,15 @@ class ParameterState:
     def owned_grad(self) -> Tensor | ScaledTensor:
         return self._grad_rows(self.owns.start, self.owns.stop)
 
-    def slots(self, key: tuple[int, ...], weight_decay: float) -> Iterator[AdamSlot]:
+    def slots(self, key: tuple[int, ...], weight_decay: float) -> list[AdamSlot]:
         """The fused update's work on the owned rows. It also writes their 16-bit weights, or finds their amax."""
+        self._slots = self._slots or list(self._new_slots())
+        for slot in self._slots:
+            slot.key = key_of(*key, self.placement.name)
+            slot.weight_decay = weight_decay if self.entry.is_matrix else 0.0
+        return self._slots
+
+    def _new_slots(self) -> Iterator[AdamSlot]:
         place = self.placement
         separate = (
             self.weight
@@ -125,11 +147,9 @@ class ParameterState:
                 exp_avg_sq=_matrix(self.exp_avg_sq[owned]),
                 weight=None if separate is None else _matrix(separate[start:stop]),
                 amax=self.amax,
-                key=key_of(*key, place.name),
                 row_offset=row if self.entry.is_matrix else 0,
                 col_offset=place.col_offset if self.entry.is_matrix else row,
                 full_cols=place.shape[-1],
-                weight_decay=weight_decay if self.entry.is_matrix else 0.0,
             )
 
     def blocks(self, primary: bool) -> Iterator[StateBlock]:
@@ -202,7 +222,11 @@ class ParameterState:
             weight.scale.copy_(self._scale)
 
     def _grad_rows(self, start: int, stop: int) -> Tensor | ScaledTensor:
-        return _rows(self.grad, start - self._grad_start, stop - self._grad_start)
+        if (start, stop) not in self._grad_views:
+            self._grad_views[start, stop] = _rows(
+                self.grad, start - self._grad_start, stop - self._grad_start
+            )
+        return self._grad_views[start, stop]
 
     def _key(self, *parts: int | str) -> int:
         place = self.placement

@@ -140,7 +140,7 @@ class GradientReducer:
         for part, pieces in zip(reduction.wait(), parts, strict=True):
             for piece in pieces:
                 if isinstance(piece.state.grad, Tensor):
-                    target = piece.state.read_grad(piece.rows).view(-1)
+                    target = piece.state.read_flat_grad(piece.rows)
                     copies[target.dtype].append((target, part[piece.span]))
                 else:
                     piece.state.write_grad(piece.rows, part[piece.span], self._key)

@@ -8,8 +8,8 @@ import torch
 
 from fp8 import ScaledTensor
 from megatron.trainer.support.errors import UserError
-from tests.support.numerics import same_bits, snr_db
-from tests.support.training import PP2, SP, TP2, first_batches, gradients, train, with_trainer
+from tests.support.numerics import assert_same_direction, same_bits, snr_db
+from tests.support.training import PP2, SP, TP2, first_batches, gradients, train, whole_tensors, with_trainer
 
 # The embeddings are 0.7% of it.
 WIDE = (
@@ -223,3 +223,25 @@ def test_the_statistics_single_out_the_tensor_in_trouble():
 def test_watching_the_statistics_changes_no_bit():
     flags = "--fp8-opt-level O2 --fp8-recipe delayed --train-iters 3"
     assert train(f"{flags} --fp8-stats-interval 1").losses == train(flags).losses
+
+
+def update_after_a_longer_step(trainer):
+    """The first step makes whatever views are kept. The second has too many micro-batches for BF16 gradients."""
+    engine, size = trainer.engine, trainer.config.training.global_batch_size
+    with trainer.batches(trainer.datasets.train) as batches:
+        engine.train_step(batches.take(0, size), trainer.progress, lr=0.0)
+        before = whole_tensors(engine, lambda state: state.master)
+        engine.train_step(batches.take(size, 33 * size), trainer.progress, lr=1e-2)
+    assert all(state.grad.dtype == torch.float32 for state in engine.state.states)
+    after = whole_tensors(engine, lambda state: state.master)
+    return {name: after[name] - before[name] for name in after if after[name].dim() == 2}
+
+
+def test_gradients_that_widen_during_a_run_are_the_ones_reduced_and_applied():
+    flags = (
+        "--num-layers 1 --seq-length 16 --micro-batch-size 1 --global-batch-size 2 --adam-beta1 0 "
+        "--fp8-opt-level O2 --fp8-format none --use-distributed-optimizer"
+    )
+    widened = with_trainer(update_after_a_longer_step, flags, 2)[0]
+    wide = with_trainer(update_after_a_longer_step, f"{flags} --main-grads-dtype fp32", 2)[0]
+    assert_same_direction(widened, wide)
