@@ -33,7 +33,12 @@ def as_one_rank(rank: int, world_size: int, gpu: bool = True) -> Iterator[Meter]
     replacements: list[tuple[Any, str, Any]] = [
         *cuda_replacements(META),
         (torch.cuda, "Event", _Event),
-        (Routes, "_on_host", _even_counts),
+        (
+            torch.cuda,
+            "current_stream",
+            _no_stream,
+        ),  # which is asked for once a host's real GPU has been opened
+        (Routes, "_on_host", even_counts),
         (
             MoEAuxLossAutoScaler,
             "main_loss_backward_scale",
@@ -108,6 +113,11 @@ class _Group(dist.ProcessGroup):
     alltoall_base: Any = all_to_all_single
 
 
+@stands_for_native_code
+def _no_stream() -> None:
+    return None
+
+
 class _Event:
     """Like the real one, it costs a Python call to make and one to record."""
 
@@ -127,7 +137,7 @@ class _Event:
 
 
 @stands_for_native_code
-def _even_counts(routes: Routes, counts: Tensor) -> np.ndarray:
+def even_counts(routes: Routes, counts: Tensor) -> np.ndarray:
     """Meta tensors have no routing, so every expert gets the same share of every rank's tokens."""
     places = counts.cpu()[0].numel()
     return np.tile(np.diff(np.arange(places + 1) * len(routes._pairs) // places), 2).reshape(counts.shape)

@@ -106,13 +106,19 @@ def _engine(
             parallel_state.destroy_model_parallel()
 
 
+def filling_micro_batches(config: RunConfig) -> int:
+    """Memory has reached its peak once the pipeline is full and has run on a little."""
+    stages = config.parallel.pipeline_model_parallel_size
+    is_interleaved = config.parallel.virtual_stages(config.model.num_layers)
+    whole_step = config.micro_batches(config.training.global_batch_size)
+    return min(4 * stages if is_interleaved else stages + 2, whole_step)
+
+
 def _two_steps(engine: Engine, meter: Meter) -> int:
     """Returns the host syncs of the second's forward and backward passes."""
     config = engine.config
-    batches = [_batch(config) for _ in range(config.micro_batches(config.training.global_batch_size))]
-    # Memory has reached its peak once the pipeline is full and has run on a little.
-    stages = config.parallel.pipeline_model_parallel_size
-    enough = batches[: 4 * stages if len(engine.chunks) > 1 else stages + 2]
+    batches = [blank_batch(config) for _ in range(config.micro_batches(config.training.global_batch_size))]
+    enough = batches[: filling_micro_batches(config)]
     meter.peak_bytes = meter.live_bytes
     engine.train_step(enough, Progress(), lr=1e-4)
     meter.restart()
@@ -148,18 +154,18 @@ def _measure(engine: Engine, meter: Meter, stage: int) -> StageTrace:
         late_gathers=engine.layer_gather.late,
         layer=_count_layer(engine, meter, layer, arguments),
         update=_count_update(engine, meter),
-        loss_bytes_per_logit=_count_loss(engine, meter, _batch(engine.config)) if is_last else None,
+        loss_bytes_per_logit=_count_loss(engine, meter, blank_batch(engine.config)) if is_last else None,
     )
 
 
-def _batch(config: RunConfig) -> Batch:
+def blank_batch(config: RunConfig, device: torch.device = META) -> Batch:
     samples, length = config.training.micro_batch_size, config.model.seq_length
     is_gpt = config.model.family == "gpt"
     names = ("tokens", "labels", "position_ids") if is_gpt else ("tokens", "labels", "types", "padding_mask")
-    batch = {name: torch.empty(samples, length, dtype=torch.int64, device=META) for name in names}
-    batch["loss_mask"] = torch.empty(samples, length, device=META)
+    batch = {name: torch.empty(samples, length, dtype=torch.int64, device=device) for name in names}
+    batch["loss_mask"] = torch.empty(samples, length, device=device)
     if not is_gpt:
-        batch["is_random"] = torch.empty(samples, dtype=torch.int64, device=META)
+        batch["is_random"] = torch.empty(samples, dtype=torch.int64, device=device)
     if config.has_documents or not is_gpt:  # two in each sample
         batch["edges"] = torch.tensor(
             sorted({n * length // 2 for n in range(2 * samples + 1)}), dtype=torch.int32
