@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8 import mesh
 from fp8.formats import E4M3
 from fp8.kernels.operand import scale_bytes
 from fp8.mcore.parallel.context import key_copies
@@ -100,6 +101,23 @@ class Stage:
     def repeats_attention(self, layer: int) -> bool:
         return layer in self.recomputed or self.config.training.recompute_granularity == "selective"
 
+    def is_fused(self, in_fp8: bool) -> bool:
+        """Whether a layer's norms and activation are computed along with their casts."""
+        precision = self.config.precision
+        if precision.uses_te:  # by Megatron Core's fusions
+            return True
+        return (in_fp8 or precision.bf16) and precision.fused_casts and self.config.training.mlp_tiles == 1
+
+    @property
+    def packs_attention(self) -> bool:
+        """Whether attention takes a micro-batch as one row of documents."""
+        model = self.config.model
+        return self.config.has_documents or model.window is not None or model.family == "bert"
+
+    def sends_fp8(self, link: str) -> bool:
+        """On that link of the mesh."""
+        return bool(set(mesh.LINKS[link].fp8_with) & set(self.config.precision.fp8_links))
+
     @property
     def exchanged_width(self) -> int:
         """A token's queries, keys and values as attention gets them: a key is copied for each CP rank that needs it."""
@@ -153,7 +171,7 @@ class Stage:
             return 0
         scaling = precision.scaling
         head = _cast_bytes((self.vocab_rows, model.hidden_size), scaling, held=False)
-        kept = (p for p in self._fp8_linears if p.storage.whole_weight)
+        kept = (p for p in self.fp8_linears if p.storage.whole_weight)
         layers = sum(_cast_bytes(p.shape, scaling, precision.fp8_param_gather) for p in kept)
         return layers + head * (self.has_fp8_head and self.matrices[-1].storage.whole_weight)
 
@@ -174,7 +192,7 @@ class Stage:
         return held.storage.share(held.shape[0], ranks := self.sharers(held)) * ranks * held.shape[1]
 
     @property
-    def _fp8_linears(self) -> list[Held]:
+    def fp8_linears(self) -> list[Held]:
         return [p for p in self.matrices if p.entry.role == Role.LINEAR and p.entry.layer in self.fp8_layers]
 
     def converted_weight_bytes(self) -> int:
@@ -200,7 +218,7 @@ class Stage:
     def delayed_scales(self) -> int:
         """One for the input and one for the gradient of each linear, but for the experts'."""
         return (
-            2 * sum(not p.entry.experts for p in self._fp8_linears)
+            2 * sum(not p.entry.experts for p in self.fp8_linears)
             if self.config.precision.scaling.delayed
             else 0
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fp8 import mesh
 from fp8.kernels.operand import RUN, SEGMENT, block_count, scale_bytes
+from fp8.kernels.shards import shard_bytes
 from fp8.mcore.layers.router import LOSSES
 from fp8.mcore.parallel import dispatcher
 from megatron.trainer.config.model import ModelConfig
@@ -75,11 +76,7 @@ def _tiles(stage: Stage, count: int) -> Counter[int]:
 
 def _width(stage: Stage, link: str) -> int:
     """Of an activation on that link of the mesh."""
-    return (
-        FP8
-        if set(mesh.LINKS[link].fp8_with) & set(stage.config.precision.fp8_links)
-        else stage.dtype.itemsize
-    )
+    return FP8 if stage.sends_fp8(link) else stage.dtype.itemsize
 
 
 def _layers(stage: Stage, tensor: Groups) -> Sent:
@@ -110,7 +107,7 @@ def _half_layer(stage: Stage, tensor: Groups, rows: int, in_fp8: bool, passes: i
         scales = scale_bytes((own, hidden), scaling.activation_block, scaling.packed)
         if scaling.packed and own % SEGMENT:  # the scales travel without their tiles' padding
             scales = own * block_count(hidden, RUN)
-        shard = own * hidden + scales
+        shard = shard_bytes(own * hidden) if scaling.activation_block is None else own * hidden + scales
     # Backward gathers the input a second time, for the weight's gradient.
     return tensor.reduce_scatter(rows * hidden, reduced) * passes + tensor.gather(shard) * (passes + 1)
 
