@@ -5,6 +5,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 family=bert name=bert345m experts=''
+most_micro_batch=32 # GPUs take up to this where they would wait for their host, if it divides the batch and fits
 flags=(
     --num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 512
     --micro-batch-size 8 --global-batch-size 256 --train-iters 1000000

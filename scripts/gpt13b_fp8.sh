@@ -47,10 +47,11 @@ find_checkout() {
 }
 root=$(find_checkout)
 name=gpt13b
+most_micro_batch=2 # GPUs take this where they would wait for their host at 1, if it divides the batch and fits
 flags=(
     --num-layers 40 --hidden-size 5120 --num-attention-heads 40 --seq-length 2048
     --init-method-std 0.0099 --attention-dropout 0 --hidden-dropout 0
-    --micro-batch-size 1 --global-batch-size 1280 --train-samples 146484375
+    --global-batch-size 1280 --train-samples 146484375
     --lr 2e-4 --min-lr 2e-5 --lr-decay-style cosine --lr-decay-samples 131835938 --lr-warmup-samples 4096000
     --weight-decay 0.1 --clip-grad 1.0 --adam-beta1 0.9 --adam-beta2 0.95
     --fp8-opt-level O3 --overlap-grad-reduce --overlap-param-gather

@@ -8,6 +8,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 family=gpt name=gpt345m experts=''
+most_micro_batch=16 # GPUs take up to this where they would wait for their host, if it divides the batch and fits
 flags=(
     --num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024
     --micro-batch-size 8 --global-batch-size 64 --train-iters 500000

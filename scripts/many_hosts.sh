@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Runs a GPT model on this node of a cluster, or on all nodes of a Slurm job. The calling script is
-# scripts/${name}_fp8.sh, and sets `root`, `name` and the array `flags`.
-: "${root:?}" "${name:?}"
+# scripts/${name}_fp8.sh, and sets `root`, `name`, `most_micro_batch` and the array `flags`.
+: "${root:?}" "${name:?}" "${most_micro_batch:?}"
 # shellcheck source=scripts/common.sh
 source "$root/scripts/common.sh"
 # shellcheck source=scripts/slurm_job.sh
@@ -133,9 +133,11 @@ add_run_flags() {
     flags+=(--save "$save" --load "$save" --metrics-file "$RUN_DIR/metrics.jsonl" "$@")
 }
 
-# prepare_job OPTION...: checks `flags` and their paths, and prints the layout for these nodes.
+# prepare_job OPTION...: checks `flags` and their paths, and prints the layout and micro-batch for these nodes.
 prepare_job() {
-    "$PYTHON" -m megatron.trainer.plan.job --nodes="$NNODES" --gpus-per-node="$GPUS_PER_NODE" \
+    local most=$most_micro_batch
+    ! asks_for_cpus || most=1
+    "$PYTHON" -m megatron.trainer.plan.job --nodes="$NNODES" --gpus-per-node="$GPUS_PER_NODE" --most-micro-batch="$most" \
         ${TP:+--tp="$TP"} ${PP:+--pp="$PP"} --plan-flags="${PLAN_FLAGS:-}" "$@" -- "${flags[@]}"
 }
 

@@ -6,6 +6,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 family=gpt name=moe experts=8
+most_micro_batch=32 # GPUs take up to this where they would wait for their host, if it divides the batch and fits
 flags=(
     --num-layers 12 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048
     --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

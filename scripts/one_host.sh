@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Runs a small model on this host. The calling script sets `root`, `family`, `name`, any count of `experts`, and the
-# arrays `flags` (the true configuration) and `cpu_flags` (what replaces it without a GPU).
-: "${root:?}" "${family:?}" "${name:?}" "${cpu_flags:?}"
+# Runs a small model on this host. The calling script sets `root`, `family`, `name`, any count of `experts`, the
+# arrays `flags` (the true configuration) and `cpu_flags` (what replaces it without a GPU), and `most_micro_batch`.
+: "${root:?}" "${family:?}" "${name:?}" "${cpu_flags:?}" "${most_micro_batch:?}"
 # shellcheck source=scripts/common.sh
 source "$root/scripts/common.sh"
 
@@ -46,8 +46,23 @@ train_on_this_host() {
     fi
     add_data_flags
     [[ -z ${CHECKPOINT_PATH:-} ]] || flags+=(--save "$CHECKPOINT_PATH" --load "$CHECKPOINT_PATH" --save-interval 10000)
-    ((gpus)) || flags+=("${cpu_flags[@]}")
+    if ((gpus)); then
+        # A bucket costs the host about as much as half a layer, and links within a host need no small ones.
+        ((gpus == TP * PP)) || flags+=(--ddp-bucket-size $((1 << 26)))
+        has_flag --micro-batch-size "$@" || enlarge_micro_batch "$gpus" "$@"
+    else
+        flags+=("${cpu_flags[@]}")
+    fi
 
     exec "$PYTHON" -m megatron.trainer.launch --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" \
         "$root/pretrain_$family.py" "${flags[@]}" "$@"
+}
+
+# enlarge_micro_batch GPUS ARGUMENT...: adds a larger one to `flags`, if the GPUs would wait for their host.
+enlarge_micro_batch() {
+    local chosen more
+    chosen=$(PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m megatron.trainer.plan.one_host \
+        --model-family "$family" --gpus "$1" --most-micro-batch "$most_micro_batch" "${flags[@]}" "${@:2}")
+    read -ra more <<<"${chosen##*$'\n'}" # a container's Python may print a banner first
+    ((${#more[@]} == 0)) || flags+=("${more[@]}")
 }

@@ -115,7 +115,15 @@ PAGES = {
         needs_root=True,
     ),
     "docs/planning.md": Page(
-        (re.search(r"```text\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.DOTALL)[1], "--fp8-comm")
+        (
+            re.search(r"```text\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.DOTALL)[1],
+            "--fp8-comm",
+        ),
+        {
+            "scripts/simulate_gpu.sh": "env -u CUDA_VISIBLE_DEVICES scripts/simulate_gpu.sh",
+            "benchmarks.host_costs": "benchmarks.host_costs --rounds 1",
+            "benchmarks.scripts": "benchmarks.scripts --rounds 1 --scripts bert345m_fp8.sh",
+        },
     ),
     "docs/precision.md": Page(("FP8 e4m3, mxfp8 scaling", " dB")),
     "docs/sharding.md": Page(("70.6B parameters",)),

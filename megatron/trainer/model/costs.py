@@ -11,7 +11,7 @@ EFFICIENCY = 0.6  # the share of a nominal rate that large GEMMs and streaming k
 # On a CPU and on a GPU. Tiles cost a fourth product with the head, so a GPU holds up to 1 GB whole.
 _MOST_LOGITS = (2**24, 2**29)
 _CAST_BYTES = 4  # read in 16 bits, and written as it is and transposed
-_LAUNCH_SECONDS = 300e-6  # of a layer's casts, which a small layer's GEMMs do not hide
+_LAUNCH_SECONDS = 300e-6  # the host's, for a layer's casts, which a small layer's GEMMs do not hide
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def linears_seconds(config: RunConfig, gpu: GPU, efficiency: float, in_fp8: bool
     if not (in_fp8 and gpu.fp8_tflops):
         return flops / (gpu.bf16_tflops * 1e12 * efficiency)
     casts = _CAST_BYTES * tokens * sum(map(sum, shapes)) / (gpu.memory_gb_per_second * 1e9)
-    return (flops / (gpu.fp8_tflops * 1e12) + casts) / efficiency + _LAUNCH_SECONDS
+    return (flops / (gpu.fp8_tflops * 1e12) + casts) / efficiency
 
 
 def choose_loss_tiles(config: RunConfig, vocab_size: int, on_gpu: bool) -> RunConfig:
@@ -91,6 +91,7 @@ def choose_gemms(config: RunConfig, tensor_cores: bool) -> RunConfig:
     if config.precision.fp8_format != "auto":
         return config
     plain, fp8 = (linears_seconds(config, GPUS["H100"], EFFICIENCY, in_fp8) for in_fp8 in (False, True))
+    fp8 += _LAUNCH_SECONDS
     usual = config.precision.scaling.format
     if not tensor_cores or fp8 < plain:
         return config.with_fields(fp8_format=usual)

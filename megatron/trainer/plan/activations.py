@@ -1,12 +1,9 @@
 """Estimates of the memory that a rank needs besides its training state."""
 
 from megatron.trainer.model.parameters import linear_shapes
-from megatron.trainer.plan.stages import Stage
+from megatron.trainer.plan.stages import Held, Stage
 from megatron.trainer.state.gradient_scatter import GRADIENTS_IN_FLIGHT
 from megatron.trainer.state.reducer import BUCKETS_IN_FLIGHT
-
-# An allowance for the CUDA context, NCCL's buffers and the allocator's slack.
-RUNTIME_BYTES = 3_000_000_000
 
 
 def layer_bytes(stage: Stage, in_fp8: bool, whole: bool = False) -> int:
@@ -42,30 +39,22 @@ def _attention_bytes(stage: Stage, in_fp8: bool) -> int:
     if stage.cp > 1 and not is_repeated:  # attention's tensors are those that came over the link
         return total + (stage.exchanged_width + queries) * wide + qkv * wide * model.qk_layernorm
     total += qkv * wide
-    is_packed = config.has_documents or model.window is not None or model.family == "bert"
-    if is_packed and config.training.micro_batch_size > 1 and not is_repeated:
+    if stage.packs_attention and config.training.micro_batch_size > 1 and not is_repeated:
         total += queries * wide  # attention keeps copies that go sample by sample, its output among them
-    elif model.position_embedding_type == "rope" and not _is_fused(stage, in_fp8):
+    elif model.position_embedding_type == "rope" and not stage.is_fused(in_fp8):
         total += rotated  # the rotated queries and keys are copies
     return total + rotated * model.qk_layernorm  # the norms' inputs, beside the results that attention keeps
 
 
 def _mlp_bytes(stage: Stage, in_fp8: bool) -> int:
     """For one token."""
-    config, wide, fused = stage.config, stage.dtype.itemsize, _is_fused(stage, in_fp8)
+    config, wide, fused = stage.config, stage.dtype.itemsize, stage.is_fused(in_fp8)
     fused |= bool(stage.expert_layers)  # whose activation is one kernel in any precision
     *_, (expanded, _), (_, ffn) = linear_shapes(config.model, stage.tp)
     total = (expanded + 2 * ffn * (config.model.swiglu and not fused)) * wide
     if in_fp8 and config.precision.recompute_linear_inputs:
         return total + ffn * (0 if fused else wide)
     return total + ffn * (1 if in_fp8 else wide)
-
-
-def _is_fused(stage: Stage, in_fp8: bool) -> bool:
-    precision = stage.config.precision
-    if precision.uses_te:  # by Megatron Core's fusions
-        return True
-    return (in_fp8 or precision.bf16) and precision.fused_casts and stage.config.training.mlp_tiles == 1
 
 
 def activation_bytes(stage: Stage, micro_batches: int) -> int:
@@ -84,10 +73,15 @@ def activation_bytes(stage: Stage, micro_batches: int) -> int:
     # Backward frees a chunk's later layers before it rebuilds an earlier one.
     if stage.chunks[0][-1] in stage.recomputed:
         total += group * sizes[bool(stage.fp8_layers)]
-    if stage.is_last:  # the inputs of the last norm and of the head, and one tile's logits
-        logits = stage.tokens * stage.vocab_rows // (config.training.loss_tiles or 1)
-        total += (2 * _stream_values(stage) + logits) * wide
-    return total
+    if stage.is_last:  # the inputs of the last norm and of the head
+        total += 2 * _stream_values(stage) * wide
+    return total + logits_bytes(stage)
+
+
+def logits_bytes(stage: Stage) -> int:
+    """Of one tile."""
+    logits = stage.tokens * stage.vocab_rows // (stage.config.training.loss_tiles or 1)
+    return logits * stage.dtype.itemsize if stage.is_last else 0
 
 
 def scratch_bytes(stage: Stage) -> int:
@@ -98,22 +92,24 @@ def scratch_bytes(stage: Stage) -> int:
     elif stage.expert_layers:  # tokens on their way, and the gradients of all experts before they are added
         backward += 3 * stage.routed_tokens * model.hidden_size * stage.dtype.itemsize
         backward += 2 * max(p.size for p in stage.matrices if p.entry.experts)
-    elif model.swiglu and not _is_fused(stage, in_fp8=False):
+    elif model.swiglu and not stage.is_fused(in_fp8=False):
         # The gate's two results are gone before their gradients come.
         backward -= stage.tokens * 2 * model.ffn_hidden_size // stage.tp * stage.dtype.itemsize
     bucket = min(stage.config.bucket_size, stage.num_parameters) * (stage.dp > 1)
-    reduction = max(BUCKETS_IN_FLIGHT * bucket * 8, _scattered_bytes(stage))
+    widest = max(_reduced_bytes(stage, p) for p in stage.matrices)
+    reduction = max(BUCKETS_IN_FLIGHT * bucket * widest, _scattered_bytes(stage))
     return backward + reduction + stage.converted_weight_bytes() + stage.gathered_bytes()
 
 
-def _scattered_bytes(stage: Stage) -> int:
-    """One micro-batch's gradients on their way to their owners, each with its messages sent and received."""
+def _reduced_bytes(stage: Stage, held: Held) -> int:
+    """For one value of a gradient on its way to its owner: itself, and its messages sent and received."""
     in_fp8 = "dp" in stage.config.precision.fp8_links
-    sizes = [
-        stage.padded(p) * (p.grad_bytes + (2 if in_fp8 else p.grad_bytes))
-        for p in stage.matrices
-        if not p.storage.whole_grad
-    ]
+    return held.grad_bytes + (2 if in_fp8 else held.grad_bytes)
+
+
+def _scattered_bytes(stage: Stage) -> int:
+    """One micro-batch's gradients on their way to their owners."""
+    sizes = [stage.padded(p) * _reduced_bytes(stage, p) for p in stage.matrices if not p.storage.whole_grad]
     return max(
         (sum(sizes[first : first + GRADIENTS_IN_FLIGHT + 1]) for first in range(len(sizes))), default=0
     )

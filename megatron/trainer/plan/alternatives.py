@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.plan.choice import CP, MOST_OF_MEMORY, PP, TP, as_words, end_stages, grids
+from megatron.trainer.plan.choice import CP, PP, TP, as_words, end_stages, fits_with_room, grids
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.run import Plan, make_plan
 from megatron.trainer.support.errors import UserError
@@ -74,13 +74,9 @@ def best_layouts(config: RunConfig, vocab_size: int, cluster: Cluster, count: in
                 for experts in _expert_sizes(config, cluster.world_size // grid[PP], cluster.gpus_per_node)
                 for layout in _fitting(base, grid | experts | saving, vocab_size, cluster)
             ]:
-                found.append(min(fitting, key=_seconds))
+                found.append(min(fitting, key=lambda layout: layout.plan.cautious_step_seconds))
                 break
-    return sorted(found, key=_seconds)[:count]
-
-
-def _seconds(layout: Layout) -> float:
-    return layout.plan.estimated_step_seconds
+    return sorted(found, key=lambda layout: layout.plan.estimated_step_seconds)[:count]
 
 
 def _grids(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
@@ -137,6 +133,6 @@ def _fitting(
             except UserError:
                 break  # nor will twice the size divide
             plan = make_plan(config, vocab_size, cluster, exact=False)
-            if plan.estimated_memory_bytes > MOST_OF_MEMORY * cluster.gpu_memory_gb * 1e9:
+            if not fits_with_room(plan, cluster):
                 break
             yield Layout(as_words(layout), plan)

@@ -1,7 +1,7 @@
 """The layout that a launch script takes for its nodes.
 
 The usual layout stays wherever the trainer accepts it, so that a run is the same from one release to the next.
-Only TP and PP are ever chosen, with recomputation as a last resort; the batch sizes and all given flags stay.
+Only TP, PP and the micro-batch are ever chosen, with recomputation as a last resort; all given flags stay.
 The choice follows from the flags alone, so every node makes the same one.
 """
 
@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.trainer.config.flags import flag_name
 from megatron.trainer.config.run_config import RunConfig
@@ -19,8 +19,12 @@ from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.imports import heavy_imports
 
+if TYPE_CHECKING:
+    from megatron.trainer.plan.run import Plan
+
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 CP = "context_parallel_size"
+MICRO_BATCH = "micro_batch_size"
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
 _USUAL_MOST_STAGES = 8
@@ -38,6 +42,7 @@ class Request:
     pp: int | None = None
     # On a GPU that is only assumed, a layout that seems not to fit may be running well.
     knows_memory: bool = False
+    most_micro_batch: int = 1  # unless the flags give a size
 
     @property
     def sizes(self) -> tuple[int | None, int | None]:
@@ -69,13 +74,37 @@ def choose_layout(request: Request, cluster: Cluster) -> Choice:
 
 def faster_count(request: Request, cluster: Cluster, choice: Choice) -> int | None:
     """Fewer nodes that are estimated to take less time, as they can where this count forces a deep pipeline."""
-    seconds = _estimate(choice, request, cluster)[0]
+    seconds = _plan(choice.config, request.vocab_size, cluster).estimated_step_seconds
     for nodes in range(cluster.nodes - 1, max(0, cluster.nodes - 1 - _FEWER_COMPARED), -1):
         fewer = dataclasses.replace(cluster, nodes=nodes)
         with contextlib.suppress(UserError):
-            if _estimate(_choose(request, fewer), request, fewer)[0] < seconds:
+            config = _choose(request, fewer).config
+            if _plan(config, request.vocab_size, fewer).estimated_step_seconds < seconds:
                 return nodes
     return None
+
+
+def larger_micro_batch(config: RunConfig, vocab_size: int, cluster: Cluster, most: int) -> RunConfig:
+    """Doubles the micro-batch up to `most`, while it divides the batch, fits, and shortens a wait for the host."""
+    training = config.training
+    keeps_scores = training.attention_backend in ("unfused", "local")
+    if config.chooses_recomputation or keeps_scores or training.cuda_graph_impl != "none":
+        return config  # whose memory the estimate does not know
+    while (size := 2 * config.training.micro_batch_size) <= most:
+        try:
+            larger = RunConfig.from_values({**config.given, MICRO_BATCH: size}, config.world_size)
+        except UserError:
+            break
+        before, after = (_plan(each, vocab_size, cluster) for each in (config, larger))
+        helps = before.waits_for_a_busy_host and after.cautious_step_seconds < before.cautious_step_seconds
+        if not (helps and fits_with_room(after, cluster)):
+            break
+        config = larger
+    return config
+
+
+def fits_with_room(plan: "Plan", cluster: Cluster) -> bool:
+    return plan.estimated_memory_bytes <= MOST_OF_MEMORY * cluster.gpu_memory_gb * 1e9
 
 
 def end_stages(layers: int, stages: int) -> Fields:
@@ -114,7 +143,8 @@ def _choose(request: Request, cluster: Cluster) -> Choice:
     else:
         if is_given or not request.knows_memory:
             return usual
-        if (gigabytes := _estimate(usual, request, cluster)[1]) <= cluster.gpu_memory_gb:
+        gigabytes = _plan(usual.config, request.vocab_size, cluster).estimated_memory_bytes / 1e9
+        if gigabytes <= cluster.gpu_memory_gb:
             return usual
         reason = (
             f"TP={tp} x PP={pp} needs an estimated {gigabytes:.3g} GB of a GPU's {cluster.gpu_memory_gb:g}"
@@ -140,9 +170,9 @@ def _fastest(request: Request, cluster: Cluster) -> Choice | None:
                 choice = _build(request, cluster, tp, pp, **recomputation)
             except UserError:
                 continue
-            seconds, gigabytes = _estimate(choice, request, cluster)
-            if gigabytes <= MOST_OF_MEMORY * cluster.gpu_memory_gb:
-                fitting.append((seconds, choice))
+            plan = _plan(choice.config, request.vocab_size, cluster)
+            if fits_with_room(plan, cluster):
+                fitting.append((plan.estimated_step_seconds, choice))
         if fitting:
             return min(fitting, key=lambda pair: pair[0])[1]
     return None
@@ -159,18 +189,19 @@ def _build(request: Request, cluster: Cluster, tp: int, pp: int, **others: Any) 
     fields: Fields = {TP: tp, PP: pp} | ({"sequence_parallel": True} if tp > 1 else {}) | others
     if not request.values.keys() & {FIRST, LAST}:
         fields |= end_stages(request.values.get("num_layers", 0), pp)
-    return Choice(fields, RunConfig.from_values({**fields, **request.values}, cluster.world_size))
+    config = RunConfig.from_values({**fields, **request.values}, cluster.world_size)
+    if MICRO_BATCH not in request.values:
+        config = larger_micro_batch(config, request.vocab_size, cluster, request.most_micro_batch)
+        fields[MICRO_BATCH] = config.training.micro_batch_size
+    return Choice(fields, config)
 
 
-def _estimate(choice: Choice, request: Request, cluster: Cluster) -> tuple[float, float]:
-    """A step's seconds, and the fullest GPU's gigabytes. Most launches never ask, and need not wait for torch."""
+def _plan(config: RunConfig, vocab_size: int, cluster: Cluster) -> "Plan":
+    """A launch that has nothing to weigh need not wait for torch."""
     with heavy_imports():
         from megatron.trainer.plan.run import make_plan
-    config = choose_gemms(
-        choice.config, tensor_cores=cluster.kind.multiplies(choice.config.precision.scaling)
-    )
-    plan = make_plan(config, request.vocab_size, cluster, exact=False)
-    return plan.estimated_step_seconds, plan.estimated_memory_bytes / 1e9
+    config = choose_gemms(config, tensor_cores=cluster.kind.multiplies(config.precision.scaling))
+    return make_plan(config, vocab_size, cluster, exact=False)
 
 
 def _first_that_works(request: Request, cluster: Cluster, counts: Iterable[int]) -> int | None:

@@ -90,6 +90,7 @@ def main(argv: list[str]) -> None:
     columns["BF16 (given)" if plans["bf16"] is given else "BF16"] = plans["bf16"]
     columns["FP8 (given)" if in_fp8 else "FP8 (O3)"] = plans["fp8"]
     sections = [report.heading(config, vocab_size, cluster, given), report.table(columns, cluster)]
+    sections += report.host_advice(config, given.estimated_host_load)
     sections += [] if traced is None else [report.trace_table(traced)]
     sections += [report.suggestions(layouts)] * bool(options.layouts)
     sections += ["\n".join(f"note: {note}" for note in notes)] * bool(notes)

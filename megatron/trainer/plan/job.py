@@ -38,6 +38,7 @@ class JobOptions:
     gpus_per_node: int = flag(8, "GPUS_PER_NODE", at_least=1)
     tp: int | None = flag(None, "TP", at_least=1)
     pp: int | None = flag(None, "PP", at_least=1)
+    most_micro_batch: int = flag(1, "the largest micro-batch to take, unless FLAGS give one", at_least=1)
     plan_flags: str = flag("", "PLAN_FLAGS: the flags of `megatron-fp8 plan` that describe the cluster")
     preview: bool = flag(False, "print the command line and its plan, and check the paths thoroughly")
     other_paths: bool = flag(False, "the job will see other paths than this process, so faults only warn")
@@ -56,7 +57,14 @@ def main(argv: list[str]) -> None:
             values = with_checkpoint_flags(values)[0]
         vocab_size = command.vocabulary(build(TokenizerConfig, values))[0]
         knows_memory = bool(described.keys() & {"gpu", "gpu_memory_gb"})
-        request = Request(values, vocab_size, options.tp, options.pp, knows_memory)
+        request = Request(
+            values,
+            vocab_size,
+            tp=options.tp,
+            pp=options.pp,
+            knows_memory=knows_memory,
+            most_micro_batch=options.most_micro_batch,
+        )
         choice = choose_layout(request, cluster)
         faults = path_faults(choice.config, thorough=options.preview)
     if options.preview:

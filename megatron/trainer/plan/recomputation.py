@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fp8.target import Target
+from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.config.recomputation import FULL, NONE, SELECTIVE, repeating_flags
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.engine.memory import ways_to_save
-from megatron.trainer.model.costs import attention_flops, linears_flops
-from megatron.trainer.plan.activations import RUNTIME_BYTES
+from megatron.trainer.model.costs import attention_flops, choose_loss_tiles, linears_flops
+from megatron.trainer.plan.allocator import RUNTIME_BYTES, slack_bytes
 from megatron.trainer.plan.choice import MOST_OF_MEMORY
 from megatron.trainer.plan.dry_run.trace import peak_memory
+from megatron.trainer.plan.stages import Stage
 from megatron.trainer.storage.schema import Layout
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.units import format_bytes
@@ -120,7 +122,13 @@ def needed_bytes(question: Question, stage: int, word: str) -> int:
     """What is held against the budget."""
     config = question.config.with_fields(recompute_per_stage=(word,))
     peak = peak_memory(config, question.vocab_size, question.target, question.ranks_per_host, stage)
-    return peak + (RUNTIME_BYTES if question.target.gpu else math.ceil(_CPU_WORKSPACE * peak))
+    if not question.target.gpu:
+        return peak + math.ceil(_CPU_WORKSPACE * peak)
+    config = choose_loss_tiles(config, question.vocab_size, on_gpu=True)
+    has_fp8_cores = gemm_mode(config.precision, question.target) == "native"
+    micro_batches = config.micro_batches(config.training.global_batch_size)
+    slack = slack_bytes(Stage(config, question.vocab_size, stage, has_fp8_cores), micro_batches)
+    return peak + slack + RUNTIME_BYTES
 
 
 def repeated_flops(config: RunConfig, stage: int, word: str) -> int:

@@ -8,12 +8,15 @@ from megatron.trainer.plan.alternatives import Layout
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.dry_run.trace import Trace
 from megatron.trainer.plan.run import Plan, StagePlan
+from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.units import format_bytes, format_count
 
 Row = tuple[str, Callable[[Plan], str] | None]
+_SAFE_HOST_LOAD = 0.7
 _TIME_PARTS = {
     "compute": "compute",
     **{axis: f"waiting for {axis}" for axis in mesh.AXES},
+    "host": "waiting for the host",
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
 }
@@ -50,7 +53,9 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         ("    bytes per parameter, all GPUs", lambda plan: f"{plan.state_bytes_per_param:.2f}"),
         ("  cached FP8 weights", lambda plan: format_bytes(_fullest(plan).weight_cache_bytes)),
         ("  activations (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_activation_bytes)),
-        ("  scratch, runtime (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_other_bytes)),
+        ("  scratch (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_scratch_bytes)),
+        ("  allocator's slack (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_slack_bytes)),
+        ("  CUDA and NCCL (estimate)", lambda plan: format_bytes(_fullest(plan).estimated_runtime_bytes)),
         ("  total (estimate)", lambda plan: format_bytes(plan.estimated_memory_bytes)),
         ("  fits (estimate)", lambda plan: "yes" if plan.estimated_to_fit else "NO"),
         ("sent in a step by all GPUs", None),
@@ -58,6 +63,7 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         (f"time (estimate, at {cluster.efficiency:.0%} of nominal)", None),
         *(_time_row(part) for part in _TIME_PARTS if part in sample.estimated_seconds),
         ("  step", lambda plan: f"{plan.estimated_step_seconds:.3g} s"),
+        ("  host's time over the GPU's", lambda plan: f"{plan.estimated_host_load:.2f}"),
         ("  samples per second", lambda plan: f"{plan.estimated_samples_per_second:,.1f}"),
         *_whole_run_rows(sample),
     ]
@@ -66,6 +72,24 @@ def table(columns: Mapping[str, Plan], cluster: Cluster) -> str:
         cells = "" if cell is None else "".join(f"{cell(plan):>16}" for plan in columns.values())
         lines.append(f"{label:<36}{cells}".rstrip())
     return "\n".join(lines)
+
+
+def host_advice(config: RunConfig, load: float) -> list[str]:
+    """A paragraph, or none if the host has time to spare."""
+    if load <= _SAFE_HOST_LOAD:
+        return []
+    micro_batches = config.micro_batches(config.training.global_batch_size)
+    ways = {
+        "a larger --micro-batch-size": micro_batches > 1,
+        "a larger --global-batch-size and --micro-batch-size": micro_batches == 1,
+        "a smaller --tensor-model-parallel-size": config.parallel.tensor_model_parallel_size > 1,
+        "--cuda-graph-impl local": micro_batches > 2 and _could_take_graphs(config),
+    }
+    verdict = "is the limit" if load > 1 else "is near its limit"
+    return [
+        f"The host {verdict}: by estimate it takes {load:.2f} times as long to queue a step as the GPU to run it.\n"
+        f"Try {', or '.join(way for way, helps in ways.items() if helps)}."
+    ]
 
 
 def trace_table(trace: Trace) -> str:
@@ -106,6 +130,14 @@ def suggestions(layouts: Sequence[Layout]) -> str:
             f"    {layout.flags}"
         )
     return "\n".join(lines)
+
+
+def _could_take_graphs(config: RunConfig) -> bool:
+    try:
+        RunConfig.from_values({**config.given, "cuda_graph_impl": "local"}, config.world_size)
+    except UserError:
+        return False
+    return config.training.cuda_graph_impl == "none"
 
 
 def _whole_run_rows(sample: Plan) -> list[Row]:

@@ -6,13 +6,14 @@ from statistics import fmean
 from fp8 import mesh
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.costs import choose_loss_tiles
-from megatron.trainer.plan import activations, saving, timing
+from megatron.trainer.plan import activations, allocator, saving, timing
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Grid, Sent
 from megatron.trainer.plan.stages import Stage
 from megatron.trainer.plan.traffic import bookkeeping, stage_traffic
 
 _DAY_SECONDS = 24 * 60 * 60
+_BUSY_HOST = 2  # how many times as long a busy host takes
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,21 @@ class StagePlan:
     state_bytes: int
     weight_cache_bytes: int
     estimated_activation_bytes: int
-    estimated_other_bytes: int
+    estimated_scratch_bytes: int
+    estimated_slack_bytes: int
+    estimated_runtime_bytes: int
+
+    @property
+    def reserved_bytes(self) -> int:
+        """By torch's allocator."""
+        estimated = (
+            self.estimated_activation_bytes + self.estimated_scratch_bytes + self.estimated_slack_bytes
+        )
+        return self.state_bytes + self.weight_cache_bytes + estimated
 
     @property
     def total_bytes(self) -> int:
-        estimated = self.estimated_activation_bytes + self.estimated_other_bytes
-        return self.state_bytes + self.weight_cache_bytes + estimated
+        return self.reserved_bytes + self.estimated_runtime_bytes
 
 
 @dataclass(frozen=True)
@@ -45,12 +55,24 @@ class Plan:
     estimated_to_fit: bool
     estimated_seconds: dict[str, float]
     estimated_step_seconds: float
+    estimated_host_seconds: float
+    estimated_host_load: float
     estimated_samples_per_second: float
     # These are None unless the flags give a length, saves, or --async-save.
     steps: int | None
     estimated_days: float | None
     checkpoints: saving.Checkpoints | None
     estimated_async_save_bytes: int | None
+
+    @property
+    def waits_for_a_busy_host(self) -> bool:
+        return _BUSY_HOST * self.estimated_host_load > 1
+
+    @property
+    def cautious_step_seconds(self) -> float:
+        """With a busy host, such as one that also reads data and serves other ranks."""
+        gpu_seconds = self.estimated_step_seconds - self.estimated_seconds["host"]
+        return gpu_seconds * max(1, _BUSY_HOST * self.estimated_host_load)
 
 
 def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool = True) -> Plan:
@@ -80,7 +102,9 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
             state_bytes=max(state),
             weight_cache_bytes=stage.weight_cache_bytes(),
             estimated_activation_bytes=activations.activation_bytes(stage, micro_batches),
-            estimated_other_bytes=activations.scratch_bytes(stage) + activations.RUNTIME_BYTES,
+            estimated_scratch_bytes=activations.scratch_bytes(stage),
+            estimated_slack_bytes=allocator.slack_bytes(stage, micro_batches),
+            estimated_runtime_bytes=allocator.RUNTIME_BYTES,
         )
         for stage, state in zip(stages, states, strict=True)
     ]
@@ -91,9 +115,10 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
     for part in traffic:
         own = part.by_link(micro_batches)
         links = {name: sent + own[name] for name, sent in links.items()}
-    seconds = timing.step_seconds(stages, traffic, cluster, micro_batches)
+    time = timing.step_time(stages, traffic, cluster, micro_batches)
     fullest = max(stage.total_bytes for stage in memory)
-    rate, steps = batch_size / sum(seconds.values()), saving.run_steps(config)
+    seconds = sum(time.parts.values())
+    rate, steps = batch_size / seconds, saving.run_steps(config)
     return Plan(
         parameters=sum(stage.distinct_parameters for stage in stages),
         micro_batches=micro_batches,
@@ -106,8 +131,10 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
         bubble_fraction=timing.bubble_fraction(stages, micro_batches),
         estimated_memory_bytes=fullest,
         estimated_to_fit=fullest <= cluster.gpu_memory_gb * 1e9,
-        estimated_seconds=seconds,
-        estimated_step_seconds=sum(seconds.values()),
+        estimated_seconds=time.parts,
+        estimated_step_seconds=seconds,
+        estimated_host_seconds=time.host_seconds,
+        estimated_host_load=time.host_load,
         estimated_samples_per_second=rate,
         steps=steps,
         estimated_days=steps and config.training.samples_in(steps) / rate / _DAY_SECONDS,

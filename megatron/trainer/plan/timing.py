@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from megatron.trainer.model.costs import attention_flops, linears_seconds
 from megatron.trainer.model.parameters import linear_shapes
+from megatron.trainer.plan import host
 from megatron.trainer.plan.activations import layer_bytes
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Sent
@@ -16,16 +18,32 @@ _CODEC_BYTES = 6  # moved in memory to encode and to decode one byte of an FP8 m
 _FP32_SLOWDOWN = 16  # without tensor cores
 
 
+class StepTime(NamedTuple):
+    parts: dict[str, float]  # which add up. A link's part, and the host's, is what no overlap hides
+    host_seconds: float  # that the busiest rank's host works
+    host_load: float  # that over the time which its GPU would be busy. Above 1, the host sets the pace
+
+
 def bubble_fraction(stages: Sequence[Stage], micro_batches: int) -> float:
     """The share of the schedule in which a stage waits for the pipeline to fill or drain, if all are as fast."""
     idle = (len(stages) - 1) / len(stages[0].chunks)
     return idle / (micro_batches + idle)
 
 
-def step_seconds(
+def step_time(
+    stages: Sequence[Stage], traffic: Sequence[StageTraffic], cluster: Cluster, micro_batches: int
+) -> StepTime:
+    """The host queues work ahead of the GPU, so a step takes as long as the slower of the two."""
+    parts = _gpu_seconds(stages, traffic, cluster, micro_batches)
+    gpu_seconds = sum(parts.values())
+    host_seconds = max(host.step_seconds(stage, micro_batches) for stage in stages)
+    load = host_seconds / (gpu_seconds - parts["bubble"])
+    return StepTime(parts | {"host": max(load - 1, 0) * gpu_seconds}, host_seconds, load)
+
+
+def _gpu_seconds(
     stages: Sequence[Stage], traffic: Sequence[StageTraffic], cluster: Cluster, micro_batches: int
 ) -> dict[str, float]:
-    """The parts of a step, which add up. A link's part is what no overlap hides."""
     parts = [_micro_batch(stage, sent, cluster) for stage, sent in zip(stages, traffic, strict=True)]
     slowest = max(parts, key=lambda part: sum(part.values()))
     seconds = {name: micro_batches * value for name, value in slowest.items()}

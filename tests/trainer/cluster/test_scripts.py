@@ -96,6 +96,7 @@ def test_the_13b_configuration_fits_any_number_of_nodes(tmp_path, nodes, stages)
     )
     assert (config.training.global_batch_size, config.training.train_samples) == (1280, 146_484_375)
     assert (config.parallel.tensor_model_parallel_size, config.precision.fp8_opt_level) == (2, "O3")
+    assert config.training.micro_batch_size == 1  # since these are CPU ranks
     assert config.notices == []
 
 

@@ -44,6 +44,15 @@ def plan(flags, fault=None):
     return json.loads(run_ranks(1, run_plan, [*shlex.split(flags), "--json"], fault)[0])
 
 
+def beyond_tensors(planned):
+    """Of a stage's plan."""
+    return planned["estimated_slack_bytes"] + planned["estimated_runtime_bytes"]
+
+
+def tensor_bytes(planned):
+    return sum(value for name, value in planned.items() if name.endswith("_bytes")) - beyond_tensors(planned)
+
+
 def test_a_13b_layer_and_its_loss_stay_within_their_counts():
     trace = plan(f"{GPT_13B} --num-layers 2")["trace"]
     layer = trace["layer"]
@@ -110,11 +119,8 @@ def test_the_13b_scripts_own_flags_pass_on_its_first_and_last_stage(tmp_path):
     result = plan(f"{shlex.join(trainer_flags(tmp_path, MOCK, **NODE))} --nodes 4")
     stages = result["trace"]["stages"]
     assert [(stage["stage"], stage["host_syncs"]) for stage in stages] == [(0, 0), (3, 0)]
-    for (
-        stage
-    ) in stages:  # the estimate that the search of layouts uses, without its allowance for the runtime
-        planned = result["given"]["stages"][stage["stage"]]
-        estimate = sum(value for name, value in planned.items() if name.endswith("_bytes")) - 3e9
+    for stage in stages:
+        estimate = tensor_bytes(result["given"]["stages"][stage["stage"]])
         assert estimate == pytest.approx(stage["peak_memory_bytes"], rel=0.05)
 
 
@@ -284,5 +290,6 @@ def test_llama_3_70b_fits_64_gpus_fully_sharded_and_waits_for_one_gather(layers)
         f"{stage['peak_memory_bytes'] / 1e9:.1f} GB; the plan has {estimate / 1e9:.1f} GB with its allowance"
     )
     assert (stage["late_gathers"], stage["host_syncs"]) == (1, 0)
-    assert stage["peak_memory_bytes"] + 3e9 <= 0.9 * 80e9
-    assert estimate == pytest.approx(stage["peak_memory_bytes"] + 3e9, rel=0.15)
+    needed = stage["peak_memory_bytes"] + beyond_tensors(found["given"]["stages"][0])
+    assert needed <= 0.9 * 80e9
+    assert estimate == pytest.approx(needed, rel=0.15)

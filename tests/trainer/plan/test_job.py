@@ -21,7 +21,9 @@ with quiet_megatron():
     from megatron.trainer.plan.cluster import Cluster
     from megatron.trainer.plan.run import make_plan
 
-SCRIPT_FLAGS = re.search(r"^flags=\((.*?)\)", (ROOT / "scripts/gpt13b_fp8.sh").read_text(), re.S | re.M)[1]
+SCRIPT = (ROOT / "scripts/gpt13b_fp8.sh").read_text()
+SCRIPT_FLAGS = re.search(r"^flags=\((.*?)\)", SCRIPT, re.S | re.M)[1]
+MOST_MICRO_BATCH = re.search(r"^most_micro_batch=(\d+)", SCRIPT, re.M)[1]
 GPT_13B = (
     f"{SCRIPT_FLAGS} --fp8-comm tp-gather pp dp --mock-data --tokenizer-type NullTokenizer --vocab-size 50256"
 )
@@ -35,7 +37,7 @@ def prepare(capsys, tmp_path, monkeypatch):
 
     def run(options, flags):
         capsys.readouterr()
-        job.main([*shlex.split(options), "--", *shlex.split(flags)])
+        job.main([f"--most-micro-batch={MOST_MICRO_BATCH}", *shlex.split(options), "--", *shlex.split(flags)])
         return capsys.readouterr()
 
     return run
@@ -61,8 +63,9 @@ def test_each_count_of_nodes_gets_a_layout_that_fits_or_the_nearest_counts(chose
             chosen(nodes)
         return
     config = chosen(nodes)
-    assert make_plan(config, 50257, Cluster(nodes=nodes), exact=False).estimated_to_fit
-    assert (config.training.global_batch_size, config.training.micro_batch_size) == (1280, 1)
+    plan = make_plan(config, 50257, Cluster(nodes=nodes), exact=False)
+    assert plan.estimated_to_fit and plan.estimated_host_load <= 0.7
+    assert config.training.global_batch_size == 1280
     assert (sizes(config) == (2, min(nodes, 8))) == (nodes in USUAL_COUNTS)
 
 
@@ -81,8 +84,19 @@ def test_what_the_user_gives_wins(chosen):
     assert sizes(chosen(17, "--pp 17")) == (2, 17)
     assert sizes(chosen(12, flags="--global-batch-size 1536")) == (2, 8)
     assert chosen(12, flags="--micro-batch-size 2").training.micro_batch_size == 2
+    assert chosen(4, flags="--micro-batch-size 1").training.micro_batch_size == 1
     with pytest.raises(UserError, match="10 or 16 nodes would work"):
         chosen(12, "--tp 2 --pp 8")
+
+
+def test_the_micro_batch_is_2_only_where_that_divides_the_batch_and_fits(chosen):
+    assert chosen(4).training.micro_batch_size == 2
+    for config in (
+        chosen(4, flags="--global-batch-size 1284"),
+        chosen(4, "--plan-flags='--gpu-memory-gb 24'"),
+        chosen(4, "--most-micro-batch 1"),  # as on CPU ranks
+    ):
+        assert (sizes(config), config.training.micro_batch_size) == ((2, 4), 1)
 
 
 def test_only_a_named_gpu_can_rule_the_usual_layout_out(chosen):

@@ -10,7 +10,7 @@ from megatron.trainer.plan.command import main
 from megatron.trainer.plan.dry_run.rules import Refusal, check_varlen_attention
 from tests.support.ranks import run_ranks
 from tests.support.training import PP2, SP, TP2
-from tests.trainer.plan.test_dry_run import LLAMA, SMALL, plan, run_plan
+from tests.trainer.plan.test_dry_run import LLAMA, SMALL, beyond_tensors, plan, run_plan, tensor_bytes
 
 CP2, DOCUMENTS, WINDOW = "--context-parallel-size 2", "--reset-attention-mask", "--window-size 31,0"
 SLOW = pytest.mark.slow
@@ -126,7 +126,7 @@ def test_the_dry_run_counts_the_scores_that_unfused_attention_keeps():
 )
 def test_the_estimate_of_memory_is_within_a_tenth_of_the_dry_run(llama_8b, flags):
     result = plan(f"{llama_8b} --num-layers 6 --global-batch-size 16 {flags}")
-    ratio = (result["given"]["estimated_memory_bytes"] - 3e9) / result["trace"]["peak_memory_bytes"]
+    ratio = tensor_bytes(result["given"]["stages"][0]) / result["trace"]["peak_memory_bytes"]
     print(f"{ratio:.3f} of the dry run")
     assert ratio == pytest.approx(1, abs=0.1)
 
@@ -141,7 +141,7 @@ def test_llama_3_8b_at_128k_tokens_fits_8_h100s_with_the_margin(llama_8b):
         result["given"]["estimated_memory_bytes"],
     )
     assert result["given"]["parameters"] == 8_030_261_248 and result["cluster"]["nodes"] == 1
-    assert result["trace"]["peak_memory_bytes"] + 3e9 <= 0.9 * 80e9
+    assert result["trace"]["peak_memory_bytes"] + beyond_tensors(result["given"]["stages"][0]) <= 0.9 * 80e9
 
 
 def test_the_table_and_the_search_know_context_parallelism(llama_8b, capsys):

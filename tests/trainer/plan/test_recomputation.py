@@ -18,7 +18,7 @@ from megatron.trainer.config.recomputation import repeating_flags
 from megatron.trainer.support.errors import UserError
 from tests.support.ranks import run_ranks
 from tests.support.training import INTERLEAVED, PP2, TINY, call_with_trainer, first_batches, train
-from tests.trainer.plan.test_dry_run import LLAMA, plan
+from tests.trainer.plan.test_dry_run import LLAMA, beyond_tensors, plan
 
 AUTO = "--recompute-granularity auto"
 SLOW = pytest.mark.slow
@@ -153,13 +153,15 @@ def test_the_budget_that_the_error_names_works_and_so_do_the_printed_flags(tmp_p
 
 def test_plan_names_the_least_budget_and_shows_the_choice_for_it():
     flags = f"{TINY} --num-layers 2 --seq-length 65536 --global-batch-size 2 --bf16 --gpus-per-node 1 {AUTO}"
-    with pytest.raises(UserError, match=r"no recomputation fits in 2\.7 GB, which is 90%") as refusal:
-        plan(f"{flags} --gpu-memory-gb 3")
+    with pytest.raises(UserError, match=r"no recomputation fits in 1\.8 GB, which is 90%") as refusal:
+        plan(f"{flags} --gpu-memory-gb 2")
     nearest = float(re.search(r"--memory-budget-gb (\S+) would work", str(refusal.value))[1])
     result = plan(f"{flags} --memory-budget-gb {nearest}")
     (stage,) = result["recomputation"]["stages"]
     assert nearest - 0.01 < stage["estimated_bytes"] / 1e9 <= nearest
-    assert stage["estimated_bytes"] == result["trace"]["peak_memory_bytes"] + 3e9
+    assert stage["estimated_bytes"] == result["trace"]["peak_memory_bytes"] + beyond_tensors(
+        result["given"]["stages"][0]
+    )
     assert stage["recompute"] != "none" and any(
         result["recomputation"]["flags"] in n for n in result["notes"]
     )
