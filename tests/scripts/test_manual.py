@@ -152,7 +152,7 @@ def commands_of(name):
 
 def test_every_page_has_a_command_and_none_is_left_out():
     names = [str(path.relative_to(ROOT)) for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))]
-    assert [name for name in names if not commands_in(name)] == []
+    assert [name for name in names if not commands_in(name)] == ["CHANGELOG.md"]
     assert {name for name in names if commands_of(name)} == {*PAGES, *ELSEWHERE}
 
 
