@@ -1,6 +1,5 @@
 """What a layer and an optimizer agree on about a parameter: who keeps its casts, and who takes its gradient."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -8,6 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from fp8.kernels.gradients import add_row_sums
 from fp8.scaled_tensor import ScaledTensor
 
 
@@ -115,21 +115,10 @@ def deliver_vector_grad(vector: Tensor | None, parts: Tensor | None) -> Tensor |
         return None
     if not bypasses_autograd(vector):
         return parts.sum(0)
-    vector.deliver(LazyGradient(vector, _add_rows, (parts,)))
+    vector.deliver(LazyGradient(vector, add_row_sums, (parts,)))
     return None
 
 
 def bypasses_autograd(param: Tensor) -> TypeGuard[ManagedParameter]:
     """Whether the gradient of a vector or a table can go straight to an optimizer. A user's hook must see it."""
     return type(param) is ManagedParameter and not param._backward_hooks
-
-
-def _add_rows(total: Tensor, overwrite: bool, parts: Tensor) -> None:
-    # As a product with ones, summing and adding are one launch.
-    total.addmv_(parts.T, _ones(parts.shape[0], parts.device), beta=0 if overwrite else 1)
-
-
-@functools.cache
-@torch.inference_mode(False)
-def _ones(count: int, device: torch.device) -> Tensor:
-    return torch.ones(count, dtype=torch.float32, device=device)

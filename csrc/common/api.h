@@ -145,6 +145,13 @@ struct IndexedRowsArgs {
   const int64_t *ids, *order;
 };
 
+// total += the sum of the rows of `parts`, or with `overwrite` total = that sum.
+struct RowSumsArgs {
+  float* total;
+  const float* parts;
+  int64_t rows, cols, overwrite;
+};
+
 struct AmaxArgs {
   Matrix x;
   float* amax;

@@ -306,6 +306,10 @@ Cases = Callable[[_Draw, Example], Any]
 PROOFS: dict[Kernel, tuple[Cases, bool]] = {
     update.adamw: (_updates, True),
     gradients.add_squares: (_squares, False),
+    gradients.add_row_sums: (
+        lambda draw, _: [(draw.wide(200), overwrite, draw.wide(37, 200)) for overwrite in (False, True)],
+        False,
+    ),
     gradients.accumulate: (
         lambda draw, _: [
             (draw(9, 200), None, WHOLE, WHOLE, *draw.scaled((9, 200), (1, SEGMENT))[:2], 7, False)

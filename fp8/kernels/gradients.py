@@ -1,4 +1,4 @@
-"""The kernels that add to an FP8 gradient, and that measure gradients for clipping."""
+"""The kernels that add to an FP8 gradient or to a vector's, and that measure gradients for clipping."""
 
 from __future__ import annotations
 
@@ -88,4 +88,24 @@ add_squares = Kernel(
     layout=_squares_layout,
     reference=_squares_reference,
     cost=lambda *args: Cost(-(-len(args[0]) // _TENSORS_PER_LAUNCH), bytes_of(*args)),
+)
+
+
+def _row_sums_layout(total: Tensor, overwrite: bool, parts: Tensor) -> list[Field]:
+    rows, cols = parts.shape
+    check_tensor("parts", parts, (rows, cols), torch.float32, parts.device)
+    check_tensor("total", total, (cols,), torch.float32, parts.device)
+    return [total, parts, rows, cols, overwrite]
+
+
+def _row_sums_reference(total: Tensor, overwrite: bool, parts: Tensor) -> None:
+    (total.copy_ if overwrite else total.add_)(parts.sum(0))
+
+
+# Adds the rows of `parts` to a vector's gradient, or with `overwrite` makes it their sum.
+add_row_sums = Kernel(
+    "add_row_sums",
+    "Tensor(a!) total, bool overwrite, Tensor parts",
+    layout=_row_sums_layout,
+    reference=_row_sums_reference,
 )

@@ -41,7 +41,14 @@ from fp8.target import (
     Target,
 )
 
-_EVERY_RUN = ("adamw", "add_squares", "softmax_statistics", "softmax_gradient", "add_indexed_rows")
+_EVERY_RUN = (
+    "adamw",
+    "add_squares",
+    "add_row_sums",
+    "softmax_statistics",
+    "softmax_gradient",
+    "add_indexed_rows",
+)
 _FUSED_CASTS = ("cast_produced", "cast_heads")
 _FUSED_LAYER = ("produce", "produce_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
 _EXPERTS = ("pick_rows", "weigh_activation")

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from fp8.checks.proofs import PROOFS, Example, prove
 from fp8.formats import E4M3, FLOAT_DTYPES
+from fp8.kernels.gradients import add_row_sums
 from fp8.kernels.heads import Heads, join_heads, rotary_table, split_heads
 from fp8.kernels.launch import KERNELS
 from fp8.kernels.producers import Production
@@ -172,3 +173,11 @@ def test_an_embeddings_rows_are_summed_in_fp32_and_rounded_once(device, tokens, 
     add_rows(got := total.to(device, copy=True), ids.to(device), x.to(device))
     assert_rounded(got, exact)
     assert torch.equal(got[1::2].cpu(), total[1::2])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 5120), (17, 31), (131, 259)], ids=str)
+def test_row_sums_overwrite_a_gradient_and_then_add_to_it(device, shape):
+    parts, total = draw(*shape), torch.full(shape[1:], torch.nan, device=device)
+    for count in (1, 2):
+        add_row_sums(total, count == 1, parts.to(device))
+        assert_rounded(total, count * parts.double().sum(0))
