@@ -4,11 +4,43 @@ import contextlib
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from fp8.mcore.compat.cpu_attention import CPUAttention
 from fp8.mcore.layers.documents import Problem
 from fp8.target import CUDNN_ATTENTION, FUSED_ATTENTION, Target
+
+# For each of torch's kernels, the functions that read and set whether it is allowed.
+_SWITCHES = {
+    backend.value: (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+    for backend, name in (
+        (SDPBackend.CUDNN_ATTENTION, "cudnn"),
+        (SDPBackend.FLASH_ATTENTION, "flash"),
+        (SDPBackend.EFFICIENT_ATTENTION, "mem_efficient"),
+        (SDPBackend.MATH, "math"),
+    )
+}
+
+
+class _Allowing:
+    """`sdpa_kernel(backends, set_priority=True)`, which costs the host more than the attention inside it."""
+
+    def __init__(self, backends: list[SDPBackend]) -> None:
+        self._allowed = [backend.value for backend in backends]
+
+    def __enter__(self) -> None:
+        self._order, self._switched = torch._C._get_sdp_priority_order(), []
+        others = [backend for backend in self._order if backend not in self._allowed]
+        torch._C._set_sdp_priority_order(self._allowed + others)
+        for backend, (is_on, switch) in _SWITCHES.items():
+            if (was_on := is_on()) != (backend in self._allowed):
+                switch(not was_on)
+                self._switched.append((switch, was_on))
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_sdp_priority_order(self._order)
+        for switch, was_on in self._switched:
+            switch(was_on)
 
 
 def attend(
@@ -30,7 +62,7 @@ def attend(
     if not (target.gpu or dropout or q.dtype == torch.float32 or FUSED_ATTENTION in target.turned_off):
         return CPUAttention.apply(q, k, v, allowed, causal, scale).permute(2, 0, 1, 3).flatten(2)
     chosen = backends(target, allowed is not None, q.shape[2] | k.shape[2], dropout)
-    with contextlib.nullcontext() if chosen is None else sdpa_kernel(chosen, set_priority=True):
+    with contextlib.nullcontext() if chosen is None else _Allowing(chosen):
         out = nn.functional.scaled_dot_product_attention(
             q, k, v, allowed, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
         )
@@ -46,7 +78,7 @@ def chosen_backend(problem: Problem, target: Target, device: torch.device) -> SD
         for heads in (problem.heads, keys)
     )
     allowed = backends(target, masked=False, length=length, dropout=problem.dropout)
-    with contextlib.nullcontext() if allowed is None else sdpa_kernel(allowed, set_priority=True):
+    with contextlib.nullcontext() if allowed is None else _Allowing(allowed):
         choice = torch._fused_sdp_choice(
             q,
             k,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8.target import Target
+from fp8.target import FUSED_ATTENTION, Target
 from megatron.trainer.arguments.parsing import parse_run
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.quiet import quiet_megatron
@@ -18,7 +18,7 @@ from tests.support.training import TINY, cached_train
 with quiet_megatron():
     from fp8.comm import Link
     from fp8.mcore.attention_proofs import cudnn_proof, varlen_proof
-    from fp8.mcore.layers.dense_attention import backends
+    from fp8.mcore.layers.dense_attention import attend, backends
     from fp8.mcore.layers.documents import Documents
     from fp8.mcore.layers.varlen_attention import FLASH_2, KERNELS, kernels_for
     from fp8.mcore.proofs import prove_fast_paths
@@ -226,3 +226,31 @@ def test_on_a_cpu_unfused_is_honoured_and_the_others_are_noted():
     )
     assert "--attention-backend fused chooses among a GPU's kernels" in fused.output
     assert unfused.losses == pytest.approx(fused.losses, rel=1e-5)
+
+
+def allowed_kernels():
+    """In the order in which torch would try them."""
+    cuda, kinds = torch.backends.cuda, torch.nn.attention.SDPBackend
+    is_on = {
+        int(kinds.CUDNN_ATTENTION): cuda.cudnn_sdp_enabled(),
+        int(kinds.FLASH_ATTENTION): cuda.flash_sdp_enabled(),
+        int(kinds.EFFICIENT_ATTENTION): cuda.mem_efficient_sdp_enabled(),
+        int(kinds.MATH): cuda.math_sdp_enabled(),
+    }
+    return [kind for kind in torch._C._get_sdp_priority_order() if is_on.get(kind)]
+
+
+@pytest.mark.parametrize("target", [A100, H100, H100.without(FUSED_ATTENTION)])
+def test_attention_allows_what_sdpa_kernel_would_and_restores_the_users_choice(monkeypatch, target):
+    seen, x, sdpa_kernel = [], torch.zeros(4, 1, 2, 8), torch.nn.attention.sdpa_kernel
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda q, *args, **options: (seen.append(allowed_kernels()), q)[1],
+    )
+    with sdpa_kernel(backends(target, False, 4), set_priority=True):
+        expected = allowed_kernels()
+    with sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        before = allowed_kernels(), torch._C._get_sdp_priority_order()
+        attend(x, x, x, None, True, 0.0, None, target)
+        assert (allowed_kernels(), torch._C._get_sdp_priority_order()) == before
+    assert seen == [expected]
