@@ -134,7 +134,7 @@ class Ledger:
 
     def _current_stream(self) -> torch.cuda.Stream | None:
         # `torch.cuda.current_stream` makes some twenty Python calls, and each event would ask it again.
-        if torch.cuda.is_initialized():
+        if self._stream is not None or torch.cuda.is_initialized():
             handle = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
             if self._stream is None or self._stream.cuda_stream != handle:
                 self._stream = torch.cuda.current_stream()

@@ -1,10 +1,11 @@
 """Moves bytes with a process group's own collectives, and writes them in the ledger.
 
-It calls the group's methods. The functions of `torch.distributed` around them cost a third as much again.
+It calls the group's methods, or on a GPU NCCL's backend behind them: each layer around that costs a third again.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,6 +46,8 @@ class Transport:
         self.subgroups = {range(self.size): group}  # by their members
         self._time_every = time_every
         self._has_nccl = has_nccl(group)
+        is_native = "cuda:nccl" in dist.get_backend_config(group).split(",")
+        self._nccl: Any = group._get_backend(torch.device("cuda")) if is_native else None
         self._next = (self.rank + 1) % self.size  # to which the backends' ring algorithms send everything
 
     def is_nccl(self, x: Tensor) -> bool:
@@ -86,7 +89,10 @@ class Transport:
             return (yield from self.deal(rows.cpu(), sent, received, operation)).to(rows.device)
         row_shape = rows.shape[1:]
         out = rows.new_empty(sum(received), *row_shape)
-        work = getattr(self.group, _ALL_TO_ALL)(out, rows, received, sent)
+        if self._nccl is not None and rows.is_cuda:
+            work = self._nccl.alltoall_base(out, rows, received, sent)
+        else:
+            work = getattr(self.group, _ALL_TO_ALL)(out, rows, received, sent)
         row_bytes = math.prod(row_shape) * rows.itemsize
         for peer, count in enumerate(sent):
             self.count_bytes(operation, peer, count * row_bytes)
@@ -98,9 +104,12 @@ class Transport:
         """Fills `out` with every member's message, one after the other."""
         if not self._has_nccl and out.is_cuda:
             return out.copy_((yield from self.gather(message.cpu(), self.incoming(out), operation)))
-        all_gather = getattr(self.group, _ALL_GATHER)
-        # Only gloo looks at the shapes.
-        work = all_gather(out.view(-1), message.view(-1)) if out.is_cpu else all_gather(out, message)
+        if self._nccl is not None and out.is_cuda:
+            work = self._nccl._allgather_base(out, message)
+        elif out.is_cpu:  # only gloo looks at the shapes
+            work = getattr(self.group, _ALL_GATHER)(out.view(-1), message.view(-1))
+        else:
+            work = getattr(self.group, _ALL_GATHER)(out, message)
         self.count_bytes(operation, self._next, (self.size - 1) * message.nbytes)
         yield
         self.wait([work], operation, message)
@@ -122,7 +131,10 @@ class Transport:
         """NCCL's own reduction, along dimension 0. gloo's is an all-reduce inside, at twice the bytes."""
         rows, *row_shape = x.shape
         out = x.new_empty(rows // self.size, *row_shape)
-        work = getattr(self.group, _REDUCE_SCATTER)(out, x)
+        if self._nccl is not None:
+            work = self._nccl._reduce_scatter_base(out, x)
+        else:
+            work = getattr(self.group, _REDUCE_SCATTER)(out, x)
         self.count_bytes(operation, self._next, (self.size - 1) * out.nbytes)
         yield
         self.wait([work], operation, x)

@@ -72,8 +72,7 @@ def join(config: RunConfig, interruption: Callable[[], str | None] = lambda: Non
 @contextlib.contextmanager
 def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     """With a `store` it also makes the default group, and ends it."""
-    # A collective's kernel then takes the first SMs that come free, ahead of a running GEMM's remaining blocks.
-    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
+    tune_nccl()
     if config.training.cuda_graph_impl != "none":
         # NCCL would register a graph's buffers, which fails in an allocator with expandable segments.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
@@ -108,6 +107,15 @@ def _groups(config: RunConfig, store: dist.Store | None) -> Iterator[Rank]:
     parallel_state.destroy_model_parallel()
     if store is not None:
         dist.destroy_process_group()
+
+
+def tune_nccl() -> None:
+    """Before the first process group is made."""
+    # A collective's kernel then takes the first SMs that come free, ahead of a running GEMM's remaining blocks.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
+    # torch's flight recorder walks Python's stack for each collective. The watchdog names a stuck one without it.
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # its older name
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
 
 def make_groups(config: RunConfig) -> None:
