@@ -28,6 +28,7 @@ from fp8.kernels.operand import (
     signed_key,
 )
 from fp8.kernels.producers import Produced, Production
+from fp8.kernels.replay import replayed
 from fp8.kernels.rounding import scale_for
 from fp8.kernels.statistics import row_statistics
 from fp8.scaled_tensor import ScaledTensor
@@ -169,10 +170,16 @@ def new_partial_sums(shape: Sequence[int], device: torch.device) -> Tensor:
 def normalized(x: Tensor, gain: Tensor, shift: Tensor | None, eps: float) -> Produced:
     """LayerNorm of the rows of a matrix, or without `shift` RMSNorm, for a cast to compute."""
     x = as_matrix(x)
+    mean, rstd = _statistics(x, eps=eps, centered=shift is not None)
+    return Produced(Production.NORM, x, shift, gain=gain, mean=mean, rstd=rstd)
+
+
+@replayed
+def _statistics(x: Tensor, *, eps: float, centered: bool) -> tuple[Tensor, Tensor]:
     mean = torch.empty(x.shape[0], dtype=torch.float32, device=x.device)
     rstd = torch.empty_like(mean)
-    row_statistics(x, eps, shift is not None, mean, rstd)
-    return Produced(Production.NORM, x, shift, gain=gain, mean=mean, rstd=rstd)
+    row_statistics(x, eps, centered, mean, rstd)
+    return mean, rstd
 
 
 def finite_amax(x: Tensor | ScaledTensor) -> Tensor:

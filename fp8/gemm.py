@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from fp8.formats import E4M3
-from fp8.kernels import cublaslt, tensor_cores
+from fp8.kernels import cublaslt, dispatch, tensor_cores
 from fp8.kernels.operand import RUN, SEGMENT, WHOLE, as_matrix, check_float, check_tensor
+from fp8.kernels.recorder import Launch, NotReplayable, Place, recorder
+from fp8.kernels.replay import ALIGNMENT
 from fp8.kernels.tensor_cores import target_of
 from fp8.kernels.vocabulary import add_indexed_rows
 from fp8.scaled_tensor import ScaledTensor, operand_of
@@ -178,11 +181,11 @@ def multiplies_directly(target: Target, block: tuple[int, int] | None) -> bool:
 
 
 def _can_go_by_pointers(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether they lie as cuBLASLt needs them, and no dispatch mode but a dry run's would miss the call."""
+    """Whether they lie as cuBLASLt needs them, and no dispatch mode of a user's would miss the call."""
     for x in (first, *others):
-        if x is not None and (x.data_ptr() % 16 or not x.is_contiguous()):
+        if x is not None and not x.is_contiguous():
             return False
-    return not torch._C._len_torch_dispatch_stack() or first.is_meta
+    return not torch._C._len_torch_dispatch_stack() or first.is_meta or recorder() is not None
 
 
 def _route(
@@ -261,12 +264,13 @@ def _padded(
 
 
 class _Direct:
-    """Calls cuBLASLt, and if that refuses, goes the other way from then on."""
+    """Calls cuBLASLt. It goes the other way for addresses that are not aligned, and once cuBLASLt has refused."""
 
     def __init__(self, problem: cublaslt.Problem, device: torch.device, otherwise: Route) -> None:
         self._problem, self._device, self._otherwise = problem, device, otherwise
         self._matmul: Callable[..., None] | None = cublaslt.count_matmul if device.type == "meta" else None
         self._refused = False
+        self._launch = self._launch_at(list(map(Place, range(5 + problem.has_bias))), written=[4])
 
     def __call__(
         self,
@@ -278,25 +282,59 @@ class _Direct:
         out: Tensor | None,
         accumulate: bool,
     ) -> Tensor:
-        if self._refused:
-            return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
         problem, a_scale, b_scale = self._problem, a.scale, b.scale
         if a.block == _STRIP:
             a_scale, b_scale = a_scale.t().contiguous(), b_scale.t().contiguous()
         if out is None:
             out = torch.empty(problem.m, problem.n, dtype=dtype, device=self._device)
-        else:
-            increment_version(out)
-        try:
-            if self._matmul is None:
-                self._matmul = cublaslt.Matmul(problem, self._device)
-            self._matmul(a.data, a_scale, b.data, b_scale, bias, out)
-        except cublaslt.Refused as refusal:
-            self._refused = True
-            instead = "is added after its GEMM" if accumulate else "goes through torch"
-            warnings.warn(f"fp8: a {tuple(out.shape)} product {instead}: {refusal}", stacklevel=2)
-            return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
-        return out
+        tensors = [a.data, a_scale, b.data, b_scale, out] + ([] if bias is None else [bias])
+        if self._can_take(tensors):
+            if (noting := recorder()) is not None:
+                written = noting.among_arguments([noting.place(out).tensor])
+                noting.note(self._launch_at(list(map(noting.place, tensors)), written))
+                return out
+            with contextlib.suppress(NotReplayable):
+                self._launch(tensors)
+                return out
+        return self._otherwise(a, b, dtype, bias, fast, out, accumulate)
+
+    def _can_take(self, tensors: list[Tensor]) -> bool:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if self._refused or math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+            return False
+        if self._matmul is None:
+            try:
+                matmul = cublaslt.Matmul(self._problem, self._device)
+                matmul.prepare(*addresses)
+                self._matmul = matmul.run
+            except cublaslt.Refused as refusal:
+                self._give_up(refusal)
+        return not self._refused
+
+    def _launch_at(self, places: list[Place], written: list[int]) -> Launch:
+        """The places are those of `Matmul.run`'s arguments."""
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            addresses = []
+            for index, offset in places:
+                addresses.append(tensors[index].data_ptr() + offset)
+            if self._matmul is None or math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+                raise NotReplayable
+            try:
+                self._matmul(*addresses)
+            except cublaslt.Refused as refusal:
+                self._give_up(refusal)
+                raise NotReplayable(f"cuBLASLt refused a product that it had accepted: {refusal}") from None
+            for index in written:
+                torch._C._increment_version((tensors[index],))
+
+        return launch
+
+    def _give_up(self, refusal: cublaslt.Refused) -> None:
+        self._refused, problem = True, self._problem
+        dispatch.replays.clear()  # which would ask again
+        instead = "is added after its GEMM" if problem.accumulate else "goes through torch"
+        warnings.warn(f"fp8: a {problem.m, problem.n} product {instead}: {refusal}", stacklevel=4)
 
 
 def _emulated(

@@ -76,7 +76,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         record = training and has_backward
         if has_backward and ctx.needs_input_grad[1]:
-            cast, x_t = matmuls.cast_both(x, INPUT, record)
+            cast, x_t, _ = matmuls.cast_both(x, INPUT, record)
             ctx.save_for_backward(weight, x_t.data, x_t.scale)
         else:
             cast = matmuls.cast(x, INPUT, record)
@@ -92,7 +92,7 @@ class _Linear(torch.autograd.Function):
         dx = dw = None
         with torch.autocast(autocast_device(dy), enabled=False):
             if saved:
-                cast, dy_t = matmuls.cast_both(dy, GRADIENT, ctx.training)
+                cast, dy_t, _ = matmuls.cast_both(dy, GRADIENT, ctx.training)
                 x_t = ScaledTensor(saved[0], saved[1], matmuls.recipe.activation_block)
                 dw = deliver_weight_grad(matmuls, weight, dy_t, x_t)
             else:

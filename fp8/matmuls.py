@@ -9,30 +9,64 @@ needed once as it is and once transposed. `FP8Matmuls` and `PlainMatmuls` have t
 is written once for both. Without a `target` they work for the device of their tensors.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fp8 import delayed
 from fp8.cast import new_guess, new_partial_sums, quantize, quantize_both, quantize_transposed
 from fp8.delayed import GRADIENT, INPUT, AmaxHistory
-from fp8.formats import E4M3, Format
+from fp8.formats import E4M3, Format, format_of
 from fp8.gemm import gemm
 from fp8.kernels.heads import Heads
-from fp8.kernels.producers import Produced
+from fp8.kernels.operand import Block
+from fp8.kernels.producers import Produced, put_together, taken_apart
+from fp8.kernels.replay import replayed
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
 from fp8.target import Target
 from fp8.weights import ManagedParameter, WeightCache, deliver_weight_grad
 
-__all__ = ["FP8Matmuls", "Probe", "Source", "deliver_weight_grad"]
+__all__ = [
+    "CastSettings",
+    "FP8Matmuls",
+    "Part",
+    "Probe",
+    "ProductSettings",
+    "Source",
+    "deliver_weight_grad",
+    "multiply",
+    "quantize_arguments",
+]
 
 Source = Tensor | Produced | Heads
 # Sees what is cast, by the operand's name, beside what it became.
 Probe = Callable[[str, Tensor, ScaledTensor], None]
 _OPERAND_NAMES = {INPUT: "input", GRADIENT: "gradient"}
+_SCALING, _NO_SCALING = ("scale", "amax", "saturated", "guess"), (None,) * 4
+# These are plain tuples, since one is made for every launch.
+# Of a cast: the source's kind, the format's dtype, the block, whether it is packed, and whether it sums the columns.
+CastSettings = tuple[int | None, torch.dtype, Block | None, bool, bool]
+# Of a GEMM: the result's dtype, whether it accumulates fast, and the target.
+ProductSettings = tuple[torch.dtype, bool, Target | None]
+
+
+class Part(NamedTuple):
+    """Of a product: rows [start, stop) of the operand give the rows of the result from `to` on.
+
+    The result has `shape`, which the product's columns follow. All those dimensions count as its rows.
+    """
+
+    start: int
+    stop: int
+    to: int
+    shape: tuple[int, ...]
+
+    def rows_of(self, out: Tensor) -> Tensor:
+        return out.flatten(0, -2)[self.to : self.to + self.stop - self.start]
 
 
 class FP8Matmuls(WeightCache):
@@ -46,7 +80,7 @@ class FP8Matmuls(WeightCache):
         self.amax: AmaxHistory | None = None
         self.probe: Probe | None = None
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
-        self._is_delayed, self._is_fast = recipe.scaling.delayed, recipe.scaling.fast_accumulate
+        self._is_delayed, self.is_fast = recipe.scaling.delayed, recipe.scaling.fast_accumulate
         self.block, self._formats = recipe.activation_block, (E4M3, recipe.gradient_format)
         self._packed = recipe.scaling.packed
 
@@ -62,52 +96,61 @@ class FP8Matmuls(WeightCache):
         return self.amax
 
     def begin_pass(self, weight: Tensor, training: bool) -> None:
-        amax = None if torch.compiler.is_dynamo_compiling() else self.history(weight.device)
+        amax = None if is_dynamo_compiling() else self.history(weight.device)
         if amax is not None and not amax.shared:
             amax.follow(weight, training)
 
     def format(self, operand: int) -> Format:
         return self._formats[operand]
 
-    def new_sums(self, x: Source) -> Tensor:
-        """Room for a cast's `partial_sums`: rows that add up to the sums of the columns, a bias's gradient."""
-        return new_partial_sums(x.shape, x.device)
-
-    def cast(
-        self,
-        x: Source,
-        operand: int,
-        record: bool,
-        out: ScaledTensor | None = None,
-        partial_sums: Tensor | None = None,
-    ) -> ScaledTensor:
+    def cast(self, x: Source, operand: int, record: bool) -> ScaledTensor:
         """Casts `INPUT` or `GRADIENT`. Only with `record` does it count towards the next step's scale."""
-        scaling = self._scaling(x, operand, record)
-        cast = quantize(x, self._formats[operand], self.block, out=out, partial_sums=partial_sums, **scaling)
+        return self.cast_and_sum(x, operand, record, summed=False)[0]
+
+    def cast_and_sum(
+        self, x: Source, operand: int, record: bool, summed: bool
+    ) -> tuple[ScaledTensor, Tensor | None]:
+        """If `summed`, also rows that add up to the sums of the columns, which are a bias's gradient."""
+        tensors, settings = self.cast_arguments(x, operand, record, summed)
+        data, scale, sums = _cast(*tensors, settings=settings)
+        cast = ScaledTensor.unchecked(data, scale, self.block)
         if record and self.probe is not None:
-            self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
-        return cast
+            self.show(x, operand, cast)
+        return cast, sums
 
     def cast_both(
-        self,
-        x: Source,
-        operand: int,
-        record: bool,
-        column_sums: Tensor | None = None,
-        partial_sums: Tensor | None = None,
-    ) -> tuple[ScaledTensor, ScaledTensor]:
-        """Also the transposed operand."""
-        options = self._scaling(x, operand, record)
-        options.update(column_sums=column_sums, partial_sums=partial_sums)
-        cast, transposed = quantize_both(x, self._formats[operand], self.block, **options)
+        self, x: Source, operand: int, record: bool, summed: bool = False
+    ) -> tuple[ScaledTensor, ScaledTensor, Tensor | None]:
+        """The operand, the transposed operand, and those sums."""
+        tensors, settings = self.cast_arguments(x, operand, record, summed)
+        data, scale, data_t, scale_t, sums = _cast_both(*tensors, settings=settings)
+        cast = ScaledTensor.unchecked(data, scale, self.block)
         if record and self.probe is not None:
+            self.show(x, operand, cast)
+        return cast, ScaledTensor.unchecked(data_t, scale_t, self.block), sums
+
+    def cast_arguments(
+        self, x: Source, operand: int, record: bool, summed: bool
+    ) -> tuple[tuple[Tensor | None, ...], CastSettings]:
+        """All that a cast needs, as a `replayed` function takes it. `quantize_arguments` makes `quantize`'s of it."""
+        kind, parts = taken_apart(x)
+        scaling = _NO_SCALING if self.block is not None else self._scaling(parts[0].device, operand, record)
+        return (*parts, *scaling), (kind, self._formats[operand].dtype, self.block, self._packed, summed)
+
+    def show(self, x: Source, operand: int, cast: ScaledTensor) -> None:
+        if self.probe is not None:
             self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
-        return cast, transposed
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
         """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
-        scale = x.scale if isinstance(x, ScaledTensor) and self.block is None else scale
-        return quantize_transposed(x, self._formats[operand], self.block, scale=scale, packed=self._packed)
+        format, block, packed = self._formats[operand], self.block, self._packed
+        if isinstance(x, ScaledTensor):
+            return quantize_transposed(
+                x, format, block, scale=x.scale if block is None else scale, packed=packed
+            )
+        kind, parts = taken_apart(x)
+        data_t, scale_t = _cast_transposed(*parts, scale, settings=(kind, format.dtype, block, packed, False))
+        return ScaledTensor.unchecked(data_t, scale_t, block)
 
     def output(
         self,
@@ -116,16 +159,27 @@ class FP8Matmuls(WeightCache):
         bias: Tensor | None,
         dtype: torch.dtype,
         training: bool,
+        part: Part | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
+        """With a `part`, only that of the result is written: in `out`, or without it in a new tensor."""
         held = weight.quantized if type(weight) is ManagedParameter else None
         cast = held or self._cached(weight, False, training, training)
-        return gemm(x, cast, dtype, bias, self._is_fast, out=out, target=self.target)
+        settings = (dtype, self.is_fast, self.target), x.block, cast.block, part
+        return _product(x.data, x.scale, cast.data, cast.scale, bias, out, settings=settings)
 
     def input_grad(
-        self, dy: ScaledTensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
+        self,
+        dy: ScaledTensor,
+        weight: Tensor,
+        dtype: torch.dtype,
+        training: bool,
+        part: Part | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        return gemm(dy, self._cached(weight, True, training, False), dtype, out=out, target=self.target)
+        cast = self._cached(weight, True, training, False)
+        settings = (dtype, False, self.target), dy.block, cast.block, part
+        return _product(dy.data, dy.scale, cast.data, cast.scale, None, out, settings=settings)
 
     def weight_operand(
         self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool
@@ -135,28 +189,27 @@ class FP8Matmuls(WeightCache):
         return held or self._cached(weight, transposed, training, training and not transposed)
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: ScaledTensor, x_t: ScaledTensor) -> None:
-        gemm(dy_t, x_t, total.dtype, out=total, accumulate=not overwrite, target=self.target)
+        tensors = dy_t.data, dy_t.scale, x_t.data, x_t.scale, total
+        _add_product(*tensors, blocks=(dy_t.block, x_t.block), overwrite=overwrite, target=self.target)
 
     def end_step(self) -> None:
         super().end_step()
         if self.amax is not None and not self.amax.history.is_meta:
             delayed.advance([self.amax])
 
-    def _scaling(self, x: Source, operand: int, record: bool) -> dict[str, Any]:
-        if self.block is not None:
-            return {"packed": self._packed}
-        device = x.device
-        scaling: dict[str, Any] = {}
+    def _scaling(self, device: torch.device, operand: int, record: bool) -> tuple[Tensor | None, ...]:
+        """The arguments of `quantize` that `_SCALING` names."""
+        observed = saturated = guess = None
         if self._is_delayed and (amax := self.history(device)) is not None:
             if record:
-                scaling.update(amax=amax.observed[operand], saturated=amax.saturated)
+                observed, saturated = amax.observed[operand], amax.saturated
             if amax.known[operand] and not amax.is_stale and (record or amax.training):
-                return {**scaling, "scale": amax.scale[operand]}
-        if (record or self._exclusive) and not torch.compiler.is_dynamo_compiling():
-            if (guess := self.guesses.get((operand, device))) is None:
+                return amax.scale[operand], observed, saturated, None
+        if (record or self._exclusive) and not is_dynamo_compiling():
+            guess = self.guesses.get((operand, device))
+            if guess is None:
                 guess = self.guesses[operand, device] = new_guess(device)
-            scaling["guess"] = guess
-        return scaling
+        return None, observed, saturated, guess
 
     def _cast_weight(self, weight: Tensor, transposed: bool, out: Any, show: bool) -> ScaledTensor:
         block, packed = self.recipe.weight_block, self._packed
@@ -170,3 +223,87 @@ class FP8Matmuls(WeightCache):
         if show and self.probe is not None:
             self.probe("weight", weight, cast)
         return cast
+
+
+def quantize_arguments(tensors: Sequence[Any], settings: CastSettings) -> dict[str, Any]:
+    kind, dtype, block, packed, summed = settings
+    x = put_together(kind, tensors[: -len(_SCALING)])
+    arguments = {"x": x, "format": format_of(dtype), "block": block, "packed": packed}
+    arguments["partial_sums"] = new_partial_sums(x.shape, x.device) if summed else None
+    for name, tensor in zip(_SCALING, tensors[-len(_SCALING) :], strict=True):
+        arguments[name] = tensor
+    return arguments
+
+
+def multiply(
+    x: ScaledTensor,
+    weight: ScaledTensor,
+    bias: Tensor | None,
+    settings: ProductSettings,
+    part: Part | None,
+    out: Tensor | None,
+) -> Tensor:
+    """As `FP8Matmuls.output` does, by a weight that has been cast."""
+    dtype, is_fast, target = settings
+    if part is None:
+        return gemm(x, weight, dtype, bias, is_fast, target=target)
+    if out is None:
+        out = x.data.new_empty(*part.shape, weight.shape[0], dtype=dtype)
+    gemm(x.rows(part.start, part.stop), weight, dtype, bias, is_fast, out=part.rows_of(out), target=target)
+    return out
+
+
+@replayed
+def _cast(*tensors: Tensor | None, settings: CastSettings) -> tuple[Tensor, Tensor, Tensor | None]:
+    arguments = quantize_arguments(tensors, settings)
+    q = quantize(**arguments)
+    return q.data, q.scale, arguments["partial_sums"]
+
+
+@replayed
+def _cast_both(
+    *tensors: Tensor | None, settings: CastSettings
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    arguments = quantize_arguments(tensors, settings)
+    q, qt = quantize_both(**arguments)
+    return q.data, q.scale, qt.data, qt.scale, arguments["partial_sums"]
+
+
+@replayed
+def _cast_transposed(*tensors: Tensor | None, settings: CastSettings) -> tuple[Tensor, Tensor]:
+    kind, dtype, block, packed, _ = settings
+    x, scale = put_together(kind, tensors[:-1]), tensors[-1]
+    qt = quantize_transposed(x, format_of(dtype), block, scale=scale, packed=packed)
+    return qt.data, qt.scale
+
+
+@replayed
+def _product(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    *,
+    settings: tuple[ProductSettings, Block | None, Block | None, Part | None],
+) -> Tensor:
+    product, a_block, b_block, part = settings
+    x, weight = ScaledTensor.unchecked(a, a_scale, a_block), ScaledTensor.unchecked(b, b_scale, b_block)
+    return multiply(x, weight, bias, product, part, out)
+
+
+@replayed
+def _add_product(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    total: Tensor,
+    *,
+    blocks: tuple[Block | None, Block | None],
+    overwrite: bool,
+    target: Target | None,
+) -> None:
+    left, right = ScaledTensor.unchecked(a, a_scale, blocks[0]), ScaledTensor.unchecked(b, b_scale, blocks[1])
+    gemm(left, right, total.dtype, out=total, accumulate=not overwrite, target=target)

@@ -9,7 +9,7 @@ from fp8.cast import new_partial_sums
 from fp8.gemm import plain_gemm
 from fp8.kernels.produce import materialize
 from fp8.kernels.tensor_cores import target_of
-from fp8.matmuls import Source
+from fp8.matmuls import Part, Source
 from fp8.target import Target
 from fp8.weights import ManagedParameter, WeightCache
 
@@ -21,21 +21,17 @@ class PlainMatmuls(WeightCache):
         super().__init__(cache_weights)
         self.target = target
 
-    def new_sums(self, x: Source) -> Tensor:
-        if isinstance(x, Tensor):
-            return x.new_empty(1, x.shape[1], dtype=torch.float32)
-        return new_partial_sums(x.shape, x.device)
-
     def cast(self, x: Source, operand: int, record: bool) -> Tensor:
         return materialize(x)
 
     def cast_both(
-        self, x: Source, operand: int, record: bool, partial_sums: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        values = materialize(x, partial_sums)
-        if partial_sums is not None and isinstance(x, Tensor):
-            torch.sum(x, 0, dtype=torch.float32, out=partial_sums.view(-1))
-        return values, values.T
+        self, x: Source, operand: int, record: bool, summed: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        if isinstance(x, Tensor):
+            return x, x.T, x.sum(0, keepdim=True, dtype=torch.float32) if summed else None
+        sums = new_partial_sums(x.shape, x.device) if summed else None
+        values = materialize(x, sums)
+        return values, values.T, sums
 
     def retile(self, x: Tensor, operand: int) -> Tensor:
         return x.T
@@ -47,15 +43,22 @@ class PlainMatmuls(WeightCache):
         bias: Tensor | None,
         dtype: torch.dtype,
         training: bool,
+        part: Part | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         bias = None if bias is None else bias.detach().to(dtype)
-        return plain_gemm(x, self._values(weight, dtype, training), self._target(x), bias, out)
+        return self._product(x, self._values(weight, dtype, training), bias, part, out)
 
     def input_grad(
-        self, dy: Tensor, weight: Tensor, dtype: torch.dtype, training: bool, out: Tensor | None = None
+        self,
+        dy: Tensor,
+        weight: Tensor,
+        dtype: torch.dtype,
+        training: bool,
+        part: Part | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        return plain_gemm(dy, self._values(weight, dtype, training).T, self._target(dy), out=out)
+        return self._product(dy, self._values(weight, dtype, training).T, None, part, out)
 
     def weight_operand(self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool) -> Tensor:
         values = self._values(weight, dtype, training)
@@ -63,6 +66,16 @@ class PlainMatmuls(WeightCache):
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Tensor, x_t: Tensor) -> None:
         plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)
+
+    def _product(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, part: Part | None, out: Tensor | None
+    ) -> Tensor:
+        if part is None:
+            return plain_gemm(a, b, self._target(a), bias)
+        if out is None:
+            out = a.new_empty(*part.shape, b.shape[0])
+        plain_gemm(a[part.start : part.stop], b, self._target(a), bias, part.rows_of(out))
+        return out
 
     def _target(self, x: Tensor) -> Target:
         return self.target or target_of(x.device)

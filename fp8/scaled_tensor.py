@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ from fp8.kernels.operand import (
     scale_shape,
 )
 from fp8.kernels.packing import pack, unpack
+from fp8.kernels.shards import SCALE_FROM_END, shard_bytes
 
 _DTYPES = (E4M3.dtype, E5M2.dtype)
 
@@ -138,6 +140,23 @@ class ScaledTensor:
             height = SEGMENT
         first = start // height
         return ScaledTensor(data, self.scale[first : first + block_count(stop - start, height)], self.block)
+
+
+class Shards(NamedTuple):
+    """One or more FP8 matrices of a `shape`, each with one scale, as they travel; see `fp8.kernels.shards`."""
+
+    messages: Tensor
+    shape: tuple[int, int]
+    dtype: torch.dtype
+
+    def rows(self, start: int, stop: int) -> ScaledTensor:
+        """A view of rows that lie in one shard. They are counted through all the shards."""
+        rows, cols = self.shape
+        place, first = divmod(start, rows)
+        message = self.messages.view(-1, shard_bytes(rows * cols))[place]
+        codes = message[: rows * cols].view(self.dtype).view(rows, cols)
+        shard = ScaledTensor.unchecked(codes, message.view(torch.float32)[-SCALE_FROM_END // 4])
+        return shard.rows(first, first + stop - start)
 
 
 def operand_of(x: Tensor | ScaledTensor, name: str = "x") -> Operand:

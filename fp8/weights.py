@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8.kernels.gradients import add_row_sums
+from fp8.kernels.replay import replayed
 from fp8.scaled_tensor import ScaledTensor
 
 
@@ -115,8 +116,17 @@ def deliver_vector_grad(vector: Tensor | None, parts: Tensor | None) -> Tensor |
         return None
     if not bypasses_autograd(vector):
         return parts.sum(0)
-    vector.deliver(LazyGradient(vector, add_row_sums, (parts,)))
+    vector.deliver(LazyGradient(vector, _add_row_sums, (parts,)))
     return None
+
+
+def _add_row_sums(total: Tensor, overwrite: bool, parts: Tensor) -> None:
+    _sum_into(parts, total, overwrite=overwrite)
+
+
+@replayed
+def _sum_into(parts: Tensor, total: Tensor, *, overwrite: bool) -> None:
+    add_row_sums(total, overwrite, parts)
 
 
 def bypasses_autograd(param: Tensor) -> TypeGuard[ManagedParameter]:

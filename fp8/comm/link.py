@@ -79,10 +79,11 @@ class Link:
         """An all-to-all of a matrix's rows as they are: `sent[i]` go to member i, and `received[i]` come from it."""
         return self._start("all_to_all", rows, self.transport.deal(rows, sent, received, "all_to_all"))
 
-    def gather_messages(self, message: Tensor) -> Pending[Tensor]:
-        """Gathers bytes as they are, into [size, bytes]."""
+    def gather_messages(self, message: Tensor, messages: Tensor | None = None) -> Pending[Tensor]:
+        """Gathers bytes as they are, into [size, bytes]: `messages`, or a new tensor."""
         self.transport.count_call("all_gather")
-        messages = message.new_empty(self.size, message.numel())
+        if messages is None:
+            messages = message.new_empty(self.size, message.numel())
         return Pending(self.transport.gather(message, messages, "all_gather"))
 
     def gather_scaled(self, own: ScaledTensor) -> Pending[ScaledTensor]:

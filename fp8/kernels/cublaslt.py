@@ -9,9 +9,11 @@ transposed, and its B is our `a`. The numbers below are those of cublasLt.h.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+import struct
 import threading
 import weakref
 from ctypes import byref, c_float, c_int, c_int8, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -35,6 +37,7 @@ _ADD_BIAS = 4
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_FP32 = 2
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises from Hopper on
+_POINTERS = struct.Struct("8P")  # of one call
 
 # Threads share the descriptors, and a stream's workspace between the kernels of one product.
 _lock = threading.Lock()
@@ -75,43 +78,48 @@ class Problem(NamedTuple):
 
 
 class Matmul:
-    """The descriptors and the algorithm of one `Problem` on one GPU. Raises `Refused`, and so may a call."""
+    """The descriptors and the algorithm of one `Problem` on one GPU. It and its methods may raise `Refused`."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._problem, self._device, self._gpu = problem, device, device.index
         self._library = _library()
         self._operation, self._layouts = _describe_operation(problem), _describe_matrices(problem)
         weakref.finalize(self, _destroy, self._library, self._operation, self._layouts).atexit = False
-        # A call sets these, and the arguments refer to them.
-        self._a, self._b, self._out, self._workspace, self._stream = (c_void_p() for _ in range(5))
-        self._a_scale, self._b_scale, self._bias = (c_void_p() for _ in range(3))
+        # A call sets these all at once, and the arguments refer to them.
+        self._pointers = bytearray(_POINTERS.size)
+        each = [c_void_p.from_buffer(self._pointers, start) for start in range(0, _POINTERS.size, 8)]
+        self._a, self._a_scale, self._b, self._b_scale = each[:4]
+        self._out, self._bias, self._workspace, self._stream = each[4:]
         pointers = {_A_SCALE: self._b_scale, _B_SCALE: self._a_scale}
         if problem.has_bias:
             pointers[_BIAS] = self._bias
         self._settings = [(self._operation, name, *_sized(pointer)) for name, pointer in pointers.items()]
         self._arguments: tuple[Any, ...] = ()
 
-    def __call__(
-        self, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
-    ) -> None:
+    def prepare(self, a: int, a_scale: int, b: int, b_scale: int, out: int, bias: int = 0) -> None:
+        """Searches for the algorithm, which wants to see the scales. It takes the tensors' addresses, as `run` does."""
+        with _lock, torch.cuda.device(self._gpu) if self._device.type == "cuda" else contextlib.nullcontext():
+            _POINTERS.pack_into(self._pointers, 0, a, a_scale, b, b_scale, out, bias, 0, 0)
+            for setting in self._settings:
+                _call("cublasLtMatmulDescSetAttribute", *setting)
+            self._arguments = self._arguments_for(self._search())
+
+    def run(self, a: int, a_scale: int, b: int, b_scale: int, out: int, bias: int = 0) -> None:
         if torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
-                self(a, a_scale, b, b_scale, bias, out)
+                self.run(a, a_scale, b, b_scale, out, bias)
             return
         stream = torch._C._cuda_getCurrentRawStream(self._gpu)
         workspace = _workspaces.get((self._gpu, stream))
         if workspace is None:
             workspace = _new_workspace(self._device, stream)
         with _lock:
-            self._a.value, self._a_scale.value = a.data_ptr(), a_scale.data_ptr()
-            self._b.value, self._b_scale.value = b.data_ptr(), b_scale.data_ptr()
-            self._out.value, self._bias.value = out.data_ptr(), None if bias is None else bias.data_ptr()
-            self._workspace.value, self._stream.value = workspace.data_ptr(), stream
+            _POINTERS.pack_into(
+                self._pointers, 0, a, a_scale, b, b_scale, out, bias, workspace.data_ptr(), stream
+            )
             for setting in self._settings:
                 if status := self._library.cublasLtMatmulDescSetAttribute(*setting):
                     raise Refused(f"cublasLtMatmulDescSetAttribute returned status {status}")
-            if not self._arguments:  # only now, because the search wants to see the scales
-                self._arguments = self._arguments_for(self._search())
             if status := self._library.cublasLtMatmul(*self._arguments):
                 raise Refused(f"{NAME} returned status {status}")
 
@@ -145,12 +153,10 @@ class Matmul:
         return found
 
 
-def count_matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
-) -> None:
+def count_matmul(*addresses: int) -> None:
     """What stands for a `Matmul` on the meta device."""
     for observer in dispatch.observers:
-        observer(NAME, 1, a.nbytes + b.nbytes + out.nbytes)
+        observer(NAME, 1, 0)  # a GEMM's bytes are not counted
 
 
 def _new_workspace(device: torch.device, stream: int) -> Tensor:

@@ -28,6 +28,7 @@ class Kernels:
 
 _chosen: dict[str, Kernels] = {}
 observers: list[Callable[[str, int, int], None]] = []
+replays: dict[Any, Any] = {}  # of `fp8.kernels.replay`, which hold only while the choice of kernels does
 
 
 def kernels_for(device: torch.device) -> Kernels:
@@ -52,6 +53,7 @@ def turn_off(device: torch.device | str, kernel: str) -> None:
     kernels = kernels_for(torch.device(device))
     kernels.turned_off.add(kernel)
     kernels.prepared.clear()
+    replays.clear()
     kernels.description += f", but PyTorch's {kernel}"
 
 
@@ -61,9 +63,11 @@ def using(device: torch.device | str, variant: str) -> Iterator[None]:
     kind = torch.device(device).type
     previous = _chosen.get(kind)
     _chosen[kind] = _reference("requested") if variant == "reference" else _native(variant)
+    replays.clear()
     try:
         yield
     finally:
+        replays.clear()
         if previous is None:
             del _chosen[kind]
         else:
@@ -75,9 +79,11 @@ def observing(observer: Callable[[str, int, int], None]) -> Iterator[None]:
     """Meta tensors stand for a GPU's. `observer` is told of each kernel's name, launches and bytes."""
     _chosen["meta"] = Kernels("cuda", "none: a dry run")
     observers.append(observer)
+    replays.clear()
     try:
         yield
     finally:
+        replays.clear()
         observers.remove(observer)
         del _chosen["meta"]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8.kernels.fields import Field, matrix
 from fp8.kernels.launch import Kernel
 from fp8.kernels.operand import check_float, check_tensor
+from fp8.kernels.replay import replayed
 
 HEADS = "Tensor query, Tensor key, Tensor value"  # `Heads` in a schema
 
@@ -68,12 +69,22 @@ def split_heads(joined: Tensor, shape: tuple[int, int, int, int], groups: int, t
     """`shape` is that of the queries. With a `rotary_table`, queries and keys are turned by their positions."""
     positions, samples, heads, width = shape
     if table is None and groups in (1, heads):
-        parts = joined.view(positions, samples, groups, -1).split([heads // groups * width, width, width], 3)
+        parts = joined.view(positions, samples, groups, -1).split_with_sizes(
+            [heads // groups * width, width, width], 3
+        )
         return Heads(parts[0].view(shape), parts[1], parts[2])
-    key = joined.new_empty(positions, samples, groups, width)
-    apart = Heads(joined.new_empty(shape), key, torch.empty_like(key))
-    rotary(joined, *apart, table, False)
-    return apart
+    return Heads(*_apart(joined, table, shape=shape, groups=groups))
+
+
+@replayed
+def _apart(
+    joined: Tensor, table: Tensor | None, *, shape: tuple[int, int, int, int], groups: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    positions, samples, _, width = shape
+    query, key = joined.new_empty(shape), joined.new_empty(positions, samples, groups, width)
+    value = torch.empty_like(key)
+    rotary(joined, query, key, value, table, False)
+    return query, key, value
 
 
 def join_heads(gradients: Heads, table: Tensor | None) -> Tensor | Heads:
@@ -83,8 +94,13 @@ def join_heads(gradients: Heads, table: Tensor | None) -> Tensor | Heads:
         gradients = Heads(query.contiguous(), key.contiguous(), value.contiguous())
     if table is None and gradients.query.shape[3] % 8 == 0:  # a CUDA thread's 8 columns lie in one head
         return gradients
-    joined = gradients.query.new_empty(gradients.shape)
-    rotary(joined, *gradients, table, True)
+    return _joined(*gradients, table)
+
+
+@replayed
+def _joined(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None) -> Tensor:
+    joined = query.new_empty(Heads(query, key, value).shape)
+    rotary(joined, query, key, value, table, True)
     return joined
 
 

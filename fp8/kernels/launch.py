@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from fp8.kernels import dispatch
 from fp8.kernels.fields import Field, Inside
 from fp8.kernels.library import NativeFunction, find_function, team_launcher
+from fp8.kernels.recorder import Launch, NotReplayable, Place, Recorder, recorder
 
 _LIBRARY = torch.library.Library("megatron_fp8", "DEF")
 _CONTEXT = struct.Struct("PqPq")
@@ -27,7 +27,6 @@ _MOST_PREPARED = 4096  # bounds the memory of a program whose shapes never repea
 # OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
 _IMPORTING_PROCESS = os.getpid()
 
-Launch = Callable[[Sequence[Any]], None]
 KERNELS: dict[str, Kernel] = {}
 
 
@@ -78,14 +77,17 @@ class Kernel:
 
     def __call__(self, *args: Any) -> None:
         first = args[0] if isinstance(args[0], Tensor) else args[0][0]
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or type(first) not in _PLAIN_TENSORS
-            or (not dispatch.observers if first.is_meta else torch._C._len_torch_dispatch_stack())
-        ):
-            self._operator(*[x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in args])
+        if torch.compiler.is_dynamo_compiling() or type(first) not in _PLAIN_TENSORS:
+            self._through_torch(args)
+        elif (noting := recorder()) is not None:
+            noting.note(self._prepare(dispatch.kernels_for(first.device), args, noting))
+        elif not dispatch.observers if first.is_meta else torch._C._len_torch_dispatch_stack():
+            self._through_torch(args)
         else:
             self._run(*args)
+
+    def _through_torch(self, args: Sequence[Any]) -> None:
+        self._operator(*[x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in args])
 
     def _run(self, *args: Any) -> None:
         flat = flattened(args) if self._has_lists else args
@@ -105,8 +107,10 @@ class Kernel:
             launch = kernels.prepared[signature] = self._prepare(kernels, args)
         launch(flat)
 
-    def _prepare(self, kernels: dispatch.Kernels, args: Sequence[Any]) -> Launch:
-        """The launch takes the flattened arguments, and keeps none of these."""
+    def _prepare(
+        self, kernels: dispatch.Kernels, args: Sequence[Any], noting: Recorder | None = None
+    ) -> Launch:
+        """The launch takes the flattened arguments, or a recorder's tensors, and keeps none of these."""
         lengths = [len(x) if isinstance(x, (list, tuple)) else None for x in args]
         flat = flattened(args)
         # An operator is not handed the last arguments, if those have their default values.
@@ -114,7 +118,8 @@ class Kernel:
         tensors = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
         written = list(self._written(*args)) if self._written else [i for i in tensors if writes[i]]
         if not self._strided and (strided := [i for i in tensors if not flat[i].is_contiguous()]):
-            return _through_copies(self._run, lengths, strided, written)
+            return _unless_recording(noting, _through_copies(self._run, lengths, strided, written))
+        places = {i: Place(i) if noting is None else noting.place(flat[i]) for i in tensors}
         # Each tensor becomes an object of its own, so that a field tells which argument it points to.
         flat = [x.detach() if isinstance(x, Tensor) else x for x in flat]
         fields = self.layout(*_nested(flat, lengths))
@@ -123,11 +128,15 @@ class Kernel:
         if not flat[0].numel():
             return lambda flat: None
         if fields is None or kernels.variant is None or self.name in kernels.turned_off:
-            return _in_pytorch(self.reference, lengths)
+            return _unless_recording(noting, _in_pytorch(self.reference, lengths))
+        if noting is not None:
+            written = noting.among_arguments([places[i].tensor for i in written])
         if flat[0].is_meta:
             return _observed(self.name, self.cost(*_nested(flat, lengths)), written)
         function = find_function(kernels.variant, self._function)
-        return _NativeLaunch(function, fields, {id(flat[i]): i for i in tensors}, written, flat[0].device)
+        return _NativeLaunch(
+            function, fields, {id(flat[i]): places[i] for i in tensors}, written, flat[0].device
+        ).launch
 
 
 class _NativeLaunch:
@@ -135,7 +144,7 @@ class _NativeLaunch:
         self,
         function: NativeFunction,
         fields: list[Field],
-        positions: dict[int, int],
+        places: dict[int, Place],
         written: list[int],
         device: torch.device,
     ) -> None:
@@ -146,8 +155,9 @@ class _NativeLaunch:
         for field in fields:
             if isinstance(field, (Tensor, Inside)):
                 pointer = Inside(field, 0) if isinstance(field, Tensor) else field
-                self._pointers.append((len(self._words), positions[id(pointer.tensor)]))
-                self._words.append(pointer.offset)
+                place = places[id(pointer.tensor)]
+                self._pointers.append((len(self._words), place.tensor))
+                self._words.append(place.offset + pointer.offset)
             elif isinstance(field, float):
                 self._words.frombytes(struct.pack("d", field))
             elif isinstance(field, tuple):
@@ -155,8 +165,8 @@ class _NativeLaunch:
             else:
                 self._words.append(field or 0)
 
-    def __call__(self, args: Sequence[Any]) -> None:
-        words, written = self._words[:], []
+    def launch(self, args: Sequence[Any]) -> None:
+        words = self._words[:]
         for word, position in self._pointers:
             words[word] += args[position].data_ptr()
         if self._gpu is None:
@@ -167,15 +177,22 @@ class _NativeLaunch:
         error = self._function(words.tobytes(), context)
         if error is not None:
             raise RuntimeError(f"an FP8 kernel failed on {self._device}: {error.decode()}")
-        for position in self._written:
-            written.append(args[position])
-        # Autograd and caches notice in-place writes by the version, which a raw pointer bypasses.
-        increment_version(written)
+        if (
+            self._written
+        ):  # autograd and caches notice in-place writes by the version, which a raw pointer bypasses
+            torch._C._increment_version(map(args.__getitem__, self._written))
+
+
+def _unless_recording(noting: Recorder | None, launch: Launch) -> Launch:
+    """For a launch that needs more of its arguments than their addresses."""
+    if noting is not None:
+        raise NotReplayable
+    return launch
 
 
 def _observed(name: str, cost: Cost, written: list[int]) -> Launch:
     def launch(args: Sequence[Any]) -> None:
-        increment_version(map(args.__getitem__, written))
+        torch._C._increment_version(map(args.__getitem__, written))
         for observer in dispatch.observers:
             observer(name, *cost)
 

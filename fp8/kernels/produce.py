@@ -8,7 +8,15 @@ from fp8.kernels.fields import Field, matrix
 from fp8.kernels.heads import HEADS, Heads
 from fp8.kernels.launch import Kernel
 from fp8.kernels.operand import check_tensor
-from fp8.kernels.producers import PRODUCED, Produced, producer_fields, values_and_sums
+from fp8.kernels.producers import (
+    PRODUCED,
+    Produced,
+    producer_fields,
+    put_together,
+    taken_apart,
+    values_and_sums,
+)
+from fp8.kernels.replay import replayed
 
 _RESULTS = "Tensor(a!)? partial_sums, Tensor(b!) out"
 
@@ -20,6 +28,13 @@ def materialize(x: Tensor | Produced | Heads, partial_sums: Tensor | None = None
     """
     if isinstance(x, Tensor):
         return x
+    kind, parts = taken_apart(x)
+    return _computed(*parts, partial_sums, kind=kind)
+
+
+@replayed
+def _computed(*tensors: Tensor | None, kind: int) -> Tensor:
+    x, partial_sums = put_together(kind, tensors[:-1]), tensors[-1]
     if isinstance(x, Heads):
         out = x.query.new_empty(x.shape)
         produce_heads(*x, partial_sums, out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,8 +55,10 @@ class Produced(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        halved = self.kind == Production.SWIGLU and self.upstream is None
-        return torch.Size((self.x.shape[0], self.x.shape[1] // 2 if halved else self.x.shape[1]))
+        if self.upstream is not None or self.kind != Production.SWIGLU:
+            return self.x.shape
+        rows, cols = self.x.shape
+        return torch.Size((rows, cols // 2))
 
     @property
     def device(self) -> torch.device:
@@ -104,6 +107,19 @@ class Produced(NamedTuple):
             return torch.cat([self.upstream * slope * linear, self.upstream * value], dim=1)
         value, slope = _activation(self.kind, x)
         return value if self.upstream is None else self.upstream * slope
+
+
+def taken_apart(x: Tensor | Produced | Heads) -> tuple[int | None, Sequence[Any]]:
+    """Its kind and its tensors, as a `replayed` function takes them."""
+    if isinstance(x, Produced):
+        return x.kind, x[1:]
+    return (_JOIN, x) if isinstance(x, Heads) else (None, (x,))
+
+
+def put_together(kind: int | None, tensors: Sequence[Any]) -> Any:
+    if kind is None:
+        return tensors[0]
+    return Heads(*tensors) if kind == _JOIN else Produced(Production(kind), *tensors)
 
 
 def producer_fields(x: Produced | Heads, sums: Tensor | None) -> list[Field] | None:

@@ -37,7 +37,7 @@ class StackPass(NamedTuple):
         if isinstance(x, ScaledTensor):  # the message is the operand
             return x, self.matmuls.retile(x, operand) if transposed_too else None
         if transposed_too:
-            return self.matmuls.cast_both(x, operand, self.training)
+            return self.matmuls.cast_both(x, operand, self.training)[:2]
         return self.matmuls.cast(x, operand, self.training and operand == GRADIENT), None
 
     def output(self, x: Operand, weights: Tensor | None = None) -> Tensor:

@@ -22,6 +22,7 @@ from fp8.mcore.layers.fused_passes import (
     BeforeAttention,
     LayerPass,
     Rotation,
+    for_autograd,
 )
 
 tanh_gelu = functools.partial(nn.functional.gelu, approximate="tanh")
@@ -63,8 +64,13 @@ class FusedLayer(TransformerLayer):
         for name, value in kwargs.items():
             fused &= value is None or name == "rotary_pos_emb"
         for module in self._skipped:
-            fused &= not (module._forward_hooks or module._forward_pre_hooks)
-            fused &= not (module._backward_hooks or module._backward_pre_hooks)
+            if (
+                module._forward_hooks
+                or module._forward_pre_hooks
+                or module._backward_hooks
+                or module._backward_pre_hooks
+            ):
+                fused = False
         if self.graphs is not None and self.graphs.next_micro_batch() and fused and attention_mask is None:
             return self.graphs.run(
                 functools.partial(self._fused, mask=None, angles=angles), hidden_states
@@ -94,7 +100,7 @@ class FusedLayer(TransformerLayer):
             rebuild_context=projection.rebuild_input,
             rebuild_activation=fc2 and fc2.rebuild_input,
         )
-        residual, *heads = BeforeAttention.apply(layer, x, *layer.parameters_before())
+        residual, *heads = BeforeAttention.apply(layer, x, *for_autograd(layer.parameters_before(), x))
         if self.config.qk_layernorm:  # which comes before the rotation
             heads[:2] = attention.q_layernorm(heads[0]), attention.k_layernorm(heads[1])
             heads[:2] = heads[:2] if table is None else (Rotation.apply(part, table) for part in heads[:2])
@@ -103,7 +109,8 @@ class FusedLayer(TransformerLayer):
         else:
             context = core(*heads, mask)
         if not self.is_moe_layer:
-            return AfterAttention.apply(layer, residual, context, *layer.parameters_after())
+            parameters = for_autograd(layer.parameters_after(), residual)
+            return AfterAttention.apply(layer, residual, context, *parameters)
         x = AttentionOutput.apply(layer, residual, context, projection.weight, projection.bias)
         add = self.mlp_bda(training, self.config.bias_dropout_fusion)
         return add(mlp(self.pre_mlp_layernorm(x)), x, self.hidden_dropout)

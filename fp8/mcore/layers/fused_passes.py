@@ -16,10 +16,11 @@ from torch.autograd.function import once_differentiable
 from fp8.cast import normalized
 from fp8.kernels.heads import Heads, join_heads, split_heads, turned
 from fp8.kernels.producers import Produced, Production
+from fp8.kernels.replay import replayed
 from fp8.kernels.residual import add_residual, norm_backward, norm_sums_shape
 from fp8.mcore.layers.linear_passes import Pass
 from fp8.mcore.layers.saving import as_rows, save, saved
-from fp8.weights import deliver_vector_grad
+from fp8.weights import bypasses_autograd, deliver_vector_grad
 
 Gradients = tuple[Any, ...]  # each a tensor, or None where there is none or an optimizer took it
 
@@ -38,10 +39,49 @@ class NormPass(NamedTuple):
         self, dy: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, residual_grad: Tensor
     ) -> Gradients:
         """The gradients of `x`, with `residual_grad` added, of the gain and of the shift."""
-        dx, gain_sums = x.new_empty(x.shape), rstd.new_empty(norm_sums_shape(*dy.shape))
-        shift_sums = None if self.shift is None else torch.empty_like(gain_sums)
-        norm_backward(dy, x, self.gain, residual_grad, dx, mean, rstd, gain_sums, shift_sums)
+        centered = self.shift is not None
+        dx, gain_sums, shift_sums = _norm_gradients(
+            dy, x, self.gain, residual_grad, mean, rstd, centered=centered
+        )
         return dx, deliver_vector_grad(self.gain, gain_sums), deliver_vector_grad(self.shift, shift_sums)
+
+
+@replayed
+def _norm_gradients(
+    dy: Tensor,
+    x: Tensor,
+    gain: Tensor,
+    residual_grad: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    *,
+    centered: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    dx, gain_sums = x.new_empty(x.shape), rstd.new_empty(norm_sums_shape(*dy.shape))
+    shift_sums = torch.empty_like(gain_sums) if centered else None
+    norm_backward(dy, x, gain, residual_grad, dx, mean, rstd, gain_sums, shift_sums)
+    return dx, gain_sums, shift_sums
+
+
+@replayed
+def _residual_sum(
+    residual: Tensor,
+    branch: Tensor,
+    others: Tensor | None,
+    bias: Tensor | None,
+    keep: Tensor | None,
+    *,
+    keep_scale: float,
+    eps: float | None,
+    centered: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """With an `eps`, also the mean and rstd of the sum's rows."""
+    out, mean, rstd = residual.new_empty(residual.shape), None, None
+    if eps is not None:
+        mean = branch.new_empty(branch.shape[0], dtype=torch.float32)
+        rstd = torch.empty_like(mean)
+    add_residual(residual, branch, others, bias, keep, keep_scale, out, eps or 0.0, centered, mean, rstd)
+    return out, mean, rstd
 
 
 class LayerPass(NamedTuple):
@@ -84,15 +124,19 @@ class LayerPass(NamedTuple):
         Returns that sum, what the linear keeps, the dropout mask, and the mean and rstd for the `norm` that follows.
         """
         branch, others, kept = row.row_forward(x, rebuild)
-        out, keep, mean, rstd = residual.new_empty(residual.shape), None, None, None
+        keep = None
         if self.dropout:
             keep = torch.empty_like(branch, dtype=torch.bool).bernoulli_(1 - self.dropout)
-        if norm is not None:
-            mean = branch.new_empty(branch.shape[0], dtype=torch.float32)
-            rstd = torch.empty_like(mean)
-        eps, centered = (0.0, False) if norm is None else (norm.eps, norm.shift is not None)
-        add_residual(
-            residual, branch, others, row.bias, keep, self._keep_scale(), out, eps, centered, mean, rstd
+        eps, centered = (None, False) if norm is None else (norm.eps, norm.shift is not None)
+        out, mean, rstd = _residual_sum(
+            residual,
+            branch,
+            others,
+            row.bias,
+            keep,
+            keep_scale=self._keep_scale(),
+            eps=eps,
+            centered=centered,
         )
         return out, kept, keep, mean, rstd
 
@@ -105,6 +149,17 @@ class LayerPass(NamedTuple):
 
     def _keep_scale(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+def for_autograd(parameters: tuple[Tensor | None, ...], x: Tensor) -> tuple[Tensor | None, ...]:
+    """The last arguments of a function of `x`: none, if an optimizer takes all their gradients directly.
+
+    Autograd would visit each of them for nothing. It ignores further gradients of None.
+    """
+    for parameter in parameters:
+        if parameter is not None and not bypasses_autograd(parameter):
+            return parameters
+    return () if x.requires_grad else parameters  # which then are why there is a backward pass
 
 
 class BeforeAttention(torch.autograd.Function):

@@ -19,14 +19,15 @@ from torch import Tensor
 from fp8.comm import Link, Pending
 from fp8.delayed import GRADIENT, INPUT
 from fp8.kernels.tensor_cores import target_of
-from fp8.matmuls import Source
-from fp8.mcore.layers.operands import Gather, Operand, gather_again, gather_operand, rows_of
-from fp8.mcore.parallel.waves import Product, best_split, own_rows_apart, splitting_pays
+from fp8.matmuls import Part, Source
+from fp8.mcore.layers.operands import Gather, Operand, gather_again, gather_operand
+from fp8.mcore.layers.shard_products import Gathered, gathered_product, gathers_shards
+from fp8.mcore.parallel.parts import Parts, arriving_parts, departing_parts
 from fp8.target import Target
 from fp8.weights import deliver_vector_grad, deliver_weight_grad
 
-# Multiplies some tokens by the weight, into a given tensor or a new one.
-Multiply = Callable[[Operand, Tensor | None], Tensor]
+# Multiplies tokens by the weight. It may be given a `Part`, and then the result that an earlier part began.
+Multiply = Callable[[Operand, Part | None, Tensor | None], Tensor]
 
 
 class Pass(NamedTuple):
@@ -46,13 +47,15 @@ class Pass(NamedTuple):
 
     def column_forward(self, x: Source, bias: Tensor | None) -> tuple[Tensor, Operand | None]:
         """The output, and what `column_backward` needs of the input."""
-        dtype = x.dtype
-        multiply = self._forward_gemm(bias, dtype)
+        if self.sequence_parallel and gathers_shards(self.matmuls, self.gather):
+            gathered = self._multiply_shards(x, bias, INPUT, summed=False)
+            return gathered.product, gathered.message
+        multiply = self._forward_gemm(bias, x.dtype)
         if not self.sequence_parallel:
             cast, x_t = self._cast_input(x, transposed_too=self.has_backward)
-            return multiply(cast, None), x_t
+            return multiply(cast, None, None), x_t
         gather = gather_operand(self.matmuls, self.gather, x, INPUT, self.training and self.has_backward)
-        return self._multiply_arriving(multiply, gather, x.shape[0], dtype, backward=False), gather.kept
+        return self._multiply_arriving(multiply, gather, x.shape[0], backward=False), gather.kept
 
     def column_backward(
         self, dy: Source, kept: Operand, with_bias: bool
@@ -63,8 +66,7 @@ class Pass(NamedTuple):
         if self.sequence_parallel and weight.requires_grad:
             rows = dy.shape[0] // self.gather.size
             gather = gather_again(matmuls, self.gather, kept, rows, weight.shape[1], dtype)
-        sums = matmuls.new_sums(dy) if with_bias else None
-        cast, dy_t = matmuls.cast_both(dy, GRADIENT, self.training, partial_sums=sums)
+        cast, dy_t, sums = matmuls.cast_both(dy, GRADIENT, self.training, with_bias)
         dx = self._reduction(matmuls.input_grad(cast, weight, dtype, self.training))
         del cast
         db = deliver_vector_grad(self.bias, sums)
@@ -84,14 +86,12 @@ class Pass(NamedTuple):
         kept = cast.scale if rebuild and cast.block is None else x_t
         link, dtype = self.reduce, x.dtype
         multiply = self._forward_gemm(None, dtype)
-        rows, spare = divmod(cast.shape[0], link.size)
-        if self.sequence_parallel and not spare and not link.sums_by_host:
-            cols, depth = self.weight.shape
-            sent_row_bytes = cols if link.fp8 else cols * dtype.itemsize
-            product = Product(link.size, rows, cols, depth, _itemsize(cast), sent_row_bytes)
-            if splitting_pays(product, self._target().gpu):
-                return *self._multiply_departing(multiply, cast, product, dtype), kept
-        return self._reduction(multiply(cast, None)).wait(), None, kept
+        if self.sequence_parallel and not link.sums_by_host:
+            sent_itemsize = 1 if link.fp8 else dtype.itemsize
+            sizes = cast.shape[0], *self.weight.shape, _itemsize(cast), sent_itemsize
+            if (parts := departing_parts(link.size, link.rank, self._target(), *sizes)) is not None:
+                return *self._multiply_departing(multiply, cast, parts), kept
+        return self._reduction(multiply(cast, None, None)).wait(), None, kept
 
     def row_backward(
         self, dy: Tensor, kept: Any, rebuilt_from: Source | None, with_bias: bool = False
@@ -99,18 +99,22 @@ class Pass(NamedTuple):
         """As `column_backward`, for a bias that was added after the reduction."""
         matmuls, weight, dtype, training = self.matmuls, self.weight, dy.dtype, self.training
 
-        def multiply(rows: Operand, out: Tensor | None) -> Tensor:
-            return matmuls.input_grad(rows, weight, dtype, training, out)
+        def multiply(rows: Operand, part: Part | None, out: Tensor | None) -> Tensor:
+            return matmuls.input_grad(rows, weight, dtype, training, part, out)
 
-        if self.sequence_parallel:
+        dy_t: Operand | None
+        if self.sequence_parallel and gathers_shards(matmuls, self.gather):
+            gathered = self._multiply_shards(dy, None, GRADIENT, with_bias)
+            dx, dy_t, sums = gathered.product, gathered.transposed, gathered.sums
+            del gathered
+        elif self.sequence_parallel:
             gather = gather_operand(matmuls, self.gather, dy, GRADIENT, training, with_bias)
-            dx = self._multiply_arriving(multiply, gather, dy.shape[0], dtype, backward=True)
+            dx = self._multiply_arriving(multiply, gather, dy.shape[0], backward=True)
             dy_t, sums = gather.transposed(), gather.sums
             del gather
         else:
-            sums = matmuls.new_sums(dy) if with_bias else None
-            cast, dy_t = matmuls.cast_both(dy, GRADIENT, training, partial_sums=sums)
-            dx = multiply(cast, None)
+            cast, dy_t, sums = matmuls.cast_both(dy, GRADIENT, training, with_bias)
+            dx = multiply(cast, None, None)
             del cast
         dw = None
         if weight.requires_grad:
@@ -120,48 +124,40 @@ class Pass(NamedTuple):
 
     def _forward_gemm(self, bias: Tensor | None, dtype: torch.dtype) -> Multiply:
         matmuls, weight, training = self.matmuls, self.weight, self.training
-        return lambda rows, out: matmuls.output(rows, weight, bias, dtype, training, out)
+        return lambda rows, part, out: matmuls.output(rows, weight, bias, dtype, training, part, out)
 
-    def _multiply_arriving(
-        self, multiply: Multiply, gather: Gather, own_rows: int, dtype: torch.dtype, backward: bool
-    ) -> Tensor:
+    def _multiply_shards(self, x: Source, bias: Tensor | None, operand: int, summed: bool) -> Gathered:
+        matmuls, link, backward = self.matmuls, self.gather, operand == GRADIENT
+        weight = matmuls.weight_operand(self.weight, backward, x.dtype, self.training)
+        parts = arriving_parts(link.size, link.rank, self._target(), x.shape[0], *weight.data.shape, 1)
+        record = self.training and (backward or self.has_backward)
+        return gathered_product(
+            matmuls, link, x, weight, bias, operand=operand, record=record, summed=summed, parts=parts
+        )
+
+    def _multiply_arriving(self, multiply: Multiply, gather: Gather, own_rows: int, backward: bool) -> Tensor:
         """The product of an operand that is being gathered."""
-        link, own, hiding = self.gather, gather.own, None
-        tokens = link.size * own_rows
+        link, own, parts = self.gather, gather.own, None
         if own is not None:
             cols, depth = reversed(self.weight.shape) if backward else self.weight.shape
-            itemsize = _itemsize(own)
-            product = Product(link.size, own_rows, cols, depth, itemsize, depth * itemsize)
-            hiding, rest = best_split(product, link.rank, self._target())
-        if own is None or hiding is None:
-            return multiply(gather.rows(slice(0, tokens), transposed_next=backward), None)
-        out = torch.empty(tokens, cols, dtype=dtype, device=own.device)
-        if hiding.stop - hiding.start < own_rows:
-            own = rows_of(own, _shifted(hiding, -link.rank * own_rows))
-        multiply(own, out[hiding])
-        for rows in rest:
-            multiply(gather.rows(rows, transposed_next=backward), out[rows])
+            parts = arriving_parts(
+                link.size, link.rank, self._target(), own_rows, cols, depth, _itemsize(own)
+            )
+        if own is None or parts is None:
+            return multiply(gather.whole(), None, None)
+        out = multiply(own, parts.hiding, None)
+        for part in parts.rest:
+            multiply(gather.whole(), part, out)
         return out
 
-    def _multiply_departing(
-        self, multiply: Multiply, x: Operand, product: Product, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def _multiply_departing(self, multiply: Multiply, x: Operand, parts: Parts) -> tuple[Tensor, Tensor]:
         """This rank's rows of the product, and what the other ranks made of the same rows."""
-        link, own_rows = self.reduce, product.own_rows
-        hiding, rest = best_split(product, link.rank, self._target())
-        if hiding is None:
-            hiding, rest = own_rows_apart(product, link.rank)
-        assert hiding is not None
-        out = torch.empty(link.size, own_rows, product.cols, dtype=dtype, device=x.device)
-        # The other ranks' rows must be consecutive, so a rank in the middle moves its own to the end.
+        link, out = self.reduce, multiply(x, parts.rest[0], None)
+        for part in parts.rest[1:]:
+            multiply(x, part, out)
         own, theirs = (out[0], out[1:]) if link.rank == 0 else (out[-1], out[:-1])
-        out = out.view(-1, product.cols)
-        for rows in rest:
-            is_moved = link.rank > 0 and rows.start >= hiding.stop
-            multiply(rows_of(x, rows), out[_shifted(rows, -own_rows) if is_moved else rows])
         arriving = link.trade(theirs)
-        is_all = hiding.stop - hiding.start == own_rows
-        multiply(rows_of(x, hiding), own if is_all else out[hiding])
+        multiply(x, parts.hiding, out)
         return own, arriving.wait()
 
     def _target(self) -> Target:
@@ -169,7 +165,7 @@ class Pass(NamedTuple):
 
     def _cast_input(self, x: Source, transposed_too: bool) -> tuple[Any, Operand | None]:
         if transposed_too:
-            return self.matmuls.cast_both(x, INPUT, self.training and self.has_backward)
+            return self.matmuls.cast_both(x, INPUT, self.training and self.has_backward)[:2]
         return self.matmuls.cast(x, INPUT, self.training and self.has_backward), None
 
     def _reduction(self, x: Tensor) -> Pending[Tensor]:
@@ -178,7 +174,3 @@ class Pass(NamedTuple):
 
 def _itemsize(x: Operand) -> int:
     return x.itemsize if isinstance(x, Tensor) else 1
-
-
-def _shifted(rows: slice, by: int) -> slice:
-    return slice(rows.start + by, rows.stop + by)

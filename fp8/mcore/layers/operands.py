@@ -1,8 +1,7 @@
 """All-gathers whose result is the operand of a GEMM.
 
 With FP8 on both the link and the GEMM, each rank casts its shard in the recipe's own format, so the values never
-exist whole in 16 bits. Under a recipe with one scale per tensor each rank chooses its own and sends it with its
-codes: to agree on one first would take a collective that nothing hides.
+exist whole in 16 bits. Under a recipe with one scale per tensor, `shard_products` makes the first gather.
 """
 
 from typing import Any
@@ -13,8 +12,8 @@ from torch import Tensor
 from fp8.comm import Link, Pending
 from fp8.delayed import INPUT
 from fp8.kernels.produce import materialize
-from fp8.kernels.shards import SCALE_FROM_END, join_shards, shard_bytes
 from fp8.matmuls import FP8Matmuls, Source
+from fp8.mcore.layers.shard_products import joined_transposed
 from fp8.scaled_tensor import ScaledTensor
 
 Operand = Tensor | ScaledTensor
@@ -34,44 +33,22 @@ class Gather:
     def __init__(self, matmuls: Any, operand: int, arriving: Pending[Any]) -> None:
         self._matmuls, self._operand, self._arriving = matmuls, operand, arriving
 
-    def rows(self, rows: slice, transposed_next: bool = False) -> Operand:
-        """Waits for the operand, and returns these rows. `transposed_next` promises a call of `transposed`."""
-        return rows_of(self._arriving.wait(), rows)
+    def whole(self) -> Operand:
+        return self._arriving.wait()
 
     def transposed(self) -> Operand:
         return self._matmuls.retile(self._arriving.wait(), self._operand)
 
 
-class _ShardGather(Gather):
-    """Of shards with scales of their own; see `fp8.kernels.shards`."""
+class _ShardGather:
+    """Of shards with scales of their own, for the transposed operand alone."""
 
-    def __init__(self, link: Link, message: Tensor, rows: int, cols: int, dtype: torch.dtype) -> None:
-        self._arriving = link.gather_messages(message)
-        self._shard_rows, self._rows, self._cols, self._dtype = rows, link.size * rows, cols, dtype
-        self._whole: ScaledTensor | None = None
-        self._transposed: ScaledTensor | None = None
-
-    def rows(self, rows: slice, transposed_next: bool = False) -> Operand:
-        if self._whole is None:
-            first, offset = divmod(rows.start, self._shard_rows)
-            if not offset and rows.stop - rows.start == self._shard_rows:  # one shard needs no joining
-                return _open(self._arriving.wait()[first], self._shard_rows, self._cols, self._dtype)
-            self._whole, self._transposed = self._join(plain=True, transposed=transposed_next)
-        return rows_of(self._whole, rows)
+    def __init__(self, link: Link, message: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        self._arriving, self._shape, self._dtype = link.gather_messages(message), shape, dtype
 
     def transposed(self) -> Operand:
-        return self._transposed or self._join(plain=False, transposed=True)[1]
-
-    def _join(self, plain: bool, transposed: bool) -> tuple[Any, Any]:
-        shards = self._arriving.wait()
-        q = shards.new_empty((self._rows, self._cols), dtype=self._dtype) if plain else None
-        qt = shards.new_empty((self._cols, self._rows), dtype=self._dtype) if transposed else None
-        scale = shards.new_empty((), dtype=torch.float32)
-        join_shards(shards, q, qt, scale)
-        return (
-            None if q is None else ScaledTensor.unchecked(q, scale),
-            None if qt is None else ScaledTensor.unchecked(qt, scale),
-        )
+        qt, scale = joined_transposed(self._arriving.wait(), shape=self._shape, dtype=self._dtype)
+        return ScaledTensor.unchecked(qt, scale)
 
 
 def gather_operand(
@@ -80,34 +57,23 @@ def gather_operand(
     """Starts turning this rank's [rows, cols] into the whole operand."""
     if not (isinstance(matmuls, FP8Matmuls) and link.fp8):
         return _gather_values(matmuls, link, materialize(shard), operand, record, summed)
-    sums = matmuls.new_sums(shard) if summed else None
-    gather: Gather
-    if matmuls.block is None:
-        (rows, cols), dtype = shard.shape, matmuls.format(operand).dtype
-        message = torch.empty(shard_bytes(rows * cols), dtype=torch.uint8, device=shard.device)
-        own = matmuls.cast(shard, operand, record, out=_open(message, rows, cols, dtype), partial_sums=sums)
-        gather = _ShardGather(link, message, rows, cols, dtype)
-        gather.kept = message
-    else:
-        own = matmuls.cast(shard, operand, record, partial_sums=sums)
-        gather = Gather(matmuls, operand, link.gather_scaled(own))
-        gather.kept = own
-    gather.own, gather.sums = own, sums
+    own, sums = matmuls.cast_and_sum(shard, operand, record, summed)
+    gather = Gather(matmuls, operand, link.gather_scaled(own))
+    gather.own = gather.kept = own
+    gather.sums = sums
     return gather
 
 
-def gather_again(matmuls: Any, link: Link, kept: Operand, rows: int, cols: int, dtype: torch.dtype) -> Gather:
+def gather_again(
+    matmuls: Any, link: Link, kept: Operand, rows: int, cols: int, dtype: torch.dtype
+) -> Gather | _ShardGather:
     """Starts rebuilding an input from what its `Gather` kept of this rank's [rows, cols] of `dtype`."""
     if isinstance(kept, ScaledTensor):
         arriving = link.gather_scaled(kept) if link.fp8 else link.all_gather(kept.dequantize(dtype))
         return Gather(matmuls, INPUT, arriving)
     if isinstance(matmuls, FP8Matmuls):
-        return _ShardGather(link, kept, rows, cols, matmuls.format(INPUT).dtype)
+        return _ShardGather(link, kept, (rows, cols), matmuls.format(INPUT).dtype)
     return Gather(matmuls, INPUT, link.all_gather(kept))
-
-
-def rows_of(x: Operand, rows: slice) -> Operand:
-    return x[rows] if isinstance(x, Tensor) else x.rows(rows.start, rows.stop)
 
 
 def _gather_values(
@@ -128,9 +94,3 @@ def _gather_values(
             gather.own = values
     gather.sums = sums
     return gather
-
-
-def _open(message: Tensor, rows: int, cols: int, dtype: torch.dtype) -> ScaledTensor:
-    """A view of one shard."""
-    data = message.view(dtype).as_strided((rows, cols), (cols, 1))
-    return ScaledTensor.unchecked(data, message.view(torch.float32)[-SCALE_FROM_END // 4])

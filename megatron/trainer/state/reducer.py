@@ -53,7 +53,7 @@ class GradientReducer:
         self._in_flight: deque[tuple[Bucket, Pending[Tensor]]] = deque()
         self.begin_step(())
         for state in held.states:
-            state.param.deliver = functools.partial(self._accumulate, state)
+            state.param.deliver = functools.partial(self._accumulate, state, held.summers(state.entry).rank)
             state.param.register_post_accumulate_grad_hook(_hand_over)
 
     def begin_step(self, key: tuple[int, ...]) -> None:
@@ -98,7 +98,8 @@ class GradientReducer:
         if links.tied is not None:
             self._sum_owned_rows(self._tied, links.tied)
 
-    def _accumulate(self, state: ParameterState, grad: Tensor | LazyGradient) -> None:
+    def _accumulate(self, state: ParameterState, rank: int, grad: Tensor | LazyGradient) -> None:
+        """`rank` is this one's among those that sum the gradient."""
         if not state.storage.whole_grad:
             self._scatter.add(state, grad)
             return
@@ -108,7 +109,7 @@ class GradientReducer:
                     f"{state.placement.name} got a gradient after its reduction began; run all micro-batches "
                     "but the last under no_sync(), and call begin_step() before each step"
                 )
-        state.add_grad(grad, (*self._key, self._held.summers(state.entry).rank))
+        state.add_grad(grad, (*self._key, rank))
         # A tied weight may get a second gradient in the same pass, so it waits for `finalize`.
         if self._eager and state not in self._tied and not state.param.more_to_come:
             if self._buckets_of[state]:

@@ -9,7 +9,9 @@ from fp8.cast import quantize
 from fp8.checks.selfcheck import sample
 from fp8.formats import E4M3, E5M2
 from fp8.gemm import gemm
-from fp8.kernels import cublaslt
+from fp8.kernels import cublaslt, dispatch
+from fp8.matmuls import FP8Matmuls, Part
+from fp8.recipes import as_recipe
 from fp8.target import Target
 from tests.support.tensor_cores import microscaled
 
@@ -89,8 +91,9 @@ def install(monkeypatch, algorithms):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(cublaslt, "_handle", lambda device: None)
     monkeypatch.setitem(gemm.__globals__, "_routes", {})
-    for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
-        monkeypatch.setattr(torch._C, name, lambda *args: None, raising=False)
+    monkeypatch.setattr(dispatch, "replays", {})
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: 0, raising=False)
     return model
 
 
@@ -148,3 +151,23 @@ def test_an_mxfp8_product_is_added_to_the_total(monkeypatch):
     gemm(dy, x, total.dtype, out=total, accumulate=True, target=HOPPER._replace(capability=(10, 0)))
     assert model.products == 1
     torch.testing.assert_close(total, expected)
+
+
+def test_replayed_parts_fill_a_product_and_an_unaligned_bias_goes_through_torch(monkeypatch):
+    model, through_torch = install(monkeypatch, algorithms=1), []
+
+    def scaled_mm(a, b, a_scale, b_scale, bias, out, **options):
+        through_torch.append(len(a))
+        return out.copy_((a.double() * a_scale) @ (b.double() * b_scale) + bias)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    matmuls = FP8Matmuls(as_recipe("tensorwise"), HOPPER)
+    for seed, first in enumerate((0, 8, 1, 0)):
+        x = quantize(sample((48, 256), torch.float32, seed, special=False), E4M3)
+        weight = sample((80, 256), torch.float32, 9 + seed, special=False)
+        bias = sample((1, 88), torch.bfloat16, seed, special=False)[0, first : first + 80]
+        out = matmuls.output(x, weight, bias, torch.bfloat16, False, Part(16, 48, 0, (48,)))
+        assert matmuls.output(x, weight, bias, torch.bfloat16, False, Part(0, 16, 32, (48,)), out) is out
+        exact = x.dequantize().double() @ quantize(weight, E4M3).dequantize().double().T + bias
+        torch.testing.assert_close(out, exact.roll(-16, 0).bfloat16())
+    assert (model.products, through_torch) == (6, [32, 16])

@@ -19,6 +19,7 @@ SUITES = (
     "test_layer_kernels.py",
     "test_messages.py",
     "test_mxfp8.py",
+    "test_replay.py",
     "test_shards.py",
 )
 

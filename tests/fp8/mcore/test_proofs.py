@@ -18,9 +18,9 @@ def spoil_kernel(name, result):
 
     prepare = launch.Kernel._prepare
 
-    def spoiled(kernel, kernels, args):
-        prepared = prepare(kernel, kernels, args)
-        if kernel.name != name or not isinstance(prepared, launch._NativeLaunch):
+    def spoiled(kernel, *args):
+        prepared = prepare(kernel, *args)
+        if kernel.name != name or not isinstance(getattr(prepared, "__self__", None), launch._NativeLaunch):
             return prepared
         return lambda flat: (prepared(flat), flat[result].zero_())
 

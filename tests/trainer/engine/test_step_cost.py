@@ -112,7 +112,7 @@ def test_python_calls_of_a_layer_on_real_ranks(layout):
         for layers in (1, 3)
     )
     print((three - one) / 2)
-    assert 500 <= (three - one) / 2 <= 1800
+    assert 500 <= (three - one) / 2 <= 1500
 
 
 def test_16_bit_attention_with_groups_and_a_window():

@@ -58,7 +58,7 @@ def test_a_13b_layer_and_its_loss_stay_within_their_counts():
     layer = trace["layer"]
     assert 12 <= layer["launches"] <= 45
     assert 1e9 <= layer["bytes"] <= 1.6e9
-    assert 500 <= layer["python_calls"] <= 1200
+    assert 500 <= layer["python_calls"] <= 900
     assert layer["host_syncs"] == trace["stages"][0]["host_syncs"] == 0
     assert 6 <= trace["loss_bytes_per_logit"] <= 8
     assert layer["gemms"] == 12 + 6  # six are split

@@ -68,7 +68,7 @@ def events_of_a_backward(trainer):
     Transport.all_reduce = starting(Transport.all_reduce, lambda *args: "s")
     Transport.deal = starting(Transport.deal, lambda *args: "s")
     Transport.exchange, Transport.wait = starting(Transport.exchange, crosses), waiting
-    matmuls.gemm = lambda *args, **options: (events.append("G"), gemm(*args, **options))[1]
+    matmuls.gemm = lambda *args, **options: (gemm(*args, **options), events.append("G"))[0]
     trainer.engine.backward(first_batches(trainer)[:1], 0, 0)
     dist.barrier(links.world.transport.group)
     return "".join(events)
