@@ -137,24 +137,52 @@ def one_micro_batch(layers: Layers, x: Tensor, angles: Tensor | None) -> Cost:
     )
 
 
-def compare(model: str, layout: str, precision: str, rounds: int) -> dict[str, Cost]:
-    """The two take turns, and the fastest round of each counts."""
-    our_flags, fp8_fields = PRECISIONS[precision]
-    config = parse_run(f"{JOB} {MODELS[model]} {LAYOUTS[layout]} {our_flags}".split(), "gpt", WORLD)
+@contextlib.contextmanager
+def lone_rank() -> Iterator[None]:
+    """Rank 0 without its peers. Both sides get the trainer's settings of NCCL."""
+    with only_counting(), quiet_megatron():
+        torch.cuda.set_device(DEVICE)
+        torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock has all the time
+        ranks.tune_nccl()
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=WORLD)
+        yield
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def job(model: str, layout: str, precision: str) -> Iterator[RunConfig]:
+    gc.collect()  # the last job's layers
+    torch.cuda.empty_cache()
+    config = parse_run(
+        f"{JOB} {MODELS[model]} {LAYOUTS[layout]} {PRECISIONS[precision][0]}".split(), "gpt", WORLD
+    )
     ranks.make_groups(config)
-    peers = {"ours": our_layers(config), "Transformer Engine": stock_layers(config, fp8_fields)}
+    yield config
+    parallel_state.destroy_model_parallel()
+
+
+def inputs_of(config: RunConfig) -> tuple[Tensor, Tensor | None]:
+    """A rank's tokens, and the angles of rotary positions."""
     shape, angles = config.model, None
     if shape.position_embedding_type == "rope":
         angles = RotaryEmbedding(shape.kv_channels, rotary_percent=1.0)(shape.seq_length)
     tokens = shape.seq_length // config.parallel.tensor_model_parallel_size
-    x = torch.empty(tokens, 1, shape.hidden_size, dtype=torch.bfloat16, device=DEVICE)
-    best = {name: Cost() for name in peers}
-    for number in range(-3, rounds):  # the first ones compile, and cast the weights
-        for name, layers in peers.items():
-            cost = one_micro_batch(layers, x, angles)
-            if number >= 0 and cost.host_ms < best[name].host_ms:
-                best[name] = cost
-    parallel_state.destroy_model_parallel()
+    return torch.empty(tokens, 1, shape.hidden_size, dtype=torch.bfloat16, device=DEVICE), angles
+
+
+def compare(model: str, layout: str, precision: str, rounds: int) -> dict[str, Cost]:
+    """The two take turns, and the fastest round of each counts."""
+    with job(model, layout, precision) as config:
+        peers = {
+            "ours": our_layers(config),
+            "Transformer Engine": stock_layers(config, PRECISIONS[precision][1]),
+        }
+        inputs, best = inputs_of(config), {name: Cost() for name in peers}
+        for number in range(-3, rounds):  # the first ones compile, and cast the weights
+            for name, layers in peers.items():
+                cost = one_micro_batch(layers, *inputs)
+                if number >= 0 and cost.host_ms < best[name].host_ms:
+                    best[name] = cost
     return best
 
 
@@ -176,9 +204,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200, help="timed micro-batches; the fastest counts")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     args = parser.parse_args()
-    torch.cuda.set_device(DEVICE)
-    torch.autograd.set_multithreading_enabled(False)  # so that one thread's clock has all the time
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=WORLD)
     print(f"{torch.cuda.get_device_name()}; torch {torch.__version__}; one layer, forward and backward")
     print(f"{'':<40}{'host ms':>8}{'launches':>10}{'GEMMs':>7}{'transfers':>11}{'events':>8}{'kept MB':>9}")
     figures = {}
@@ -188,13 +213,10 @@ def main() -> None:
                 title, costs = f"{model} {layout} {precision}", compare(model, layout, precision, args.rounds)
                 print_costs(title, costs)
                 figures[title] = {name: asdict(cost) for name, cost in costs.items()}
-                gc.collect()
-                torch.cuda.empty_cache()
     if args.json:
         args.json.write_text(json.dumps(figures, indent=1) + "\n")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with only_counting(), quiet_megatron():
+    with lone_rank():
         main()
