@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/hash.h>
@@ -58,6 +59,14 @@ IValue on_host(const IValue& value) {
   return list;
 }
 
+// An uncomputed input reads as zeros, whatever its memory holds.
+IValue as_input(const IValue& value) {
+  if (!value.isTensor() || !is_on_gpu(value.toTensor())) return on_host(value);
+  const at::Tensor& tensor = value.toTensor();
+  if (!tensor.is_floating_point() || computes(tensor.nbytes())) return on_host(tensor);
+  return at::zeros({}, at::TensorOptions().dtype(tensor.dtype())).expand(tensor.sizes());
+}
+
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
@@ -91,7 +100,8 @@ struct Computation {
       // What was left uncomputed is zero, and its logarithm or a division by it must not end the run.
       if (!computes_everything())
         for (const at::Tensor& tensor : computed)
-          if (tensor.defined() && tensor.is_floating_point() && tensor.itemsize() > 1) tensor.nan_to_num_(0, 0, 0);
+          if (tensor.defined() && tensor.is_floating_point() && tensor.itemsize() > 1)
+            tensor.nan_to_num_(0, 0, 0);
       for (size_t i = 0; i < std::min(results.size(), computed.size()); ++i) {
         if (!results[i].defined() || !results[i].numel() || !computed[i].defined()) continue;
         results[i].copy_(computed[i].dim() ? computed[i].reshape(results[i].sizes()) : computed[i]);
@@ -131,19 +141,23 @@ class WithValues : public c10::OperatorKernel {
                   std::optional<uint64_t> seed) const {
     Work work{schema.name(), {}, {}};
     size_t largest = 0;
+    size_t written_floats = 0, written_indices = 0;  // bytes
     auto note = [&](const at::Tensor& tensor, bool writes) {
       if (!is_on_gpu(tensor)) return;
       work.accesses.push_back({tensor.const_data_ptr(), span_bytes(tensor), writes});
       largest = std::max(largest, tensor.nbytes());
+      if (writes) (tensor.is_floating_point() ? written_floats : written_indices) += tensor.nbytes();
     };
     for (size_t i = 0; i < arguments.size(); ++i)
       for (const at::Tensor& tensor : tensors_in(arguments[i]))
         note(tensor, is_written(schema.arguments()[i]));
     for (const at::Tensor& tensor : tensors_in(returned)) note(tensor, true);
-    if (!computes(largest)) return;
+    if (!(written_indices > written_floats ? computes_indices(largest) : computes(largest))) return;
 
     Computation computation{on_host_, {}, {}, seed};
-    for (const IValue& argument : arguments) computation.arguments.push_back(on_host(argument));
+    for (size_t i = 0; i < arguments.size(); ++i)
+      computation.arguments.push_back(is_written(schema.arguments()[i]) ? on_host(arguments[i])
+                                                                        : as_input(arguments[i]));
     const bool fills_arguments = schema.is_mutable() && on_host_.schema().is_mutable();
     if (!fills_arguments)
       for (const at::Tensor& tensor : tensors_in(returned)) computation.results.push_back(on_host(tensor));

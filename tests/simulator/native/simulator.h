@@ -34,6 +34,8 @@ extern Counts counts;
 bool is_exact();
 // Whether work whose largest buffer has this size is computed.
 bool computes(size_t bytes);
+// The same for an operator that writes mostly integers or flags.
+bool computes_indices(size_t bytes);
 // The same for a transfer, on which all ranks must agree.
 bool delivers(size_t bytes);
 // Whether the kernels of csrc/ and the GEMMs are computed.

@@ -11,9 +11,10 @@ namespace simulator {
 namespace {
 
 // --no-values still computes what steers a run: the checks at start-up, which come before a model fills the
-// memory, and small tensors such as counts, flags and pickled objects. Everything else reads as zero.
+// memory, small tensors such as counts, flags and pickled objects, and the indices that route tokens.
 constexpr size_t kStartUpBytes = 256 << 20;
 constexpr size_t kSmallBytes = 64 << 10;
+constexpr size_t kMostIndexBytes = 32 << 20;
 // A NaN in every floating-point format. Larger blocks are mostly workspaces, and get it only at their start.
 constexpr int kPoison = 0xFF;
 constexpr size_t kMostPoisonedBytes = 4 << 20;
@@ -40,6 +41,7 @@ bool only_counts() { return counting; }
 bool computes_everything() { return !counting && (exact || allocated_bytes < kStartUpBytes); }
 bool delivers(size_t bytes) { return !counting && (exact || bytes <= kSmallBytes); }
 bool computes(size_t bytes) { return computes_everything() || delivers(bytes); }
+bool computes_indices(size_t bytes) { return computes(bytes) || (!counting && bytes <= kMostIndexBytes); }
 
 void on_allocation(void* start, size_t bytes, void* stream) {
   allocated_bytes += bytes;

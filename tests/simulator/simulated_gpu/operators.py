@@ -39,6 +39,15 @@ def dropout(input, p, **unused):
     return input.float() * kept / (1 - p), kept
 
 
+@computes(aten.topk.default)
+def topk(self, k, dim, largest, sorted):
+    """Uncomputed scores are all one zero. Their rows choose in turn, so that every expert gets its share of tokens."""
+    values, indices = self.topk(k, dim, largest, sorted)
+    if self.dim() == 2 and dim in (1, -1) and not any(self.stride()):
+        indices = torch.arange(indices.numel(), device="cpu").view_as(indices) % self.shape[1]
+    return values, indices
+
+
 @computes(aten._softmax.default)
 def softmax(self, dim, **unused):
     """The CPU's has no `half_to_float`."""
