@@ -22,7 +22,6 @@ BASE = (
     "--overlap-grad-reduce --overlap-param-gather"
 )
 VOCABULARY = 4096
-MICRO_BATCHES = (1, 5)
 BF16 = "--fp8-opt-level O2 --fp8-format none --use-distributed-optimizer"
 WIDE = (
     "--hidden-size 5120 --num-attention-heads 40 --ddp-bucket-size 200000000"  # so that TP splits its GEMMs
@@ -38,6 +37,7 @@ class Probe(NamedTuple):
     flags: str
     ranks: int = 1
     stage: int = 0
+    micro_batches: tuple[int, ...] = (1, 5)  # in each step that is timed
 
 
 PROBES = [
@@ -55,7 +55,7 @@ PROBES = [
     Probe("--recompute-granularity selective"),
     Probe("--mlp-tiles 4"),
     Probe("--loss-tiles 4"),
-    Probe("--cuda-graph-impl local"),
+    Probe("--cuda-graph-impl local --num-layers 12", micro_batches=(12, 30)),
     Probe(TP2, ranks=2),
     Probe(f"{TP2} {BF16}", ranks=2),
     Probe(f"{TP2} --fp8-comm tp pp dp", ranks=2),
@@ -90,13 +90,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=15, help="timed steps; the median counts")
     args = parser.parse_args()
-    jobs = [(job_of(probe), probe.stage) for probe in PROBES]
-    steps = [step for job, stage in jobs for step in typical_steps(job, stage, MICRO_BATCHES, args.rounds)]
-    rows = [
-        host.step_work(Stage(job.config, VOCABULARY, stage), count)
-        for job, stage in jobs
-        for count in MICRO_BATCHES
-    ]
+    steps, rows = [], []
+    for probe in PROBES:
+        job = job_of(probe)
+        steps += typical_steps(job, probe.stage, probe.micro_batches, args.rounds)
+        stage = Stage(job.config, VOCABULARY, probe.stage)
+        rows += [host.step_work(stage, count) for count in probe.micro_batches]
     work = np.array([list(row.values()) for row in rows], dtype=float)
     measured = np.array([1e6 * step.seconds for step in steps])
     microseconds = fit(work, measured)
