@@ -1,8 +1,8 @@
 """Functions that allocate their results and launch kernels or GEMMs, worked out once for each shape.
 
 Around a launch, the checks, views and allocations cost the host several times what the launch does. A `replayed`
-function goes through them once, without launching, and notes where each pointer comes from. From then on a call
-allocates, and launches with the addresses of those tensors and of its arguments.
+function goes through them without launching, and notes where each pointer comes from. Then it runs plainly, once.
+Later calls allocate, and launch with the addresses of those tensors and of their arguments.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def replayed_steps(function: Callable[..., Iterator[Any]]) -> Callable[..., Iter
 
     def call(*args: Any, **values: Any) -> Iterator[Any]:
         stages = None if is_dynamo_compiling() else _stages(function, args, values)
-        # There is no way back from the middle, so what a GEMM would decline is ruled out first.
+        # There is no way back from the middle, so addresses that a GEMM would decline are ruled out first.
         if stages is None or math.gcd(ALIGNMENT, *[x.data_ptr() for x in args if x is not None]) != ALIGNMENT:
             return function(*args, **values)
         return _replay(stages, [None, *args])
@@ -109,6 +109,7 @@ def _stages(
         if len(dispatch.replays) >= _MOST_KEYS:
             dispatch.replays.clear()
         dispatch.replays[key] = (case, *dispatch.replays.get(key, ()))[:_MOST_CASES]
+        return None  # cuBLASLt may refuse a product when it first runs, and only the function has another way
     return case.stages if case.gpu is None or case.gpu == torch._C._cuda_getDevice() else None
 
 

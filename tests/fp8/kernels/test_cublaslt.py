@@ -10,8 +10,10 @@ from fp8.checks.selfcheck import sample
 from fp8.formats import E4M3, E5M2
 from fp8.gemm import gemm
 from fp8.kernels import cublaslt, dispatch
+from fp8.kernels.replay import replayed_steps
 from fp8.matmuls import FP8Matmuls, Part
 from fp8.recipes import as_recipe
+from fp8.scaled_tensor import ScaledTensor
 from fp8.target import Target
 from tests.support.tensor_cores import microscaled
 
@@ -171,3 +173,21 @@ def test_replayed_parts_fill_a_product_and_an_unaligned_bias_goes_through_torch(
         exact = x.dequantize().double() @ quantize(weight, E4M3).dequantize().double().T + bias
         torch.testing.assert_close(out, exact.roll(-16, 0).bfloat16())
     assert (model.products, through_torch) == (6, [32, 16])
+
+
+def test_a_product_that_is_refused_only_when_it_runs_goes_through_torch_between_steps(monkeypatch):
+    model, (x, weight, exact) = install(monkeypatch, algorithms=1), operands(None)
+    model.cublasLtMatmul = lambda *arguments: 15  # not supported
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda a, b, sa, sb, **options: (a.float() * sa) @ (b.float() * sb)
+    )
+
+    @replayed_steps
+    def steps(a, a_scale, b, b_scale):
+        yield None
+        yield gemm(ScaledTensor(a, a_scale), ScaledTensor(b, b_scale), torch.float32, target=HOPPER)
+
+    with pytest.warns(UserWarning, match="goes through torch: cublasLtMatmul returned status 15"):
+        for _ in range(3):
+            _, product = steps(x.data, x.scale, weight.data, weight.scale)
+            assert (product - exact).norm() <= 1e-6 * exact.norm()

@@ -28,7 +28,7 @@ def counted_sums():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_function_runs_once_for_each_form_of_call(native_device, mode):
+def test_a_function_is_recorded_and_run_once_for_each_form_of_call(native_device, mode):
     sums, calls = counted_sums()
     results = []
     with mode():
@@ -36,7 +36,7 @@ def test_a_function_runs_once_for_each_form_of_call(native_device, mode):
             for rows, first in ((9, 0), (9, 4), (5, 0)):
                 x = whole_numbers(rows + 1, 40, seed=seed).to(native_device)[seed % 2 :][:rows]
                 results.append((sums(x, first=first), x[first:].sum(0)))
-    assert calls == [0, 4, 0]
+    assert calls == [0, 0, 4, 4, 0, 0]
     assert all(torch.equal(got, expected) for got, expected in results)
 
 
