@@ -43,6 +43,7 @@ class Wait(NamedTuple):
     number: int  # tells one long wait from many short ones
     link: str
     operation: str
+    is_reached: bool = True  # otherwise the stream may still be in a kernel before it
 
 
 class _Timing(NamedTuple):
@@ -57,8 +58,8 @@ class Ledger:
         self.entries: defaultdict[Key, Traffic] = defaultdict(Traffic)
         self.waits = 0
         self._blocking: Wait | None = None
-        # The latest waits of a stream: each one's number and key, and an event that the stream passes after it.
-        self._marks: deque[tuple[int, Key, torch.cuda.Event]] = deque()
+        # The latest waits of a stream: each one's number and key, the event before it if it is timed, and one after.
+        self._marks: deque[tuple[int, Key, torch.cuda.Event | None, torch.cuda.Event]] = deque()
         self._timings: list[_Timing] = []
         self._stream_waits: Counter[Key] = Counter()
         self._stream: torch.cuda.Stream | None = None
@@ -81,22 +82,20 @@ class Ledger:
             return
         self.waits += 1
         stream = self._current_stream()
-        is_timed = self._stream_waits[key] % time_every == 0
+        start = None if self._stream_waits[key] % time_every else _timestamp(stream)
         self._stream_waits[key] += 1
-        if is_timed:
-            start = _timestamp(stream)
         for work in works:
             work.wait()
-        if is_timed:
+        if start is not None:
             self._timings.append(_Timing(key, start, _timestamp(stream), time_every))
             if len(self._timings) > _MOST_TIMINGS:  # as in a long evaluation; the oldest ended long ago
                 self._read_timings(_MOST_TIMINGS // 2)
         if len(self._marks) < _MOST_MARKS:
             mark = torch.cuda.Event(enable_timing=False)
         else:
-            _, _, mark = self._marks.popleft()
+            _, _, _, mark = self._marks.popleft()
         mark.record(stream)
-        self._marks.append((self.waits, key, mark))
+        self._marks.append((self.waits, key, start, mark))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[Key, Traffic]]:
@@ -112,13 +111,15 @@ class Ledger:
             self.entries[key].add(traffic)
 
     def awaited(self) -> Wait | None:
-        """The first wait that the stream has yet to get past, or else the host's. Any thread may ask."""
+        """The wait that the stream stands at, or may stand at, or else the host's. Any thread may ask."""
         marks = self._marks.copy()
-        passed = bisect.bisect_left(marks, True, key=lambda mark: not mark[2].query())
+        passed = bisect.bisect_left(marks, True, key=lambda mark: not mark[-1].query())
         if passed == len(marks):
             return self._blocking
-        number, key, _ = marks[passed]
-        return Wait(number, *key)
+        number, key, start, _ = marks[passed]
+        if start is None:
+            return Wait(number, *key, is_reached=False)
+        return Wait(number, *key) if start.query() else self._blocking
 
     def take(self) -> dict[Key, Traffic]:
         """Returns the traffic since the last call, by (link, operation). Waits for the GPU."""

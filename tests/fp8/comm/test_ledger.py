@@ -47,16 +47,28 @@ def stream(monkeypatch):
 
 
 def test_the_stuck_transfer_is_named_whether_it_is_timed_or_not(stream):
-    ledger, starts = Ledger(), []
+    ledger, ends = Ledger(), []
     keys = [("tp", "all_gather"), ("tp", "reduce_scatter"), ("tp", "all_gather"), ("pp", "recv")] * 700
     for key in keys:
-        starts.append(stream.records)
         ledger.wait_on_stream([], key, time_every=29)
+        ends.append(stream.records)
     for stuck in range(len(keys) - 1000, len(keys)):
-        stream.passed = starts[stuck]
-        assert ledger.awaited() == (stuck + 1, *keys[stuck])
+        stream.passed = ends[stuck] - 1
+        assert ledger.awaited()[:3] == (stuck + 1, *keys[stuck])
     stream.passed = stream.records
     assert ledger.awaited() is None
+
+
+def test_a_stream_that_hangs_in_a_kernel_is_not_said_to_have_reached_the_next_transfer(stream):
+    ledger = Ledger()
+    ledger.wait_on_stream([], ("tp", "all_gather"), time_every=29)  # the first is timed
+    after_the_first = stream.records
+    ledger.wait_on_stream([], ("tp", "all_gather"), time_every=29)
+    assert ledger.awaited() is None
+    stream.passed = 1
+    assert ledger.awaited().is_reached
+    stream.passed = after_the_first
+    assert not ledger.awaited().is_reached
 
 
 def test_a_sample_of_the_waits_stands_for_all_at_about_one_event_each(stream):
