@@ -19,7 +19,7 @@ with heavy_imports():
     from megatron.trainer.plan import recomputation
     from megatron.trainer.plan.dry_run.trace import gpu_target
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 LLAMA_8B = (
     "--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --group-query-attention "
     "--num-query-groups 8 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
