@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -12,8 +12,6 @@ import torch
 
 Key = tuple[str, str]  # a link and an operation
 
-# The host cannot get further ahead of a GPU than its queue of about a thousand launches.
-_MOST_MARKS = 1024
 _MOST_TIMINGS = 8192
 
 
@@ -42,12 +40,15 @@ class Traffic:
 class Wait(NamedTuple):
     number: int  # tells one long wait from many short ones
     link: str
-    operation: str
-    is_reached: bool = True  # otherwise the stream may still be in a kernel before it
+    operation: (
+        str | None
+    )  # None among untimed waits, where the stream may stand at any of them, or at a kernel
 
 
 class _Timing(NamedTuple):
+    number: int
     key: Key
+    untimed_link: str | None  # of the last wait before it, if that was not timed
     start: torch.cuda.Event
     end: torch.cuda.Event
     weight: int  # how many waits it stands for
@@ -58,9 +59,8 @@ class Ledger:
         self.entries: defaultdict[Key, Traffic] = defaultdict(Traffic)
         self.waits = 0
         self._blocking: Wait | None = None
-        # The latest waits of a stream: each one's number and key, the event before it if it is timed, and one after.
-        self._marks: deque[tuple[int, Key, torch.cuda.Event | None, torch.cuda.Event]] = deque()
         self._timings: list[_Timing] = []
+        self._untimed_link: str | None = None  # of the stream's last wait, if that was not timed
         self._stream_waits: Counter[Key] = Counter()
         self._stream: torch.cuda.Stream | None = None
         self._recording = False
@@ -69,33 +69,30 @@ class Ledger:
         self.waits += 1
         self._blocking = Wait(self.waits, *key)
         began = time.perf_counter()
-        for work in works:
-            work.wait()
+        _wait_for(works)
         self.entries[key].seconds += time.perf_counter() - began
         self._blocking = None
 
     def wait_on_stream(self, works: Iterable[Work], key: Key, time_every: int = 1) -> None:
         """NCCL makes the stream wait instead of the host, so events time that: one wait in `time_every`."""
         if self._recording:
-            for work in works:
-                work.wait()
+            _wait_for(works)
             return
         self.waits += 1
+        earlier = self._stream_waits[key]
+        self._stream_waits[key] = earlier + 1
+        if earlier % time_every:
+            self._untimed_link = key[0]
+            _wait_for(works)
+            return
         stream = self._current_stream()
-        start = None if self._stream_waits[key] % time_every else _timestamp(stream)
-        self._stream_waits[key] += 1
-        for work in works:
-            work.wait()
-        if start is not None:
-            self._timings.append(_Timing(key, start, _timestamp(stream), time_every))
-            if len(self._timings) > _MOST_TIMINGS:  # as in a long evaluation; the oldest ended long ago
-                self._read_timings(_MOST_TIMINGS // 2)
-        if len(self._marks) < _MOST_MARKS:
-            mark = torch.cuda.Event(enable_timing=False)
-        else:
-            _, _, _, mark = self._marks.popleft()
-        mark.record(stream)
-        self._marks.append((self.waits, key, start, mark))
+        start = _timestamp(stream)
+        _wait_for(works)
+        end = _timestamp(stream)
+        self._timings.append(_Timing(self.waits, key, self._untimed_link, start, end, time_every))
+        self._untimed_link = None
+        if len(self._timings) > _MOST_TIMINGS:  # as in a long evaluation; the oldest ended long ago
+            self._read_timings(_MOST_TIMINGS // 2)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[Key, Traffic]]:
@@ -112,14 +109,19 @@ class Ledger:
 
     def awaited(self) -> Wait | None:
         """The wait that the stream stands at, or may stand at, or else the host's. Any thread may ask."""
-        marks = self._marks.copy()
-        passed = bisect.bisect_left(marks, True, key=lambda mark: not mark[-1].query())
-        if passed == len(marks):
-            return self._blocking
-        number, key, start, _ = marks[passed]
-        if start is None:
-            return Wait(number, *key, is_reached=False)
-        return Wait(number, *key) if start.query() else self._blocking
+        timings = self._timings.copy()
+        passed = bisect.bisect_left(timings, True, key=lambda timing: not timing.end.query())
+        if passed < len(timings):
+            ahead = timings[passed]
+            if ahead.start.query():
+                return Wait(ahead.number, *ahead.key)
+            if ahead.untimed_link is not None:
+                return Wait(ahead.number - 1, ahead.untimed_link, None)
+        elif (
+            (link := self._untimed_link) is not None and self._stream is not None and not self._stream.query()
+        ):
+            return Wait(self.waits, link, None)
+        return self._blocking
 
     def take(self) -> dict[Key, Traffic]:
         """Returns the traffic since the last call, by (link, operation). Waits for the GPU."""
@@ -128,9 +130,9 @@ class Ledger:
         return entries
 
     def _read_timings(self, count: int) -> None:
-        for key, start, end, weight in self._timings[:count]:
-            end.synchronize()
-            self.entries[key].seconds += weight * start.elapsed_time(end) / 1000
+        for timing in self._timings[:count]:
+            timing.end.synchronize()
+            self.entries[timing.key].seconds += timing.weight * timing.start.elapsed_time(timing.end) / 1000
         del self._timings[:count]
 
     def _current_stream(self) -> torch.cuda.Stream | None:
@@ -140,6 +142,11 @@ class Ledger:
             if self._stream is None or self._stream.cuda_stream != handle:
                 self._stream = torch.cuda.current_stream()
         return self._stream
+
+
+def _wait_for(works: Iterable[Work]) -> None:
+    for work in works:
+        work.wait()
 
 
 def _timestamp(stream: torch.cuda.Stream | None) -> torch.cuda.Event:

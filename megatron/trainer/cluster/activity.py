@@ -20,8 +20,8 @@ class Activity:
 
 def sample(ledger: Ledger | None) -> Activity:
     if ledger is not None and (wait := ledger.awaited()):
-        doubt = "" if wait.is_reached else ", or for a kernel before it"
-        return Activity(f"waiting for {wait.operation} on the {wait.link} link{doubt}", wait.number)
+        awaited = wait.operation or "a kernel, or a transfer"
+        return Activity(f"waiting for {awaited} on the {wait.link} link", wait.number)
     collective = None
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and not _is_landmark(frame):

@@ -8,8 +8,14 @@ from fp8.comm import Ledger
 class Stream:
     """Its clock moves only in waits. It has passed its first `passed` records."""
 
+    cuda_stream = 0
+
     def __init__(self):
         self.clock_ms = self.records = self.passed = self.events = 0
+        self.is_idle = False
+
+    def query(self):
+        return self.is_idle
 
 
 class Event:
@@ -43,40 +49,41 @@ class Transfer:
 def stream(monkeypatch):
     stream = Stream()
     monkeypatch.setattr("torch.cuda.Event", lambda enable_timing: Event(stream))
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.cuda.current_stream", lambda: stream)
+    monkeypatch.setattr("torch._C._cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr("torch._C._cuda_getCurrentRawStream", lambda gpu: stream.cuda_stream, raising=False)
     return stream
 
 
-def test_the_stuck_transfer_is_named_whether_it_is_timed_or_not(stream):
-    ledger, ends = Ledger(), []
-    keys = [("tp", "all_gather"), ("tp", "reduce_scatter"), ("tp", "all_gather"), ("pp", "recv")] * 700
-    for key in keys:
-        ledger.wait_on_stream([], key, time_every=29)
-        ends.append(stream.records)
-    for stuck in range(len(keys) - 1000, len(keys)):
-        stream.passed = ends[stuck] - 1
-        assert ledger.awaited()[:3] == (stuck + 1, *keys[stuck])
-    stream.passed = stream.records
-    assert ledger.awaited() is None
-
-
-def test_a_stream_that_hangs_in_a_kernel_is_not_said_to_have_reached_the_next_transfer(stream):
+def test_a_stuck_stream_is_placed_as_exactly_as_its_events_allow(stream):
     ledger = Ledger()
-    ledger.wait_on_stream([], ("tp", "all_gather"), time_every=29)  # the first is timed
-    after_the_first = stream.records
-    ledger.wait_on_stream([], ("tp", "all_gather"), time_every=29)
+    ledger.wait_on_stream([], ("pp", "recv"))
+    for _ in range(5):  # the first and the fourth are timed
+        ledger.wait_on_stream([], ("tp", "all_gather"), time_every=3)
+    places = []
+    for passed in range(stream.records + 1):
+        stream.passed = passed
+        places.append(ledger.awaited())
+    assert places == [
+        None,  # in a kernel, with no transfer before it
+        (1, "pp", "recv"),
+        None,
+        (2, "tp", "all_gather"),
+        (4, "tp", None),
+        (5, "tp", "all_gather"),
+        (6, "tp", None),
+    ]
+    stream.is_idle = True
     assert ledger.awaited() is None
-    stream.passed = 1
-    assert ledger.awaited().is_reached
-    stream.passed = after_the_first
-    assert not ledger.awaited().is_reached
 
 
-def test_a_sample_of_the_waits_stands_for_all_at_about_one_event_each(stream):
+def test_a_sample_of_the_waits_stands_for_all(stream):
     ledger, layer_ms, layers = Ledger(), (1, 0, 5, 0, 2, 9), 29 * 100
     for milliseconds in layer_ms * layers:
         ledger.wait_on_stream([Transfer(stream, milliseconds)], ("tp", "all_gather"), time_every=29)
     waits = len(layer_ms) * layers
-    assert stream.records <= 1.1 * waits and stream.events <= 0.2 * waits
+    assert stream.events == 2 * waits // 29
     for milliseconds in (3, 400):
         ledger.wait_on_stream([Transfer(stream, milliseconds)], ("pp", "recv"))
     seconds = {link: traffic.seconds for (link, _), traffic in ledger.take().items()}
