@@ -27,6 +27,7 @@ CP = "context_parallel_size"
 MICRO_BATCH = "micro_batch_size"
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 MOST_OF_MEMORY = 0.9  # published runs have needed a tenth more than the estimate
+_MOST_SLOWDOWN = 1.1  # that a quiet host may pay, in a longer bubble, so that a busy one keeps up
 _USUAL_MOST_STAGES = 8
 _FARTHEST_COUNT = 64  # in nodes, to either side
 _FEWER_COMPARED = 4
@@ -97,7 +98,8 @@ def larger_micro_batch(config: RunConfig, vocab_size: int, cluster: Cluster, mos
             break
         before, after = (_plan(each, vocab_size, cluster) for each in (config, larger))
         helps = before.waits_for_a_busy_host and after.cautious_step_seconds < before.cautious_step_seconds
-        if not (helps and fits_with_room(after, cluster)):
+        is_cheap = after.estimated_step_seconds <= _MOST_SLOWDOWN * before.estimated_step_seconds
+        if not (helps and is_cheap and fits_with_room(after, cluster)):
             break
         config = larger
     return config

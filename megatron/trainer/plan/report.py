@@ -25,6 +25,7 @@ _TIME_PARTS = {
 def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) -> str:
     model, parallel, training = config.model, config.parallel, config.training
     chunks = parallel.virtual_stages(model.num_layers)
+    micro_batches = "1 micro-batch" if plan.micro_batches == 1 else f"{plan.micro_batches} micro-batches"
     lines = {
         "model": f"{model.family.upper()}, {format_count(plan.parameters)} parameters ({plan.parameters:,}): "
         f"{model.num_layers} layers, hidden {model.hidden_size}, vocabulary {vocab_size}",
@@ -38,8 +39,8 @@ def heading(config: RunConfig, vocab_size: int, cluster: Cluster, plan: Plan) ->
         + f", experts over EP{parallel.expert_model_parallel_size} x TP{parallel.expert_parts}"
         * bool(model.num_experts)
         + f", {chunks} interleaved chunks" * bool(chunks),
-        "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, as {plan.micro_batches} "
-        f"micro-batches of {training.micro_batch_size}; pipeline bubble {plan.bubble_fraction:.1%}",
+        "batch": f"{training.global_batch_size} samples of {model.seq_length} tokens, as {micro_batches} "
+        f"of {training.micro_batch_size}; pipeline bubble {plan.bubble_fraction:.1%}",
     }
     return "\n".join(f"{label:<8} {text}" for label, text in lines.items())
 
@@ -79,11 +80,15 @@ def host_advice(config: RunConfig, load: float) -> list[str]:
     if load <= _SAFE_HOST_LOAD:
         return []
     micro_batches = config.micro_batches(config.training.global_batch_size)
+    # Half as many micro-batches must still be whole, and keep a pipeline's bubble below a tenth.
+    stages = config.parallel.pipeline_model_parallel_size
+    can_double = micro_batches % 2 == 0 and micro_batches // 2 >= 9 * (stages - 1)
+    graphs = "--cuda-graph-impl local, which has never run on a GPU and takes memory that is not counted here"
     ways = {
-        "a larger --micro-batch-size": micro_batches > 1,
-        "a larger --global-batch-size and --micro-batch-size": micro_batches == 1,
+        "a larger --micro-batch-size": can_double,
+        "a larger --global-batch-size and --micro-batch-size": not can_double,
         "a smaller --tensor-model-parallel-size": config.parallel.tensor_model_parallel_size > 1,
-        "--cuda-graph-impl local": micro_batches > 2 and _could_take_graphs(config),
+        graphs: micro_batches > 2 and _could_take_graphs(config),
     }
     verdict = "is the limit" if load > 1 else "is near its limit"
     return [

@@ -65,7 +65,14 @@ def test_what_the_report_advises_shortens_the_step(plan, advice_for, advice, cha
 def test_the_report_advises_nothing_that_would_be_refused(advice_for):
     assert "graph" not in advice_for("--hidden-dropout 0.1")
     assert "Try a larger --global-batch-size" in advice_for("--global-batch-size 8")
+    assert "Try a larger --global-batch-size" in advice_for("--global-batch-size 24")  # 3 micro-batches
     assert advice_for("--micro-batch-size 32") is None
+
+
+def test_the_13b_script_does_not_trade_the_hosts_time_for_a_long_bubble():
+    job = job_of("gpt13b_fp8.sh", arguments="--global-batch-size 32")
+    assert job.config.parallel.pipeline_model_parallel_size == 4
+    assert job.config.training.micro_batch_size == 1
 
 
 def test_suggested_layouts_keep_the_gpu_busy(plan):
