@@ -46,6 +46,8 @@ class Linear(nn.Linear):
             raise RuntimeError(
                 "this layer's weight is to be gathered in FP8, but fully_shard has not taken it"
             )
+        if input.device != weight.device:
+            raise ValueError(f"the input is on {input.device}, but this layer's weight is on {weight.device}")
         self.matmuls.begin_pass(weight, self.training)
         with torch.autocast(device, enabled=False):
             y = _Linear.apply(

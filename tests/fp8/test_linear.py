@@ -170,3 +170,8 @@ def test_a_pickled_layer_with_only_the_first_releases_attributes_trains():
     (got := loaded(x)).sum().backward()
     fp8.end_step(loaded)
     assert torch.equal(got, expected) and loaded.weight.grad.any()
+
+
+def test_an_input_on_another_device_is_refused_in_the_users_terms():
+    with pytest.raises(ValueError, match="the input is on cpu, but this layer's weight is on meta"):
+        fp8.Linear(64, 64, device="meta")(torch.ones(16, 64))
