@@ -56,6 +56,21 @@ def test_a_layer_of_plain_torch_has_the_gradients_of_float64_on_a_cpu():
             assert snr_db(gradient, exact[name]) > floor, name
 
 
+def convolve(device, dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(3, 8, 3, stride=2, padding=1).to(device, dtype)
+    x = torch.randn(2, 3, 16, 16).to(device, dtype).requires_grad_()
+    y = layer(x)
+    y.backward(torch.randn(y.shape).to(y))
+    return [tensor.detach().cpu() for tensor in (y, x.grad, layer.weight.grad, layer.bias.grad)]
+
+
+def test_a_convolution_has_the_values_of_float64_on_a_cpu():
+    results = on_gpus(convolve, "cuda", torch.float32)
+    for result, exact in zip(results, convolve("cpu", torch.float64), strict=True):
+        assert snr_db(result, exact) > 110
+
+
 def attend_with_dropout():
     """With uniform weights and one-hot values, the output shows the mask, and so does the values' gradient."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
