@@ -21,9 +21,20 @@ def exact(q, k, v, query_edges, key_edges, left, right, scale=None, dropout=0.0)
     return torch.cat(outputs).to(q.dtype)
 
 
+def _as_a_kernel_reads(numbers):
+    """The real kernel would not make the host wait, so a check for such waits must not see this one."""
+    if not numbers.is_cuda:
+        return numbers.tolist()
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("default")
+    values = numbers.tolist()
+    torch.cuda.set_sync_debug_mode(mode)
+    return values
+
+
 def _read_edges(edges, longest):
     assert edges.dtype == torch.int32
-    edges = edges.tolist()
+    edges = _as_a_kernel_reads(edges)
     assert all(0 <= end - start <= longest for start, end in itertools.pairwise(edges))
     return edges
 
@@ -74,6 +85,14 @@ def install_flash_attention(folder, version, source=None):
     module = Path(folder, {3: "flash_attn_interface.py", 4: "flash_attn/cute/__init__.py"}[version])
     module.parent.mkdir(parents=True, exist_ok=True)
     module.write_text(source or f"from {__name__} import flash_{version} as flash_attn_varlen_func\n")
+    if (
+        version == 3
+    ):  # Transformer Engine imports these once it finds the record, and our attention calls none
+        Path(folder, "flash_attn_3").mkdir()
+        Path(folder, "flash_attn_3/flash_attn_interface.py").write_text(
+            "flash_attn_func = flash_attn_varlen_func = flash_attn_with_kvcache = None\n"
+            "_flash_attn_forward = _flash_attn_backward = None\n"
+        )
     record = Path(folder, f"flash_attn_{version}-{version}.0.dist-info")
     record.mkdir()
     (record / "METADATA").write_text(f"Name: flash-attn-{version}\nVersion: {version}.0\n")
