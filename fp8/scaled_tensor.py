@@ -68,6 +68,8 @@ class ScaledTensor:
     @classmethod
     def unchecked(cls, data: Tensor, scale: Tensor, block: Block | None = None) -> ScaledTensor:
         """For parts that are known to fit each other."""
+        if torch.compiler.is_dynamo_compiling():  # which in torch 2.6 cannot follow `__new__`
+            return cls(data, scale, block)
         x = cls.__new__(cls)
         x.data, x.scale, x.block = data, scale, block
         return x
