@@ -40,9 +40,8 @@ class Traffic:
 class Wait(NamedTuple):
     number: int  # tells one long wait from many short ones
     link: str
-    operation: (
-        str | None
-    )  # None among untimed waits, where the stream may stand at any of them, or at a kernel
+    # None among untimed waits, where the stream may stand at any of them, or at a kernel.
+    operation: str | None
 
 
 class _Timing(NamedTuple):
@@ -110,6 +109,7 @@ class Ledger:
     def awaited(self) -> Wait | None:
         """The wait that the stream stands at, or may stand at, or else the host's. Any thread may ask."""
         timings = self._timings.copy()
+        link = self._untimed_link  # read once, since the main thread changes it
         passed = bisect.bisect_left(timings, True, key=lambda timing: not timing.end.query())
         if passed < len(timings):
             ahead = timings[passed]
@@ -117,9 +117,7 @@ class Ledger:
                 return Wait(ahead.number, *ahead.key)
             if ahead.untimed_link is not None:
                 return Wait(ahead.number - 1, ahead.untimed_link, None)
-        elif (
-            (link := self._untimed_link) is not None and self._stream is not None and not self._stream.query()
-        ):
+        elif link is not None and self._stream is not None and not self._stream.query():
             return Wait(self.waits, link, None)
         return self._blocking
 

@@ -33,11 +33,8 @@ def as_one_rank(rank: int, world_size: int, gpu: bool = True) -> Iterator[Meter]
     replacements: list[tuple[Any, str, Any]] = [
         *cuda_replacements(META),
         (torch.cuda, "Event", _Event),
-        (
-            torch.cuda,
-            "current_stream",
-            _no_stream,
-        ),  # which is asked for once a host's real GPU has been opened
+        # The ledger asks for this once a host's real GPU has been opened.
+        (torch.cuda, "current_stream", _no_stream),
         (Routes, "_on_host", even_counts),
         (
             MoEAuxLossAutoScaler,
