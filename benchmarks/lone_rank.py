@@ -103,7 +103,7 @@ def step(engine: Engine, micro_batches: int) -> Step:
 
 
 def typical_steps(job: Job, stage: int, micro_batches: Sequence[int], rounds: int) -> list[Step]:
-    """One for each count of micro-batches, as long as it would take on a quiet machine."""
+    """One for each count of micro-batches, as long as it would take on the yardstick's reference host."""
     # Backward runs on this thread, so that its clock has all the time.
     with lone_engine(job, stage) as engine, torch.autograd.set_multithreading_enabled(False):
         for _ in range(_SETTLING_STEPS):  # which compile and record

@@ -1,13 +1,13 @@
 """A fixed piece of work for the host, which tells how fast a machine is at the moment.
 
-A busy machine takes up to twice as long. Times that are taken in turns with this can be scaled to a quiet one's.
+A busy machine takes up to twice as long. Times that are taken in turns with this can be scaled to a reference host's.
 """
 
 import time
 
 import torch
 
-QUIET_SECONDS = 5e-3  # on a core of the machine that docs/performance.md describes, when nothing else runs
+QUIET_SECONDS = 5e-3  # on the reference host; the machine of docs/performance.md takes about 8 ms
 _LAYERS, _WIDTH, _HEADS, _TOKENS = 8, 256, 4, 128
 
 
@@ -24,7 +24,7 @@ class Yardstick:
         self.slowdown()  # the first pass also sets up
 
     def slowdown(self) -> float:
-        """How many times as long as a quiet machine this thread now takes."""
+        """How many times as long as the reference host this thread now takes."""
         began = time.thread_time()
         self._model(self._x).backward(self._x)
         return (time.thread_time() - began) / QUIET_SECONDS

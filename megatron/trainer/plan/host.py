@@ -11,7 +11,7 @@ LAUNCH_MICROSECONDS = 5
 
 
 class Cost(NamedTuple):
-    microseconds: float  # on a simulated GPU, with a quiet core of an AMD EPYC
+    microseconds: float  # on a simulated GPU, scaled to the reference host of benchmarks/yardstick.py
     launches: float
 
 
