@@ -204,8 +204,7 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         out: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(x, ScaledTensor)
-        quantized = weight.quantized if type(weight) is ManagedParameter else None
-        cast = quantized or self._cached(weight, False, training, training)
+        cast = self.weight_operand(weight, False, dtype, training)
         settings = (dtype, self.is_fast, self.target), x.block, cast.block, part
         return _product(x.data, x.scale, cast.data, cast.scale, bias, out, settings=settings)
 
@@ -226,12 +225,11 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
     def weight_operand(
         self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool
     ) -> ScaledTensor:
-        if transposed and self._needs_no_transpose:
-            held = weight.quantized if type(weight) is ManagedParameter else None
-            cast = held or self._cached(weight, False, training, False)
-            return ScaledTensor.unchecked(cast.data.T, cast.scale)
-        quantized = weight.quantized if type(weight) is ManagedParameter and not transposed else None
-        return quantized or self._cached(weight, transposed, training, training and not transposed)
+        if transposed and not self._needs_no_transpose:
+            return self._cached(weight, True, training, False)
+        held = weight.quantized if type(weight) is ManagedParameter else None
+        cast = held or self._cached(weight, False, training, training and not transposed)
+        return ScaledTensor.unchecked(cast.data.T, cast.scale) if transposed else cast
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Operand, x_t: Operand) -> None:
         assert isinstance(dy_t, ScaledTensor) and isinstance(x_t, ScaledTensor)
@@ -262,12 +260,22 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
     ) -> ScaledTensor:
         block = self.recipe.weight_block
         packed = self._packed
-        if type(weight) is ManagedParameter and (quantized := weight.quantized) is not None:
-            scale = quantized.scale if block is None else None
-            return quantize_transposed(quantized, E4M3, block, scale=scale, out=out, packed=packed)
+        exact = weight.quantized if type(weight) is ManagedParameter else None
+        if exact is None and transposed and block is None:
+            exact = self._present_cast(weight)  # which has half the bytes to read, and its scale already
+        if exact is not None and out is None:
+            data, scale = _transposed_codes(exact.data, exact.scale, settings=(block, packed))
+            return ScaledTensor.unchecked(data, scale, block)
+        if exact is not None:
+            return quantize_transposed(exact, E4M3, block, out=out, packed=packed)
         if transposed:
             return quantize_transposed(weight.detach(), E4M3, block, out=out, packed=packed)
-        cast = quantize(weight.detach(), E4M3, block, out=out, packed=packed)
+        if out is None:
+            casting = None, E4M3.dtype, block, packed, False
+            data, scale, _ = _cast(weight.detach(), *_NO_SCALING, settings=casting)
+            cast = ScaledTensor.unchecked(data, scale, block)
+        else:
+            cast = quantize(weight.detach(), E4M3, block, out=out, packed=packed)
         if is_probed and self.probe is not None:
             self.probe("weight", weight, cast)
         return cast
@@ -344,6 +352,15 @@ def _cast_transposed(*tensors: Tensor | None, settings: CastSettings) -> tuple[T
     *parts, scale = tensors
     x = put_together(kind, parts)
     qt = quantize_transposed(x, format_of(dtype), block, scale=scale, packed=packed)
+    return qt.data, qt.scale
+
+
+@replayed
+def _transposed_codes(
+    data: Tensor, scale: Tensor, *, settings: tuple[Block | None, bool]
+) -> tuple[Tensor, Tensor]:
+    block, packed = settings
+    qt = quantize_transposed(ScaledTensor.unchecked(data, scale, block), E4M3, block, packed=packed)
     return qt.data, qt.scale
 
 

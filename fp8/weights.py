@@ -170,7 +170,7 @@ class WeightCache(Generic[Cast, Detail]):
         kept = type(weight) is ManagedParameter or (self.pinned and isinstance(weight, nn.Parameter))
         if not (kept and training and self.caches):
             return self._cast_weight(weight, transposed, None, detail)
-        identity = weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        identity = _identity(weight)
         if self._cast_of != identity:
             self.drop_casts()
             self._cast_of = identity
@@ -179,8 +179,18 @@ class WeightCache(Generic[Cast, Detail]):
             self._casts[transposed] = self._cast_weight(weight, transposed, buffer, detail)
         return self._casts[transposed]
 
+    def _present_cast(self, weight: Tensor) -> Cast | None:
+        """The cast that is not transposed, if it is kept and is of this weight as it is now."""
+        if torch.compiler.is_dynamo_compiling() or False not in self._casts:
+            return None
+        return self._casts[False] if self._cast_of == _identity(weight) else None
+
     def _cast_weight(self, weight: Tensor, transposed: bool, out: Cast | None, detail: Detail, /) -> Cast:
         raise NotImplementedError
+
+
+def _identity(weight: Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 class AddsWeightGrad(Protocol[Factor]):

@@ -22,7 +22,7 @@ def slack_bytes(stage: Stage, micro_batches: int) -> int:
     share = _FP8_SHARE if len(stage.chunks) == 1 else _INTERLEAVED_FP8_SHARE
     stranded = share * in_fp8 * activations.activation_bytes(stage, micro_batches)
     # The blocks that one layer works in are split by what outlives it, however little is kept.
-    stranded = max(stranded, *(run.layer.kept_bytes(stage.plain_work) for run in stage.layer_runs))
+    stranded = max(stranded, *(run.layer.kept_bytes(run.work) for run in stage.layer_runs))
     # Logits and gathered weights fit in no layer's block, so they get a second segment once their first is split.
     logits = stage.ends.output_layer.logits_bytes(stage.plain_work) if stage.is_last else 0
     largest = logits + stage.gathered_bytes()
