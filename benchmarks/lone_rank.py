@@ -26,6 +26,7 @@ with heavy_imports():
     from fp8.kernels.tensor_cores import target_of
     from fp8.mcore.parallel.dispatcher import Routes
     from megatron.trainer.cluster import ranks
+    from megatron.trainer.engine.outliers import evenly_spread
     from megatron.trainer.engine.stepping import Engine
     from megatron.trainer.plan.dry_run.stand_ins import even_counts
     from megatron.trainer.plan.dry_run.trace import blank_batch, filling_micro_batches
@@ -98,7 +99,14 @@ def lone_engine(job: Job, stage: int) -> Iterator[Engine]:
         kernels_for(DEVICE).proves_at_first_use = False  # as after the trainer's own proofs
         rank = ranks.Rank(DEVICE, "nccl", ranks.make_links(config, DEVICE, target_of(DEVICE), hosts))
         deferral = deferral_of(config, job.vocab_size, rank.target, stage)
-        engine = Engine(config, rank, job.vocab_size, draw_weights=False, deferral=deferral)
+        engine = Engine(
+            config,
+            rank,
+            job.vocab_size,
+            draw_weights=False,
+            deferral=deferral,
+            outliers=evenly_spread(config),
+        )
         yield engine
         engine.finish()
         parallel_state.destroy_model_parallel()

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fp8.cast import quantize
-    from fp8.conversion import cached_weights, convert, discard_step, end_step
+    from fp8.conversion import (
+        cached_weights,
+        choosing_outlier_channels,
+        convert,
+        discard_step,
+        end_step,
+        set_outlier_channels,
+    )
     from fp8.formats import E4M3, E5M2, Format
     from fp8.linear import Linear
     from fp8.recipes import Recipe
@@ -19,10 +26,12 @@ __all__ = [
     "Recipe",
     "ScaledTensor",
     "cached_weights",
+    "choosing_outlier_channels",
     "convert",
     "discard_step",
     "end_step",
     "quantize",
+    "set_outlier_channels",
 ]
 
 

@@ -26,14 +26,17 @@ from fp8.kernels.operand import (
     matrix_shape,
     signed_key,
 )
+from fp8.kernels.outliers import Outliers
 from fp8.kernels.producers import Produced, Production
 from fp8.kernels.replay import replayed
 from fp8.kernels.rounding import scale_for
 from fp8.kernels.statistics import row_statistics
 from fp8.scaled_tensor import ScaledTensor
+from fp8.scaling import widened
 
 __all__ = [
     "accumulate",
+    "cast_shape",
     "decode_sum",
     "finite_amax",
     "guess_counts",
@@ -59,6 +62,7 @@ def quantize(
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
     packed: bool = False,
+    outliers: Outliers | None = None,
 ) -> ScaledTensor:
     """Cast `x` with one scale per `block`. A `ScaledTensor` is re-tiled, as if decoded to FP32 first.
 
@@ -69,11 +73,23 @@ def quantize(
     `guess`, from `new_guess`, changes no result: it remembers the tensor's scale for the next cast.
 
     With `packed`, for MXFP8's blocks, the scales are written as its GEMM reads them. An `out` keeps its own layout.
+
+    `outliers` make the result wider; see `fp8.kernels.outliers`.
     """
     if out is not None:
         _check_out(out, format, block)
-    q = out or ScaledTensor.empty(x.shape, format, block, x.device, packed=packed)
-    _cast(x, q, None, given=scale, amax=amax, saturated=saturated, partial_sums=partial_sums, guess=guess)
+    q = out or ScaledTensor.empty(cast_shape(x.shape, outliers), format, block, x.device, packed=packed)
+    _cast(
+        x,
+        q,
+        None,
+        given=scale,
+        amax=amax,
+        saturated=saturated,
+        partial_sums=partial_sums,
+        guess=guess,
+        outliers=outliers,
+    )
     return q
 
 
@@ -90,21 +106,33 @@ def quantize_both(
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
     packed: bool = False,
+    outliers: Outliers | None = None,
 ) -> tuple[ScaledTensor, ScaledTensor]:
     """`quantize` of `x` (into `out`) and of its transposed matrix, with `block` applied to each.
 
     Write `(1, -1)` for one scale per row of each result. A clipped value is counted once. `column_sums`
     (FP32 [cols]) receives the sums of the values before rounding, which is the gradient of a bias.
+    `outliers` are appended to the first result alone.
     """
     shape = x.shape
     device = x.device
     if out is not None:
         _check_out(out, format, block)
-    q = out or ScaledTensor.empty(shape, format, block, device, packed=packed)
+    q = out or ScaledTensor.empty(cast_shape(shape, outliers), format, block, device, packed=packed)
     qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device, packed=q.scale.dtype == PACKED)
     if column_sums is not None and partial_sums is None:
         partial_sums = new_partial_sums(shape, device)
-    _cast(x, q, qt, given=scale, amax=amax, saturated=saturated, partial_sums=partial_sums, guess=guess)
+    _cast(
+        x,
+        q,
+        qt,
+        given=scale,
+        amax=amax,
+        saturated=saturated,
+        partial_sums=partial_sums,
+        guess=guess,
+        outliers=outliers,
+    )
     if column_sums is not None and partial_sums is not None:
         check_tensor("column_sums", column_sums, partial_sums.shape[1:], torch.float32, device)
         torch.sum(partial_sums, 0, out=column_sums)
@@ -137,6 +165,10 @@ def quantize_transposed(
     )
     _cast(x, None, qt, given=scale, amax=amax, saturated=saturated, keeps_scales=keeps_scales)
     return qt
+
+
+def cast_shape(shape: Sequence[int], outliers: Outliers | None) -> Sequence[int]:
+    return shape if outliers is None else (*shape[:-1], widened(shape[-1], len(outliers.channels)))
 
 
 @torch.inference_mode(False)
@@ -242,6 +274,7 @@ def _cast(
     partial_sums: Tensor | None = None,
     guess: Tensor | None = None,
     keeps_scales: bool = False,
+    outliers: Outliers | None = None,
 ) -> None:
     first = q or qt
     assert first is not None
@@ -262,6 +295,7 @@ def _cast(
         amax,
         saturated,
         guess,
+        *(outliers or (None, False)),
     )
     if partial_sums is not None and isinstance(x, (Tensor, ScaledTensor)):
         x = Produced(Production.COPY, as_matrix(x if isinstance(x, Tensor) else x.dequantize()))

@@ -1,9 +1,10 @@
 """Moves an existing model's linear layers to FP8, and tells those layers about its steps."""
 
 import contextlib
+import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar, cast
 
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from fp8.delayed import forget_step
 from fp8.linear import Linear
 from fp8.matmuls import FP8Matmuls
+from fp8.outliers import as_channels, column_energies, input_magnitudes, strongest_channels
 from fp8.recipes import Recipe, as_recipe
-from fp8.shards import whole_shape
+from fp8.scaling import USUAL_OUTLIER_CHANNELS
+from fp8.shards import is_sharded, whole_shape
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,6 +54,65 @@ def convert(
             lines.append("everything: the model has no nn.Linear")
         warnings.warn("\n  ".join(["fp8.convert left these out of FP8:", *lines]), stacklevel=2)
     return model
+
+
+@contextlib.contextmanager
+def choosing_outlier_channels(
+    model: nn.Module, count: int = USUAL_OUTLIER_CHANNELS
+) -> Iterator[dict[str, list[int]]]:
+    """Watches the forward passes inside, and then gives each `fp8.Linear` that ran so many outlier channels.
+
+    The dictionary then holds them by the layers' names, for `set_outlier_channels`. Call it before sharding the model.
+    """
+    if count < 1:
+        raise ValueError(
+            f"count is {count}; give at least 1, or call set_outlier_channels(model, {{}}) for none"
+        )
+    magnitudes: dict[str, Tensor] = {}
+    chosen: dict[str, list[int]] = {}
+    layers = _whole_linears(model)
+
+    def watch(name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        magnitudes[name] = magnitudes.get(name, 0) + input_magnitudes(args[0] if args else kwargs["input"])
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(
+                layer.register_forward_pre_hook(functools.partial(watch, name), with_kwargs=True)
+            )
+        yield chosen
+    if not magnitudes:
+        raise RuntimeError(
+            "no fp8.Linear ran inside choosing_outlier_channels; convert the model, and call it there"
+        )
+    for name, sums in magnitudes.items():
+        chosen[name] = strongest_channels(sums, column_energies(layers[name].weight), count)
+    set_outlier_channels(model, chosen)
+
+
+def set_outlier_channels(model: nn.Module, channels: Mapping[str, Sequence[int]]) -> None:
+    """Has these layers multiply these input channels with twice the bits, and the others none."""
+    layers = _whole_linears(model)
+    for name, chosen in channels.items():
+        if name not in layers:
+            raise ValueError(f"the model has no fp8.Linear named {name!r}")
+        if len(set(chosen).intersection(range(layers[name].in_features))) != len(chosen):
+            raise ValueError(
+                f"the channels of {name!r} must be distinct, from 0 to {layers[name].in_features - 1}"
+            )
+    for name, layer in layers.items():
+        layer.matmuls.outlier_channels = as_channels(sorted(channels.get(name, ())), layer.weight.device)
+        layer.matmuls.drop_casts()
+
+
+def _whole_linears(model: nn.Module) -> dict[str, Linear]:
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+    for name, layer in layers.items():
+        if is_sharded(layer.weight) or layer.weight.shape != whole_shape(layer.weight):
+            raise ValueError(
+                f"the weight of {name!r} is sharded; choose and set outlier channels before that"
+            )
+    return layers
 
 
 def end_step(model: nn.Module) -> None:

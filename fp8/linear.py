@@ -13,7 +13,7 @@ from fp8.gemm import autocast_device, prove_gemms
 from fp8.matmuls import FP8Matmuls
 from fp8.recipes import Recipe, as_recipe
 from fp8.scaled_tensor import ScaledTensor
-from fp8.shards import GatheredInFP8, is_sharded, linear_on_shards
+from fp8.shards import GatheredInFP8, is_sharded, linear_on_shards, own_values
 from fp8.weights import deliver_weight_grad
 
 
@@ -55,6 +55,8 @@ class Linear(nn.Linear):
             raise ValueError(f"the input is on {input.device}, but this layer's weight is on {weight.device}")
         self.matmuls.begin_pass(weight, self.training)
         if is_sharded(weight) or is_sharded(input):
+            if self.matmuls.outlier_channels is not None and own_values(weight).shape[1] != self.in_features:
+                raise RuntimeError("a layer whose inputs are cut among ranks cannot have outlier channels")
             return linear_on_shards(self._multiply, input, weight, self.bias)
         return self._multiply(input, weight, self.bias)
 
@@ -75,6 +77,8 @@ class Linear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         super()._apply(fn, recurse)
+        if (channels := self.matmuls.outlier_channels) is not None and not self.weight.is_meta:
+            self.matmuls.outlier_channels = channels.to(self.weight.device)
         self._prove_gemms()
         return self
 

@@ -23,10 +23,12 @@ from fp8.formats import E4M3, Format, format_of
 from fp8.gemm import gemm, reads_either_order
 from fp8.kernels.heads import Heads
 from fp8.kernels.operand import Block
+from fp8.kernels.outliers import Outliers
 from fp8.kernels.producers import Produced, put_together, taken_apart
 from fp8.kernels.replay import replayed
 from fp8.recipes import Recipe
 from fp8.scaled_tensor import ScaledTensor
+from fp8.scaling import widened
 from fp8.target import Target
 from fp8.weights import ManagedParameter, WeightCache
 
@@ -38,6 +40,7 @@ _OPERAND_NAMES = {INPUT: "input", GRADIENT: "gradient"}
 _NO_SCALING = (None, None, None, None)  # see `FP8Matmuls._scaling`
 # These are plain tuples, since one is made for every launch.
 # Of a cast: the source's kind, the format's dtype, the block, whether it is packed, and whether it sums the columns.
+# Its tensors end with those of `FP8Matmuls._scaling` and the input's outlier channels.
 CastSettings = tuple[int | None, torch.dtype, Block | None, bool, bool]
 # Of a GEMM: the result's dtype, whether it accumulates fast, and the target.
 ProductSettings = tuple[torch.dtype, bool, Target | None]
@@ -68,10 +71,15 @@ class Matmuls(Protocol):
 
     def cast(self, x: Source, operand: int, record: bool) -> Operand: ...
 
+    def cast_and_sum(
+        self, x: Source, operand: int, record: bool, summed: bool
+    ) -> tuple[Operand, Tensor | None]:
+        """If `summed`, also rows that add up to the sums of the columns, which are a bias's gradient."""
+
     def cast_both(
         self, x: Source, operand: int, record: bool, summed: bool = False
     ) -> tuple[Operand, Operand, Tensor | None]:
-        """The operand and its transpose. If `summed`, also rows that add up to the sums of the columns."""
+        """The same, with the operand's transpose between the two."""
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> Operand:
         """The transposed operand, from values that were already cast once, with `scale` if that was per tensor."""
@@ -109,6 +117,8 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
 
     Outside a training step it does so only if `exclusive` promises that the layer never runs on two threads or
     streams at once.
+
+    With `outlier_channels`, the forward GEMM's two operands are wider than the linear; see `fp8.kernels.outliers`.
     """
 
     def __init__(self, recipe: Recipe, target: Target | None = None, exclusive: bool = False) -> None:
@@ -119,6 +129,7 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         self.is_fast = recipe.scaling.fast_accumulate
         self.amax: AmaxHistory | None = None
         self.probe: Probe | None = None
+        self.outlier_channels: Tensor | None = None  # int32, on the weight's device
         self.guesses: dict[tuple[int, torch.device], Tensor] = {}  # by operand and device
         self._exclusive = exclusive
         self.is_delayed = recipe.scaling.delayed
@@ -141,6 +152,10 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         if amax is not None and not amax.shared:
             amax.follow(weight, training)
 
+    def input_width(self, cols: int) -> int:
+        """Of the operand that an input of so many columns is cast to."""
+        return cols if self.outlier_channels is None else widened(cols, len(self.outlier_channels))
+
     def format(self, operand: int) -> Format:
         return self._formats[operand]
 
@@ -151,7 +166,6 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
     def cast_and_sum(
         self, x: Source, operand: int, record: bool, summed: bool
     ) -> tuple[ScaledTensor, Tensor | None]:
-        """If `summed`, also rows that add up to the sums of the columns, which are a bias's gradient."""
         tensors, settings = self.cast_arguments(x, operand, record, summed)
         data, scale, sums = _cast(*tensors, settings=settings)
         cast = ScaledTensor.unchecked(data, scale, self.block)
@@ -175,11 +189,19 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         """All that a cast needs, as a `replayed` function takes it. `quantize_arguments` makes `quantize`'s of it."""
         kind, parts = taken_apart(x)
         scaling = _NO_SCALING if self.block is not None else self._scaling(parts[0].device, operand, record)
-        return (*parts, *scaling), (kind, self._formats[operand].dtype, self.block, self._packed, summed)
+        channels = self.outlier_channels if operand == INPUT else None
+        return (*parts, *scaling, channels), (
+            kind,
+            self._formats[operand].dtype,
+            self.block,
+            self._packed,
+            summed,
+        )
 
     def send_to_probe(self, x: Source, operand: int, cast: ScaledTensor) -> None:
         if self.probe is not None:
-            self.probe(_OPERAND_NAMES[operand], x if isinstance(x, Tensor) else x.values(), cast)
+            exact = x if isinstance(x, Tensor) else x.values()
+            self.probe(_OPERAND_NAMES[operand], exact, cast.first_columns(x.shape[-1]))
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> ScaledTensor:
         format = self._formats[operand]
@@ -225,14 +247,20 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
     def weight_operand(
         self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool
     ) -> ScaledTensor:
-        if transposed and not self._needs_no_transpose:
-            return self._cached(weight, True, training, False)
         held = weight.quantized if type(weight) is ManagedParameter else None
+        is_wider = self.outlier_channels is not None
+        if transposed and (is_wider or not self._needs_no_transpose):
+            # A frozen weight is held in FP8 to save memory, which a kept transpose would double.
+            is_kept = training and (held is None or weight.requires_grad)
+            cast = self._cached(weight, True, is_kept, False)
+            return cast.rows(0, weight.shape[1]) if is_wider else cast
         cast = held or self._cached(weight, False, training, training and not transposed)
         return ScaledTensor.unchecked(cast.data.T, cast.scale) if transposed else cast
 
     def add_weight_grad(self, total: Tensor, overwrite: bool, dy_t: Operand, x_t: Operand) -> None:
         assert isinstance(dy_t, ScaledTensor) and isinstance(x_t, ScaledTensor)
+        if self.outlier_channels is not None:  # an operand that was gathered has their columns
+            x_t = x_t.rows(0, total.shape[1])
         tensors = dy_t.data, dy_t.scale, x_t.data, x_t.scale, total
         _add_product(*tensors, blocks=(dy_t.block, x_t.block), overwrite=overwrite, target=self.target)
 
@@ -271,14 +299,19 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         if transposed:
             return quantize_transposed(weight.detach(), E4M3, block, out=out, packed=packed)
         if out is None:
-            casting = None, E4M3.dtype, block, packed, False
-            data, scale, _ = _cast(weight.detach(), *_NO_SCALING, settings=casting)
+            data, scale = _weight_codes(weight.detach(), self.outlier_channels, settings=(block, packed))
             cast = ScaledTensor.unchecked(data, scale, block)
         else:
-            cast = quantize(weight.detach(), E4M3, block, out=out, packed=packed)
+            outliers = weight_outliers(self.outlier_channels)
+            cast = quantize(weight.detach(), E4M3, block, out=out, outliers=outliers)
         if is_probed and self.probe is not None:
-            self.probe("weight", weight, cast)
+            self.probe("weight", weight, cast.first_columns(weight.shape[1]))
         return cast
+
+
+def weight_outliers(channels: Tensor | None) -> Outliers | None:
+    """For the cast of a weight whose linear has these outlier channels."""
+    return None if channels is None else Outliers(channels, residual_first=False)
 
 
 class QuantizeArguments(TypedDict):
@@ -291,11 +324,12 @@ class QuantizeArguments(TypedDict):
     amax: Tensor | None
     saturated: Tensor | None
     guess: Tensor | None
+    outliers: Outliers | None
 
 
 def quantize_arguments(tensors: Sequence[Tensor | None], settings: CastSettings) -> QuantizeArguments:
     kind, dtype, block, packed, summed = settings
-    *parts, scale, amax, saturated, guess = tensors
+    *parts, scale, amax, saturated, guess, channels = tensors
     x = put_together(kind, parts)
     return {
         "x": x,
@@ -307,6 +341,7 @@ def quantize_arguments(tensors: Sequence[Tensor | None], settings: CastSettings)
         "amax": amax,
         "saturated": saturated,
         "guess": guess,
+        "outliers": None if channels is None else Outliers(channels, residual_first=True),
     }
 
 
@@ -353,6 +388,15 @@ def _cast_transposed(*tensors: Tensor | None, settings: CastSettings) -> tuple[T
     x = put_together(kind, parts)
     qt = quantize_transposed(x, format_of(dtype), block, scale=scale, packed=packed)
     return qt.data, qt.scale
+
+
+@replayed
+def _weight_codes(
+    weight: Tensor, channels: Tensor | None, *, settings: tuple[Block | None, bool]
+) -> tuple[Tensor, Tensor]:
+    block, packed = settings
+    q = quantize(weight, E4M3, block, packed=packed, outliers=weight_outliers(channels))
+    return q.data, q.scale
 
 
 @replayed

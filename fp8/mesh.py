@@ -43,6 +43,7 @@ LINKS = {
     # Tokens and their gradients go out to the experts on the first, and come back on the second.
     "ep_dispatch": LinkKind(_EXPERTS, "ep", ("ep", "ep-dispatch"), operations=("all_to_all",)),
     "ep_combine": LinkKind(_EXPERTS, "ep", ("ep",), operations=("all_to_all",)),
+    "expert_tp": LinkKind("expert_tensor_parallel"),
     "samples": LinkKind(ACROSS_SAMPLES, cut_from="dp"),
     "shards": LinkKind(WITHIN_INSTANCE, "dp", ("dp",), wide_sums=True, cut_from="dp"),
     "instances": LinkKind(ACROSS_INSTANCES, "dp", ("dp",), wide_sums=True, cut_from="dp"),

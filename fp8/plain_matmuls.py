@@ -23,13 +23,18 @@ class PlainMatmuls(WeightCache[Tensor, torch.dtype]):
     def cast(self, x: Source, operand: int, record: bool) -> Tensor:
         return materialize(x)
 
+    def cast_and_sum(
+        self, x: Source, operand: int, record: bool, summed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(x, Tensor):
+            return x, x.sum(0, keepdim=True, dtype=torch.float32) if summed else None
+        sums = new_partial_sums(x.shape, x.device) if summed else None
+        return materialize(x, sums), sums
+
     def cast_both(
         self, x: Source, operand: int, record: bool, summed: bool = False
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        if isinstance(x, Tensor):
-            return x, x.T, x.sum(0, keepdim=True, dtype=torch.float32) if summed else None
-        sums = new_partial_sums(x.shape, x.device) if summed else None
-        values = materialize(x, sums)
+        values, sums = self.cast_and_sum(x, operand, record, summed)
         return values, values.T, sums
 
     def retile(self, x: Source | ScaledTensor, operand: int, scale: Tensor | None = None) -> Tensor:

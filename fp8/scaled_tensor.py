@@ -146,6 +146,16 @@ class ScaledTensor:
         first = start // height
         return ScaledTensor(data, self.scale[first : first + block_count(stop - start, height)], self.block)
 
+    def first_columns(self, count: int) -> ScaledTensor:
+        """Of a matrix, as a copy unless they are all."""
+        if count == self.data.shape[1]:
+            return self
+        scale = self.scale
+        if self.block is not None:
+            scale = scale[:, : scale_shape((1, count), self.block, self.packed)[1]].contiguous()
+        data = self.data.view(torch.uint8)[:, :count].contiguous().view(self.data.dtype)
+        return ScaledTensor(data, scale, self.block)
+
 
 class Shards(NamedTuple):
     """One or more FP8 matrices of a `shape`, each with one scale, as they travel; see `fp8.kernels.shards`."""

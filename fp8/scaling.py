@@ -57,3 +57,13 @@ RECIPES = {
     ),
 }
 DEFAULT_RECIPE = "tensorwise"
+
+USUAL_OUTLIER_CHANNELS = 128
+_TILE = 128
+
+
+def widened(cols: int, outlier_channels: int) -> int:
+    """The columns of an operand with so many channels appended; see `fp8.kernels.outliers`."""
+    if not outlier_channels:
+        return cols
+    return sum(-(-part // _TILE) * _TILE for part in (cols, 2 * outlier_channels))

@@ -49,6 +49,14 @@ struct Guess {
 
 enum Phase : int64_t { kTry = 1, kSettle = 2 };
 
+// Channels of a cast's source that get two more columns each in its `q`; see fp8/kernels/outliers.py.
+struct Outliers {
+  const int32_t* channels;  // or null
+  int64_t count;
+  int64_t residual_first;
+};
+
+// Only with `outliers` is `q` wider than `x`.
 struct CastArgs {
   Matrix x, q, qt;
   Scaling scaling;
@@ -57,6 +65,7 @@ struct CastArgs {
   int64_t* saturated;  // increased, if not null
   Guess* guess;        // for kPerTensor without `given`; or null
   int64_t phases;      // those to run of a cast with a guess
+  Outliers outliers;
 };
 
 // Attention's queries, keys or values: [positions, samples, heads, width], with strides in elements.

@@ -149,13 +149,19 @@ FP8_SHARED void flatten_if_possible(Matrix& m) {
 }
 
 FP8_SHARED void flatten_if_possible(Matrix& a, Matrix& b) {
-  if (can_flatten(a) && can_flatten(b)) a = flattened(a), b = flattened(b);
+  if (a.cols == b.cols && can_flatten(a) && can_flatten(b)) a = flattened(a), b = flattened(b);
 }
 
 // Whether the cast's only work is to transpose FP8 codes.
 FP8_SHARED bool keeps_codes(const CastArgs& a) {
   return a.scaling == kPerTensor && a.given && a.given == a.x.scale && a.x.dtype == a.qt.dtype && !a.q.data &&
          !a.amax;
+}
+
+static inline ProducedCastArgs as_copy(const CastArgs& a) {
+  ProducedCastArgs copy = {a, {}};
+  copy.from.kind = kCopy, copy.from.input = a.x;
+  return copy;
 }
 
 FP8_SHARED void finish_guess(Guess& guess) {

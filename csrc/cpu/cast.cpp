@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "cpu/microscale.h"
+#include "cpu/outliers.h"
 // The shared arithmetic needs the lane types first.
 #include "common/corrections.h"
 
@@ -204,12 +205,14 @@ FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
   } else {
     e4m3 ? cast_as<E4M3, float>(a, context) : cast_as<E5M2, float>(a, context);
   }
+  append_outliers(as_copy(a), context);
   return nullptr;
 }
 
 FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
   (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3, float>(a, context)
                                          : cast_as<E5M2, float>(a, context);
+  append_outliers(a, context);
   return nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include "cuda/cast_stream.cuh"
 #include "cuda/cast_tile.cuh"
 #include "cuda/cast_whole.cuh"
+#include "cuda/outliers.cuh"
 
 namespace fp8::cuda {
 namespace {
@@ -72,6 +73,7 @@ FP8_KERNEL(cast)(const CastArgs& a, const Context& context) {
     cast_runs(queue, a);
   else if (!cast_whole_tiles(queue, a))
     (a.q.data ? a.q : a.qt).dtype == kE4M3 ? cast_as<E4M3>(queue, a) : cast_as<E5M2>(queue, a);
+  append_outliers(queue, a);
   return queue.error();
 }
 

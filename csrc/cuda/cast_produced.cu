@@ -2,6 +2,7 @@
 #include "cuda/cast_runs.cuh"
 #include "cuda/cast_tile.cuh"
 #include "cuda/cast_whole.cuh"
+#include "cuda/outliers.cuh"
 
 namespace fp8::cuda {
 namespace {
@@ -35,6 +36,7 @@ FP8_KERNEL(cast_produced)(const ProducedCastArgs& a, const Context& context) {
     cast_runs(queue, a);
   else if (!cast_whole_tiles(queue, a))
     a.from.saved.data ? cast_any_tiles(queue, SavedCastArgs{a}) : cast_any_tiles(queue, a);
+  append_outliers(queue, a);
   return queue.error();
 }
 

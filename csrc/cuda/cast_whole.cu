@@ -79,7 +79,7 @@ FP8_LANES void cast_one_tile(const ProducedCastArgs& a, U tile, F inverse) {
   }
   if (a.q.data)
     FP8_EACH (r, kTileRows)
-      static_cast<uint2*>(a.q.data)[(at.row + r) * (U(a.x.cols) / kChunk) + at.chunk] = codes[r];
+      static_cast<uint2*>(a.q.data)[(at.row + r) * (U(a.q.cols) / kChunk) + at.chunk] = codes[r];
   amax = group_max<32>(amax);
   if (threadIdx.x % 32 == 0 && a.amax) atomic_raise(a.amax, amax);
   if (threadIdx.x % 32 == 0 && a.phases == kTry) atomic_raise(&a.guess->needed, scale_bits<Fmt>(amax));

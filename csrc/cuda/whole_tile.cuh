@@ -168,12 +168,6 @@ static inline bool has_whole_tiles(const CastArgs& a) {
          are_aligned(a.x.data, a.q.data, a.qt.data);
 }
 
-static inline ProducedCastArgs as_copy(const CastArgs& a) {
-  ProducedCastArgs copy = {a, {}};
-  copy.from.kind = kCopy, copy.from.input = a.x;
-  return copy;
-}
-
 using WholeKernel = void (*)(ProducedCastArgs);
 
 template <class Family, bool Backward, Saving Saved>

@@ -98,7 +98,7 @@ def _prove_kernel(name: str, device: torch.device) -> None:
 def _examples(name: str) -> Iterator[Example]:
     """Later calls may have other arguments than the first, so each thing that the kernel depends on is varied."""
     for dtype in FLOAT_DTYPES:
-        yield Example(dtype, saves_fp8=True)
+        yield Example(dtype, saves_fp8=True, has_outliers=True)
     if name in _WITH_BLOCKS:
         for recipe in map(Recipe, RECIPES):
             blocks = tuple(dict.fromkeys((recipe.activation_block, recipe.weight_block)))
@@ -107,10 +107,11 @@ def _examples(name: str) -> Iterator[Example]:
                 gradient_format=recipe.gradient_format,
                 packed=recipe.scaling.packed,
                 saves_fp8=True,
+                has_outliers=True,
             )
     if name in _WITH_ACTIVATIONS:
-        yield Example(activation=Production.GELU_TANH, saves_fp8=True)
-        yield Example(activation=Production.SWIGLU, saves_fp8=True)
-        yield Example(activation=Production.GEGLU, saves_fp8=True)
+        yield Example(activation=Production.GELU_TANH, saves_fp8=True, has_outliers=True)
+        yield Example(activation=Production.SWIGLU, saves_fp8=True, has_outliers=True)
+        yield Example(activation=Production.GEGLU, saves_fp8=True, has_outliers=True)
     if name == "weigh_activation":
         yield Example(activation=Production.QUICK_GEGLU)

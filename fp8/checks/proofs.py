@@ -39,6 +39,7 @@ from fp8.kernels.operand import PACKED, RUN_BLOCKS, SEGMENT, WHOLE, Block, Opera
 from fp8.kernels.packing import packed_scales
 from fp8.kernels.producers import Produced, Production
 from fp8.kernels.saved import new_saved
+from fp8.scaling import widened
 
 Arguments = tuple[object, ...]  # in the order of a kernel's schema
 _RAGGED = 21, 144
@@ -57,6 +58,7 @@ class Example(NamedTuple):
     compact_state: bool = True
     packed: bool = False
     saves_fp8: bool = False  # whether the inputs of norms and activations are kept in FP8
+    has_outliers: bool = False  # whether casts append channels
 
 
 def prove(kernel: Kernel, example: Example, device: torch.device) -> None:
@@ -149,6 +151,15 @@ class _Draw:
             guess=new_guess(torch.device("cpu")) if block is None and given is None else None,
         )
 
+    def with_outliers(self, shape: tuple[int, int], block: Block | None, residual_first: bool) -> Results:
+        """The same in E4M3, with every third of the first channels appended."""
+        rows, cols = shape
+        channels = torch.arange(1, min(cols, 200), 3, dtype=torch.int32)
+        wide = self.results((rows, widened(cols, len(channels))), E4M3, block)
+        return self.results(shape, E4M3, block)._replace(
+            q=wide.q, q_scale=wide.q_scale, channels=channels, residual_first=residual_first
+        )
+
     def _packs(self, block: Block | None) -> TypeGuard[Block]:
         return self._packed and block in RUN_BLOCKS
 
@@ -163,6 +174,8 @@ def _casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
             yield *Operand(x), *draw.results(shape, format, block)
             uncounted = draw.results(shape, format, block)._replace(amax=None, saturated=None, guess=None)
             yield *Operand(x), *uncounted._replace(qt=None, qt_scale=None)
+            if example.has_outliers and format == E4M3:
+                yield *Operand(x), *draw.with_outliers(shape, block, residual_first=False)
             source = draw.scaled(shape, block, format)
             yield *source, *uncounted._replace(q=None, q_scale=None, given=None if block else source.scale)
         if None in example.blocks:  # as under delayed scaling, with values that are clipped
@@ -206,6 +219,10 @@ def _produced_casts(draw: _Draw, example: Example) -> Iterator[Arguments]:
         activation = Produced(_dense_activation(example), x, shift)
         narrow = activation.shape[1]
         yield *_arguments_of(activation), None, *draw.results((rows, narrow), E4M3, block)
+        if example.has_outliers:
+            for source in (norm, activation):
+                results = draw.with_outliers((rows, source.shape[1]), block, residual_first=True)
+                yield *_arguments_of(source), None, *results
         backward = draw.results((rows, cols), example.gradient_format, block)
         for gradient in (activation._replace(upstream=draw(rows, narrow)), Produced(Production.COPY, x)):
             yield *_arguments_of(gradient), _sums_for(gradient), *backward

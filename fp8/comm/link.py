@@ -5,6 +5,7 @@ all-reduce is that and an all-gather, or between two ranks one swap of their who
 the same messages, its own included, so all end with the same bits.
 """
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -63,6 +64,15 @@ class Link:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Link":
         return self  # a process group cannot be copied, and Megatron deep-copies specs and configs
+
+    def without_fp8(self) -> "Link":
+        """One among the same members that rounds nothing, and counts nothing."""
+        plain = copy.copy(self)
+        plain.fp8 = False
+        plain.codec = PlainCodec()
+        plain.transport = copy.copy(self.transport)
+        plain.transport.ledger = None
+        return plain
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         """Joins the members' tensors along dimension 0."""

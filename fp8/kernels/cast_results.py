@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp8.formats import format_of
+from fp8.formats import E4M3, format_of
 from fp8.kernels.fields import Field, announce_block, matrix, whole_rows
 from fp8.kernels.launch import Cost, bytes_of
 from fp8.kernels.operand import (
@@ -22,18 +23,22 @@ from fp8.kernels.operand import (
     matrix_operand,
     matrix_shape,
 )
+from fp8.kernels.outliers import Outliers, append_outliers
 from fp8.kernels.reference import element_scales, raise_to_amax, scale_grid, set_scales
 from fp8.kernels.rounding import encode_nearest, finite_magnitude, scale_for
+from fp8.scaling import widened
 
 RESULTS = (
     "Tensor(a!)? q, Tensor(b!)? q_scale, Tensor(c!)? qt, Tensor(d!)? qt_scale, int block_rows, int block_cols, "
-    "Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated, Tensor(h!)? guess=None"
+    "Tensor? given, Tensor(e!)? amax, Tensor(f!)? saturated, Tensor(h!)? guess=None, "
+    "Tensor? channels=None, bool residual_first=False"
 )
 _TRY_AND_SETTLE = 3  # both of `Phase` in csrc/common/api.h
 GUESS_WORDS = 5  # the int32s of a `Guess` there, of which these three are read here
 SCALE = 0  # the bits of a float
 CASTS = 3
 MISSES = 4
+_SECTOR_BYTES = 32  # the least that a GPU reads
 
 _PER_TENSOR, _PER_BAND, _PER_SEGMENT, _PER_TILE, _PER_RUN, _PER_SQUARE = range(6)
 # The blocks whose scales a kernel finds as it casts.
@@ -49,6 +54,7 @@ class Results(NamedTuple):
     """The matrix goes to `q` and its transpose to `qt`, scales included.
 
     `given` holds scales to use instead of fresh ones: one for the tensor, or one per 128x128 tile of the source.
+    The last two fields are those of `Outliers`, which make `q` wider.
     """
 
     q: Tensor | None
@@ -61,11 +67,14 @@ class Results(NamedTuple):
     amax: Tensor | None = None
     saturated: Tensor | None = None
     guess: Tensor | None = None
+    channels: Tensor | None = None
+    residual_first: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[object]) -> Results:
-        """torch does not pass on the guess if there is none."""
-        return cls._make(arguments if len(arguments) == len(cls._fields) else (*arguments, None))
+        """torch does not pass on the last ones, if they have their default values."""
+        defaults = (cls._field_defaults[name] for name in cls._fields[len(arguments) :])
+        return cls._make((*arguments, *defaults))
 
     @property
     def block(self) -> tuple[int, int]:
@@ -80,7 +89,9 @@ class Results(NamedTuple):
     def fields(self, shape: torch.Size, device: torch.device) -> list[Field] | None:
         q, qt = self.operands()
         results = [result for result in (q, qt) if result is not None]
-        for result, expected in ((q, shape), (qt, matrix_shape(shape)[::-1])):
+        count = self._count_channels(device)
+        wide = (*shape[:-1], widened(shape[-1], count)) if count else shape
+        for result, expected in ((q, wide), (qt, matrix_shape(shape)[::-1])):
             if result is not None:
                 check_tensor("out.data", result.data, expected, results[0].data.dtype, device)
                 check_operand("out", result)
@@ -108,7 +119,9 @@ class Results(NamedTuple):
             announce_block(results[0])
             return None
         phases = 0 if self.guess is None else _TRY_AND_SETTLE
-        return [*matrix(q), *matrix(qt), scaling, self.given, self.amax, self.saturated, self.guess, phases]
+        counters = self.amax, self.saturated, self.guess, phases
+        outliers = self.channels, count, int(self.residual_first)
+        return [*matrix(q), *matrix(qt), scaling, self.given, *counters, *outliers]
 
     def write(self, source: Tensor) -> None:
         """The reference."""
@@ -118,18 +131,40 @@ class Results(NamedTuple):
             if result is None:
                 continue
             target = matrix_operand(*result)
-            oriented = source.T if transposed else source
+            oriented = source.T if transposed else F.pad(source, (0, target.data.shape[1] - source.shape[1]))
             if given is None:
                 set_scales(target, oriented)
             else:
                 scale_grid(target).copy_(given.t() if transposed else given)
             codes, clipped = encode_nearest(oriented, element_scales(target), format_of(target.data.dtype))
             target.data.view(torch.uint8).copy_(codes)
+            if self.channels is not None and not transposed:
+                append_outliers(target, source, Outliers(self.channels, self.residual_first))
         if self.saturated is not None:
             self.saturated.add_(clipped.sum())
 
     def cost(self, read: int, specialized: bool, produced: bool) -> Cost:
         """Of a source of `read` bytes, if a guess is right. `specialized` kernels are those of cast_whole.cu."""
+        launches, moved = self._cost_of_codes(read, specialized, produced)
+        if self.channels is None or self.q is None:
+            return Cost(launches, moved)
+        rows, cols = matrix_shape(self.q.shape)
+        # Each channel's value and code lie in sectors of their own, and a gated activation reads two values.
+        sectors = 3 if read >= 3 * rows * cols else 2
+        return Cost(launches + 1, moved + rows * len(self.channels) * sectors * _SECTOR_BYTES)
+
+    def _count_channels(self, device: torch.device) -> int:
+        if self.channels is None:
+            return 0
+        count = self.channels.numel()
+        check_tensor("outlier channels", self.channels, (count,), torch.int32, device)
+        if not count or self.q is None or self.q.dtype != E4M3.dtype:
+            raise ValueError(
+                "outlier channels are one or more, of a cast to E4M3 that is not only transposed"
+            )
+        return count
+
+    def _cost_of_codes(self, read: int, specialized: bool, produced: bool) -> Cost:
         results = [result for result in self.operands() if result is not None]
         whole = read + bytes_of(self.q, self.q_scale, self.qt, self.qt_scale)
         if self.guess is not None:

@@ -42,6 +42,8 @@ def _cast_layout(x: Operand, *arguments: object) -> list[Field] | None:
     check_operand("x", x)
     if results.guess is not None and x.scale is not None:
         raise ValueError("a guess is for casts from floats; FP8 has its scale already")
+    if results.channels is not None and x.scale is not None:
+        raise ValueError("outlier channels are for casts from floats; FP8 has no residuals")
     fields = results.fields(x.data.shape, x.data.device)
     if fields is None or not readable(x, with_runs=results.block in RUN_BLOCKS):
         return None
@@ -67,7 +69,11 @@ cast = Kernel(
 
 def _computed_layout(x: Produced | Heads, sums: Tensor | None, *results: object) -> list[Field] | None:
     source = producer_fields(x, sums)
-    fields = Results.from_arguments(results).fields(x.shape, x.device)
+    given = Results.from_arguments(results)
+    is_input = isinstance(x, Produced) and x.upstream is None and x.x_scale is None
+    if given.channels is not None and not is_input:
+        raise ValueError("outlier channels are for a norm, an activation or a copy of floats")
+    fields = given.fields(x.shape, x.device)
     if source is None or fields is None:
         return None
     return [*only_shape(torch.float32, *x.shape), *fields, *source]

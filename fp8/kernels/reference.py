@@ -47,9 +47,13 @@ def set_scales(q: Operand, x: Tensor) -> None:
     rows, cols = block_sides(q)
     padded = F.pad(finite_magnitude(x), (0, -x.shape[1] % cols, 0, -x.shape[0] % rows))
     amax = padded.reshape(-1, rows, padded.shape[1] // cols, cols).amax((1, 3))
-    scales = scale_for(amax, format_of(q.data.dtype))
+    write_scales(q, scale_for(amax, format_of(q.data.dtype)))
+
+
+def write_scales(q: Operand, scales: Tensor) -> None:
+    """From an FP32 for each block."""
     if q.scale is not None and q.scale.dtype == PACKED:
-        q.scale.copy_(packed_scales(scales, rows, len(x)))
+        q.scale.copy_(packed_scales(scales, block_sides(q)[0], len(q.data)))
     else:
         scale_grid(q).copy_(scales)
 

@@ -11,12 +11,21 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from fp8.cast import accumulate, decode_sum, finite_amax, quantize, quantize_both, quantize_transposed
+from fp8.cast import (
+    accumulate,
+    decode_sum,
+    finite_amax,
+    new_guess,
+    quantize,
+    quantize_both,
+    quantize_transposed,
+)
 from fp8.checks.fused_casts import fused_cases
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES, Format
 from fp8.gemm import gemm, gemm_support
 from fp8.kernels.dispatch import describe, kernels_for, using
 from fp8.kernels.operand import RUN_BLOCKS, Block
+from fp8.kernels.outliers import Outliers
 from fp8.optim.slots import AdamSlot, adamw_step, sum_of_squares
 from fp8.scaled_tensor import ScaledTensor
 
@@ -150,6 +159,24 @@ def _casts(
     return [amax, saturated, finite_amax(x), *(t for q in results for t in (q.data, q.scale))]
 
 
+def _outlier_casts(
+    shape: tuple[int, int], dtype: torch.dtype, block: Block | None, count: int, device: torch.device
+) -> list[Tensor]:
+    x = sample(shape, dtype).to(device)
+    channels = torch.linspace(0, shape[1] - 1, count).int().to(device)
+    of_input, of_weight = Outliers(channels, residual_first=True), Outliers(channels, residual_first=False)
+    results = [
+        quantize(x, E4M3, block, outliers=of_weight),
+        *quantize_both(x, E4M3, block, outliers=of_input),
+    ]
+    if block in RUN_BLOCKS:
+        results.append(quantize(x, E4M3, block, packed=True, outliers=of_input))
+    if block is None:
+        results.append(quantize(x, E4M3, guess=new_guess(device), outliers=of_input))
+        results.append(quantize(x, E4M3, scale=torch.tensor(2.0**-12, device=device), outliers=of_input))
+    return [t for q in results for t in (q.data, q.scale)]
+
+
 def _retile(format: Format, source: Block | None, block: Block | None, device: torch.device) -> list[Tensor]:
     x = quantize(
         sample((131, 259), torch.float32).to(device),
@@ -223,6 +250,7 @@ def _cases(
 
 KERNEL_CASES = {
     "cast": _cases(_casts, _SHAPES, FLOAT_DTYPES, (E4M3, E5M2), _BLOCKS),
+    "outlier channels": _cases(_outlier_casts, _SHAPES, FLOAT_DTYPES[:2], _BLOCKS, (1, 67)),
     "retile": _cases(_retile, (E4M3, E5M2), _COARSE, _BLOCKS),
     "retile MXFP8": _cases(_retile, (E4M3, E5M2), RUN_BLOCKS, RUN_BLOCKS),
     "decode": _cases(_decode, _SHAPES, (E4M3, E5M2), _BLOCKS),

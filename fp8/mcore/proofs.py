@@ -65,6 +65,7 @@ class FastPaths(NamedTuple):
     attention: AttentionUses
     expert_activation: Production | None = None  # None without experts
     saves_fp8: bool = False
+    has_outliers: bool = False
 
 
 def prove_fast_paths(
@@ -197,6 +198,7 @@ def _kernel_proofs(uses: FastPaths, device: torch.device) -> Proofs:
         compact_state=uses.compact_state,
         packed=recipe.scaling.packed,
         saves_fp8=uses.saves_fp8,
+        has_outliers=uses.has_outliers,
     )
     needs = dict.fromkeys(_EVERY_RUN, True) | dict.fromkeys(_FUSED_LAYER, bool(uses.activation))
     needs["cast_produced"] = uses.fp8_gemms  # in fused layers, and in a head

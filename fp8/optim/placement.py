@@ -61,16 +61,19 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class StateBlock:
-    """Views of the training state of one block, at `offset`, of the whole tensor `name` of `shape`.
-
-    Of all the ranks that hold a block, it is `primary` on exactly one.
-    """
+class WeightBlock:
+    """A view of one block, at `offset`, of the whole tensor `name` of `shape`."""
 
     name: str
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     master: Tensor
+
+
+@dataclass(frozen=True)
+class StateBlock(WeightBlock):
+    """With its moments. Of all the ranks that hold a block, it is `primary` on exactly one."""
+
     exp_avg: Tensor
     exp_avg_sq: Tensor
     primary: bool

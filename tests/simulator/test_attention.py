@@ -27,7 +27,7 @@ def banner_and_gradients(trainer):
     from tests.gpu.training import gradients_and_losses
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        trainer.console.banner(0, 0)
+        trainer.console.banner(0)
         gradients, _ = gradients_and_losses(trainer)  # which refuses a run whose proofs failed
     return re.search(r"^attn +(.*)", output.getvalue(), re.MULTILINE)[1], gradients
 

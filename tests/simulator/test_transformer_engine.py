@@ -46,7 +46,7 @@ def run_to_the_end(trainer):
     from tests.gpu.training import losses_alone
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        trainer.console.banner(0, 0)
+        trainer.console.banner(0)
         losses = losses_alone(trainer)
     engine, links = trainer.engine, trainer.rank.links
     planned = Stage(trainer.config, engine.vocab_size, links.pp.rank).state_bytes()[links.dp.rank]

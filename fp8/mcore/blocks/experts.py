@@ -21,6 +21,7 @@ from fp8.mcore.blocks.activation import HasActivation, activate, expert_producti
 from fp8.mcore.blocks.block import LayerSettings, with_options
 from fp8.mcore.blocks.known import GLOBAL_HOOKS, Known
 from fp8.mcore.blocks.mlp import linears
+from fp8.mcore.layers.adapters import Adapter
 from fp8.mcore.layers.expert_passes import (
     Arriving,
     Combine,
@@ -88,6 +89,7 @@ class StackedLinear(nn.Module):
         super().__init__()
         dtype = config.params_dtype
         self.matmuls = matmuls
+        self.lora: Adapter | None = None
         self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=dtype)) if config.add_bias_linear else None
 
@@ -105,7 +107,8 @@ class StackedLinear(nn.Module):
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         """[rows, inputs], which lie expert by expert as `groups` says, times their experts' weights, plus the bias."""
         linear = self.new_pass(groups)
-        return StackedProduct.apply(linear, x, linear.weight, linear.bias)
+        y = StackedProduct.apply(linear, x, linear.weight, linear.bias)
+        return y if self.lora is None else self.lora(x, y, groups)
 
 
 _STACKED = Known(StackedLinear)
@@ -150,6 +153,12 @@ class Experts(HasActivation):
         self.linear_fc1 = StackedLinear(config.hidden_size, count * expanded, config, matmuls())
         self.linear_fc2 = StackedLinear(width, count * config.hidden_size, config, matmuls())
 
+    @property
+    def outlier_channels(self) -> Tensor | None:
+        """Of the first linear."""
+        matmuls = getattr(self.linear_fc1, "matmuls", None)
+        return matmuls.outlier_channels if isinstance(matmuls, FP8Matmuls) else None
+
     def forward(
         self,
         x: Tensor,
@@ -175,9 +184,12 @@ class Experts(HasActivation):
         groups = Groups(routes.ends, routes.device_ends, x.dtype, self._target or target_of(x.device))
         fc1 = self.linear_fc1
         fc2 = self.linear_fc2
-        are_known = _STACKED.matches(fc1) and _STACKED.matches(fc2) and not any(GLOBAL_HOOKS)
+        are_known = all(_STACKED.matches(fc) and fc.lora is None for fc in (fc1, fc2)) and not any(
+            GLOBAL_HOOKS
+        )
         kind = expert_production_of(self) if are_known else None
-        keeps_messages = kind is not None and self._block == MESSAGE_BLOCK
+        channels = self.outlier_channels
+        keeps_messages = kind is not None and self._block == MESSAGE_BLOCK and channels is None
 
         # One for each copy of a token.
         weights = weights[..., None].expand(-1, -1, routes.copies // weights.shape[1]).reshape(-1, 1)
@@ -185,6 +197,8 @@ class Experts(HasActivation):
             tokens=routes.send_operand(x.detach()) if keeps_messages else routes.send(x.detach()),
             weights=routes.send_weights(weights.detach()),
         )
+        if channels is not None and routes.rounds_tokens:
+            arriving.outliers = channels, routes.send_exact(x.detach().index_select(1, channels))
         other = None if meanwhile is None else meanwhile()
 
         if kind is None:

@@ -26,12 +26,12 @@ _NORMED_ROW = Known(NormedRowLinear)
 
 def linear_residual(stream: Stream, linear: nn.Module, activation: ActivationPass | None = None) -> None:
     """Adds `dropout(linear(activation(branch)))` to the residual. A linear that is not known is called."""
-    if ROW.matches(linear):
+    if ROW.matches(linear) and linear.lora is None:
         row = _row_of(linear, activation)
         stream.parameters += row.linear.weight, row.linear.bias
         stream.queued.append(LinearResidualPass(stream.dropout, row))
         return
-    if _NORMED_ROW.matches(linear) and linear.bias is None:
+    if _NORMED_ROW.matches(linear) and linear.bias is None and linear.lora is None:
         row = _row_of(linear, activation)
         stream.parameters.append(row.linear.weight)
         stream.queued.append(_RowPass(row))
@@ -94,7 +94,8 @@ class _Row(NamedTuple):
 def _row_of(linear: RowParallelLinear, activation: ActivationPass | None) -> _Row:
     linear_pass = linear.new_pass()
     saves_fp8 = linear.saves_fp8 and activation is not None and linear_pass.has_backward
-    return _Row(linear_pass, activation, linear.rebuild_input or saves_fp8, saves_fp8)
+    rebuilds_operand = (linear.rebuild_input or saves_fp8) and linear_pass.weight.requires_grad
+    return _Row(linear_pass, activation, rebuilds_operand, saves_fp8)
 
 
 class _RowPass(NamedTuple):

@@ -42,7 +42,7 @@ def norm_linear(
         stream.run()
         stream.branch = norm(stream.residual)
 
-    if COLUMN.matches(linear):
+    if COLUMN.matches(linear) and linear.lora is None:
         linear_pass = linear.new_pass()
         stream.parameters += linear_pass.weight, linear_pass.bias
         saves_fp8 = linear.saves_fp8 and linear_pass.has_backward

@@ -36,12 +36,15 @@ class StackPass(NamedTuple):
     fast_accumulate: bool
 
     def cast(self, x: Operand, operand: int, transposed_too: bool) -> tuple[Operand, Operand | None]:
+        """A weight that is frozen needs no transposed operand."""
+        record = self.training and (transposed_too or operand == GRADIENT)
+        transposed_too &= self.weight.requires_grad
         if isinstance(x, ScaledTensor):  # the message is the operand
             return x, self.matmuls.retile(x, operand) if transposed_too else None
         if transposed_too:
             cast, x_t, _ = self.matmuls.cast_both(x, operand, self.training)
             return cast, x_t
-        return self.matmuls.cast(x, operand, self.training and operand == GRADIENT), None
+        return self.matmuls.cast(x, operand, record), None
 
     def output(self, x: Operand, weights: Tensor | None = None) -> Tensor:
         """`weights` are those that the rows of `x` were multiplied by, which the bias must be too."""
@@ -54,13 +57,15 @@ class StackPass(NamedTuple):
         return self.groups.input_grad(dy, self._weight(transposed=True))
 
     def weight_grad(self, dy_t: Operand | None, x_t: Operand | None) -> Tensor | None:
+        if not self.weight.requires_grad:
+            return None
         assert dy_t is not None and x_t is not None
         return deliver_gradient(
             self.weight, LazyGradient(self.weight, self.groups.add_weight_grad, (dy_t, x_t))
         )
 
     def bias_grad(self, dy: Operand, weights: Tensor | None = None) -> Tensor | None:
-        if self.bias is None:
+        if self.bias is None or not self.bias.requires_grad:
             return None
         assert isinstance(dy, Tensor)
         sums = dy.new_empty(len(self.groups.ends), dy.shape[1], dtype=torch.float32)
@@ -117,11 +122,17 @@ class Arriving:
 
     tokens: Pending[Tensor] | Pending[ScaledTensor]
     weights: Pending[Tensor]  # the router's
+    # The first linear's outlier channels, and their values, which an FP8 link would round.
+    outliers: tuple[Tensor, Pending[Tensor]] | None = None
 
     def take_tokens(self) -> Operand:
         """Once only, so that their memory can be freed as soon as they have been cast."""
         tokens = self.tokens.wait()
         del self.tokens
+        if self.outliers is not None:
+            assert isinstance(tokens, Tensor)
+            channels, values = self.outliers
+            tokens.index_copy_(1, channels.long(), values.wait())
         return tokens
 
 
@@ -188,7 +199,7 @@ class FusedExperts(torch.autograd.Function):
         d_router = routes.bring_weights_back(d_weights[:, None])
         del cast
         activated_t = kept.activated_t
-        if activated_t is None:
+        if activated_t is None and fc2.weight.requires_grad:
             activated_t = fc2.matmuls.retile(experts.activation.forward(kept.hidden, kept.weights), INPUT)
         dw2 = fc2.weight_grad(dy_t, activated_t)
         dw1 = fc1.weight_grad(d_hidden_t, kept.x_t)

@@ -20,6 +20,7 @@ from fp8.comm import Link
 from fp8.dither import DitheredMatmuls
 from fp8.kernels.tensor_cores import target_of
 from fp8.matmuls import FP8Matmuls, Matmuls, Operand
+from fp8.mcore.layers.adapters import Adapter
 from fp8.mcore.layers.linear_passes import LinearPass
 from fp8.mcore.layers.norm import Norm
 from fp8.mcore.layers.residual import with_others
@@ -36,6 +37,7 @@ class ParallelLinear(nn.Module):
     column-parallel layer whose output goes into a loss must `dither` its gradient; see `fp8.dither`.
 
     With `saves_fp8`, a fused layer keeps in FP8 the input of the norm or activation that this linear's cast computes.
+    A linear that has been given a `lora` is never fused.
     """
 
     split_dim: int
@@ -78,6 +80,7 @@ class ParallelLinear(nn.Module):
         self.sequence_parallel = config.sequence_parallel and gather.size > 1
         self.rebuild_input = rebuild_input and recipe is not None
         self.saves_fp8 = saves_fp8 and recipe is not None
+        self.lora: Adapter | None = None
         self.matmuls: Matmuls
         if recipe is None:
             self.matmuls = PlainMatmuls(target, cache_weights)
@@ -179,9 +182,10 @@ class ColumnParallelLinear(ParallelLinear):
         if runtime_gather_output and self.gather.size > 1:
             raise ValueError("this layer does not gather its output; all-gather the last dimension yourself")
         column = self.new_pass(weight)
-        if self.skip_bias_add:
-            return _Column.apply(input_, column.weight, None, column), column.bias
-        return _Column.apply(input_, column.weight, column.bias, column), None
+        y = _Column.apply(input_, column.weight, None if self.skip_bias_add else column.bias, column)
+        if self.lora is not None:
+            y = self.lora(input_, y)
+        return y, column.bias if self.skip_bias_add else None
 
 
 class RowParallelLinear(ParallelLinear):
@@ -195,7 +199,9 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         row = self.new_pass()
-        y = _Row.apply(input_, row.weight, self.rebuild_input, row)
+        y = _Row.apply(input_, row.weight, self.rebuild_input and row.weight.requires_grad, row)
+        if self.lora is not None:
+            y = self.lora(input_, y)
         if self.skip_bias_add or row.bias is None:
             return y, row.bias
         return y + row.bias, None

@@ -49,13 +49,14 @@ class LinearPass(NamedTuple):
 
     def column_forward(self, x: Source, bias: Tensor | None) -> tuple[Tensor, Operand | None]:
         """The output, and what `column_backward` needs of the input."""
+        is_trained = self.weight.requires_grad
         if self.gathers_shards:
             gathered = self._multiply_shards(x, bias, INPUT, summed=False)
-            return gathered.product, gathered.message
+            return gathered.product, gathered.message if is_trained else None
         matmuls = self.matmuls
         dtype = x.dtype
         if not self.sequence_parallel:
-            cast, x_t = self._cast_input(x, transposed_too=self.has_backward)
+            cast, x_t = self._cast_input(x, transposed_too=self.has_backward and is_trained)
             return matmuls.output(cast, self.weight, bias, dtype, training=self.training), x_t
 
         def multiply(rows: Operand, part: Part | None, out: Tensor | None) -> Tensor:
@@ -63,21 +64,22 @@ class LinearPass(NamedTuple):
 
         record = self.training and self.has_backward
         gather = gather_operand(matmuls, self.gather, x, operand=INPUT, record=record)
-        return self._multiply_arriving(multiply, gather, x.shape[0], backward=False), gather.kept
+        y = self._multiply_arriving(multiply, gather, x.shape[0], backward=False)
+        return y, gather.kept if is_trained else None
 
     def column_backward(
         self, dy: Source, kept: Operand | None, with_bias: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of the input, the weight and the bias; None for those that an optimizer took."""
-        assert kept is not None
         matmuls = self.matmuls
         weight = self.weight
         dtype = dy.dtype
         gather = dw = None
         if self.sequence_parallel and weight.requires_grad:
+            assert kept is not None
             shape = dy.shape[0] // self.gather.size, weight.shape[1]
             gather = gather_again(matmuls, self.gather, kept, shape=shape, dtype=dtype)
-        cast, dy_t, sums = matmuls.cast_both(dy, GRADIENT, self.training, with_bias)
+        cast, dy_t, sums = self._cast_gradient(dy, with_bias)
         dx = matmuls.input_grad(cast, weight, dtype, self.training)
         reduction = None
         if self.reduce.size > 1:
@@ -88,6 +90,7 @@ class LinearPass(NamedTuple):
         if weight.requires_grad:
             x_t = kept if gather is None else gather.transposed()
             del gather
+            assert dy_t is not None and x_t is not None
             if reduction is not None:
                 reduction.start_next_transfer()  # the GEMM can hide only one transfer
             dw = deliver_weight_grad(matmuls, weight, dy_t, x_t)
@@ -98,7 +101,8 @@ class LinearPass(NamedTuple):
 
         With `rebuild` that is at most a scale, and `x` again.
         """
-        cast, kept = self._cast_input(x, transposed_too=self.has_backward and not rebuild)
+        keeps_operand = self.has_backward and self.weight.requires_grad and not rebuild
+        cast, kept = self._cast_input(x, transposed_too=keeps_operand)
         if rebuild and isinstance(cast, ScaledTensor) and cast.block is None:
             kept = cast.scale
         link = self.reduce
@@ -146,10 +150,11 @@ class LinearPass(NamedTuple):
                 matmuls, self.gather, dy, operand=GRADIENT, record=training, summed=with_bias
             )
             dx = self._multiply_arriving(multiply, gather, dy.shape[0], backward=True)
-            dy_t, sums = gather.transposed(), gather.sums
+            dy_t = gather.transposed() if weight.requires_grad else None
+            sums = gather.sums
             del gather
         else:
-            cast, dy_t, sums = matmuls.cast_both(dy, GRADIENT, training, with_bias)
+            cast, dy_t, sums = self._cast_gradient(dy, with_bias)
             dx = matmuls.input_grad(cast, weight, dy.dtype, training)
             del cast
         dw = None
@@ -174,7 +179,16 @@ class LinearPass(NamedTuple):
         )
         record = self.training and (backward or self.has_backward)
         return gathered_product(
-            matmuls, link, x, weight, bias=bias, operand=operand, record=record, summed=summed, parts=parts
+            matmuls,
+            link,
+            x,
+            weight,
+            bias=bias,
+            operand=operand,
+            record=record,
+            summed=summed,
+            parts=parts,
+            transposed=backward and self.weight.requires_grad,
         )
 
     def _multiply_arriving(self, multiply: Multiply, gather: Gather, own_rows: int, backward: bool) -> Tensor:
@@ -219,6 +233,13 @@ class LinearPass(NamedTuple):
             return self.matmuls.cast(x, INPUT, record), None
         cast, x_t, _ = self.matmuls.cast_both(x, INPUT, record)
         return cast, x_t
+
+    def _cast_gradient(self, dy: Source, summed: bool) -> tuple[Operand, Operand | None, Tensor | None]:
+        """As `Matmuls.cast_both`. Only a weight that is trained needs the transpose."""
+        if self.weight.requires_grad:
+            return self.matmuls.cast_both(dy, GRADIENT, self.training, summed)
+        cast, sums = self.matmuls.cast_and_sum(dy, GRADIENT, self.training, summed)
+        return cast, None, sums
 
     def _reduction(self, x: Tensor) -> Pending[Tensor]:
         return self.reduce.reduce_scatter(x) if self.sequence_parallel else self.reduce.all_reduce(x)

@@ -77,5 +77,7 @@ def gather_again(
         arriving = link.gather_scaled(kept) if link.fp8 else link.all_gather(kept.dequantize(dtype))
         return Gather(matmuls, INPUT, arriving)
     if isinstance(matmuls, FP8Matmuls):
-        return _ShardGather(link.gather_messages(kept), shape, matmuls.format(INPUT).dtype)
+        rows, cols = shape
+        sent_shape = rows, matmuls.input_width(cols)
+        return _ShardGather(link.gather_messages(kept), sent_shape, matmuls.format(INPUT).dtype)
     return Gather(matmuls, INPUT, link.all_gather(kept))

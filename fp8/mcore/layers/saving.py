@@ -23,6 +23,8 @@ class Context(Protocol[State]):
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
 
+    def mark_dirty(self, *tensors: Tensor) -> None: ...
+
 
 def save(ctx: Context[State], *records: NamedTuple) -> None:
     """`save_for_backward` for records whose fields are tensors, `ScaledTensor`s or None."""

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8.cast import quantize
+from fp8.cast import cast_shape, quantize
 from fp8.comm import Link
-from fp8.delayed import GRADIENT, INPUT
+from fp8.delayed import INPUT
 from fp8.kernels.replay import replayed, replayed_steps
 from fp8.kernels.shards import join_shards, shard_bytes
 from fp8.matmuls import CastSettings, FP8Matmuls, Part, ProductSettings, Source, multiply, quantize_arguments
@@ -24,7 +24,7 @@ class Gathered(NamedTuple):
     product: Tensor
     message: Tensor  # this rank's shard
     sums: Tensor | None  # rows that add up to the sums of that shard's columns
-    transposed: ScaledTensor | None  # the whole operand's, if it is a gradient
+    transposed: ScaledTensor | None  # the whole operand's, if it was asked for
 
 
 def gathered_product(
@@ -38,6 +38,7 @@ def gathered_product(
     record: bool,
     summed: bool,
     parts: Parts | None,
+    transposed: bool,
 ) -> Gathered:
     """Casts this rank's rows of the `INPUT` or the `GRADIENT`, and multiplies all ranks' by the weight."""
     tensors, casting = matmuls.cast_arguments(x, operand, record, summed)
@@ -50,7 +51,7 @@ def gathered_product(
         product=(x.dtype, operand == INPUT and matmuls.is_fast, matmuls.target),
         ranks=link.size,
         parts=parts,
-        transposed=operand == GRADIENT,
+        transposed=transposed,
     )
     message, messages, sums = next(steps)
     arriving = link.gather_messages(message, messages)
@@ -58,10 +59,9 @@ def gathered_product(
     arriving.wait()
     product, qt, scale = next(steps)
     if record and matmuls.probe is not None:
-        rows, cols = x.shape
-        matmuls.send_to_probe(
-            x, operand, Shards(message, (rows, cols), matmuls.format(operand).dtype).rows(0, rows)
-        )
+        shape = x.shape[0], weight.shape[1]
+        own = Shards(message, shape, matmuls.format(operand).dtype).rows(0, x.shape[0])
+        matmuls.send_to_probe(x, operand, own)
     return Gathered(product, message, sums, None if qt is None else ScaledTensor.unchecked(qt, scale))
 
 
@@ -79,7 +79,7 @@ def _gather_and_multiply(
     assert weight_data is not None and weight_scale is not None
     arguments = quantize_arguments(cast_tensors, casting)
     weight = ScaledTensor(weight_data, weight_scale)
-    rows, cols = arguments["x"].shape
+    rows, cols = cast_shape(arguments["x"].shape, arguments["outliers"])
     dtype = arguments["format"].dtype
     message = weight_data.new_empty(shard_bytes(rows * cols), dtype=torch.uint8)
     own = quantize(**arguments, out=Shards(message, (rows, cols), dtype).rows(0, rows))

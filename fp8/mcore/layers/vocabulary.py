@@ -83,6 +83,8 @@ class Embedding(nn.Module):
         ):
             if table is not None and ids is not None:
                 x = x + table(ids.T[first : first + len(x)])
+        if torch.is_grad_enabled() and not x.requires_grad:
+            x.requires_grad_()  # of frozen tables. Otherwise backward would skip a layer that is recomputed
         if not self.sequence_parallel:
             return self.embedding_dropout(x)
         with tensor_parallel.get_cuda_rng_tracker().fork():

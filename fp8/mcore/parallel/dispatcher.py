@@ -77,9 +77,17 @@ class Routes:
         """[tokens, n] to [places, n]."""
         return Pending(self._move(x, self._tokens, outward=True, in_fp8=self._dispatch.fp8))
 
+    @property
+    def rounds_tokens(self) -> bool:
+        return self._dispatch.fp8 and self._dispatch.size > 1
+
+    def send_exact(self, x: Tensor) -> Pending[Tensor]:
+        """As `send`, but never rounded."""
+        return Pending(self._move(x, self._tokens, outward=True, in_fp8=False))
+
     def send_operand(self, x: Tensor) -> Pending[Tensor] | Pending[ScaledTensor]:
         """As `send`, but what travels in FP8 stays so, in blocks of 1 x 128."""
-        if self._dispatch.fp8 and self._dispatch.size > 1:
+        if self.rounds_tokens:
             return Pending(self._move_operand(x))
         return self.send(x)
 

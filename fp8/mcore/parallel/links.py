@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Links:
     ep_dispatch: Link | None = None
     ep_combine: Link | None = None
     expert_dp: Link | None = None  # the ranks that hold the same part of the same experts
+    expert_tp: Link | None = None  # the ranks that hold the parts of the same experts; never FP8
     # These divide `dp` and `expert_dp`, and are None with one instance of the optimizer.
     shards: Link | None = None  # the ranks of this instance
     instances: Link | None = None  # the ranks that hold the same shard in each
@@ -110,6 +111,13 @@ class Links:
         # NCCL needs all of a group's members in its first call, and a pipeline's first send has only two.
         Link(links["pp"].transport.group, fp8=False).all_reduce_exact(torch.zeros(1, device=device))
         return cls(ledger=ledger, world=link(world, mesh.LinkKind("")), target=target, device=device, **links)
+
+    def without_fp8(self) -> "Links":
+        """For work beside the training steps: see `Link.without_fp8`."""
+        links: dict[str, Any] = {
+            name: x.without_fp8() for name, x in vars(self).items() if isinstance(x, Link)
+        }
+        return replace(self, **links)
 
     def along(self, axis: str) -> Link:
         return getattr(self, mesh.AXES[axis])

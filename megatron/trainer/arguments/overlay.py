@@ -10,6 +10,7 @@ import math
 import os
 import re
 
+from fp8.scaling import USUAL_OUTLIER_CHANNELS
 from megatron.trainer.arguments import data_paths
 from megatron.trainer.arguments.fitting import fitted
 from megatron.trainer.arguments.megatron_flags import ALTERNATIVES
@@ -23,6 +24,7 @@ from megatron.trainer.config.resolving import resolve_run
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.schedule import Curve, ScheduleConfig
 from megatron.trainer.config.settings import SETTINGS, names_in
+from megatron.trainer.config.tuning import TuningConfig
 from megatron.trainer.support.errors import Problems, UserError
 
 LENGTHS = {"train_iters", "train_samples", "train_epochs"}
@@ -48,6 +50,7 @@ _RIVALS = [
 ]
 # These differ from run to run of one model, so --use-checkpoint-args leaves them to the command line.
 _ALWAYS_THE_USERS = {"seq_length", "attention_dropout", "hidden_dropout", "eod_token", "moe_router_dtype"}
+_OUTLIERS = "fp8_outlier_channels"
 _YARN_LENGTH = "yarn_original_max_position_embeddings"
 
 
@@ -55,6 +58,10 @@ def laid_over(given: FlagValues, stored: StoredRun, world_size: int, fallbacks: 
     """`given` has the command line's fields in their order. `fallbacks` are for those that neither has."""
     given, notices = accepted(given, stored)
     inherited = inherit(given, stored)
+    if stored.resumed is None and _OUTLIERS not in given:
+        inherited.setdefault(_OUTLIERS, USUAL_OUTLIER_CHANNELS)
+    if stored.description is not None:
+        fallbacks = {**fallbacks, "imported_as": stored.description.imported_as}
     folder = _other_data_folder(stored)
     if folder:
         inherited = data_paths.anchored(inherited, folder)
@@ -77,6 +84,7 @@ def laid_over(given: FlagValues, stored: StoredRun, world_size: int, fallbacks: 
     except UserError as error:
         raise _with_hint(error, inherited, stored) from None
     if stored.resumed and stored.description:
+        _check_tuning(config.tuning, stored.description.tuning, stored)
         config = config.with_overruled(stored.description.overruled)
     return config.with_notices(*notices, *_changes(config, stored))
 
@@ -283,6 +291,15 @@ def _check_model(given: FlagValues, stored: StoredRun) -> None:
             "Leave --num-experts out; import --num-experts turns a dense Hugging Face model into a mixture"
         )
     raise UserError(f"the model in {stored.directory} differs from the flags: {changes}. {advice}")
+
+
+def _check_tuning(now: TuningConfig, saved: TuningConfig, stored: StoredRun) -> None:
+    pairs = {name: (getattr(saved, name), getattr(now, name)) for name in sorted(names_in(TuningConfig))}
+    if changes := [SETTINGS[name].conflict(*pair) for name, pair in pairs.items() if pair[0] != pair[1]]:
+        raise UserError(
+            f"the run in {stored.directory} trains other parameters than the flags: {'; '.join(changes)}. Leave "
+            "those flags out, or start a new run from its weights with --pretrained-checkpoint and another --save"
+        )
 
 
 def _changes_model(stored: StoredRun, change: FlagValues) -> bool:

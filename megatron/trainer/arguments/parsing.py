@@ -19,6 +19,7 @@ from megatron.trainer.config.settings import SETTINGS
 from megatron.trainer.model.options import check_blocks
 from megatron.trainer.support.errors import Problems, UserError
 from megatron.trainer.support.imports import heavy_imports
+from megatron.trainer.tuning.table import Tuning
 
 
 class _ReadFlags(NamedTuple):
@@ -70,6 +71,7 @@ def parse_run(
     with problems.collecting():
         config = _resolved(values, world_size, fallbacks or {})
         check_blocks(config)
+        Tuning(config.model, config.tuning).check()
         megatron_flags.check_state_types(argv, config.precision.fp8_opt_level)
     problems.raise_all()
     if script_flags.END_FLAG in argv:

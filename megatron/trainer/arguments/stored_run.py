@@ -12,6 +12,7 @@ from megatron.trainer.config.flags import FlagValues, Scope, build
 from megatron.trainer.config.progress import Progress, Resumed
 from megatron.trainer.config.schedule import Curve
 from megatron.trainer.config.settings import inheritable, names_in
+from megatron.trainer.config.tuning import TuningConfig
 from megatron.trainer.storage.files import Damaged, exists, reading, retried
 from megatron.trainer.storage.folder import RELEASE, Folder, iteration_of
 from megatron.trainer.storage.manifest import MANIFEST, Description, read_manifest, typed
@@ -136,7 +137,9 @@ def _read(directory: Path, weights_only: bool) -> StoredRun:
             settings = settings_from_arguments(
                 arguments, description.model.family, description.layout.world_size
             )
-        settings = {name: settings[name] for name in settings.keys() - names_in(TokenizerConfig)}
+        # A new run starts from the weights with their adapters merged, and with none of them frozen.
+        dropped = names_in(TokenizerConfig, TuningConfig) if weights_only else names_in(TokenizerConfig)
+        settings = {name: settings[name] for name in settings.keys() - dropped}
         settings |= inheritable(dataclasses.asdict(description.model) | tokenizer)
     return StoredRun(directory, weights_only, description=description, settings=settings, progress=progress)
 

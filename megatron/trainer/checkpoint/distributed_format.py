@@ -20,6 +20,7 @@ from megatron.trainer.checkpoint.megatron_args import MARKER, common_state
 from megatron.trainer.checkpoint.pickles import Unpickled, as_dict, as_list, as_sizes, read_pickle
 from megatron.trainer.checkpoint.stored import Contents, Piece, Place, StoredTensor
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.model.blocks.parameter import LORA_A, LORA_B
 from megatron.trainer.model.parameters import Role, Shape, stack_name, stored_parameters
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, FileRecord, Sink, path_inside, reading, write_file
@@ -80,7 +81,8 @@ class _Keys:
 
     def stacked(self, name: str) -> _Stacked:
         axes = []
-        if self._stacks_layers and (layer := schema.layer_of(name)) is not None:
+        is_adapter = name.endswith((LORA_A, LORA_B))  # whose shapes may differ from layer to layer
+        if self._stacks_layers and not is_adapter and (layer := schema.layer_of(name)) is not None:
             name = schema.with_layer(name, None)
             axes.append((layer, self._model.num_layers))
         if (expert := schema.expert_of(name)) is not None:

@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from megatron.trainer.config.flags import Parser
-from megatron.trainer.model.parameters import weight_shapes
+from megatron.trainer.config.flags import Parser, as_flags
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import Description, precision_name
@@ -61,7 +60,8 @@ def summarize(checkpoint: "Checkpoint") -> dict[str, object]:
     if checkpoint.description:
         description = checkpoint.described()
         report |= _described(description)
-        shapes = dict(weight_shapes(description.model, description.vocab_size))
+        entries = checkpoint.own_parameters(description.model, description.vocab_size)
+        shapes = {entry.name: entry.shape for entry in entries}
     sizes: Counter[str] = Counter()
     for name, tensor in checkpoint.tensors.items():
         kind = next((kind for prefix, kind in _KINDS.items() if name.startswith(prefix)), "weights")
@@ -88,6 +88,11 @@ def _described(description: Description) -> dict[str, object]:
         f"{model.num_attention_heads} heads in {model.num_query_groups} groups, sequence {model.seq_length}{experts}",
         "vocab_size": description.vocab_size,
         "tokenizer": description.tokenizer.get("tokenizer_type"),
+        **(
+            {"base": description.base["path"], "trains": " ".join(as_flags(description.tuning))}
+            if description.base
+            else {}
+        ),
     }
 
 

@@ -1,13 +1,16 @@
 """Moves one rank's training state out of and into the optimizer's own memory."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fp8.optim import StateBlock
+from fp8.optim.placement import WeightBlock
 from megatron.trainer.checkpoint.distributed_format import Block
 from megatron.trainer.checkpoint.reader import Checkpoint
+from megatron.trainer.checkpoint.stored import Readable
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.schema import Box
 from megatron.trainer.support.errors import UserError
@@ -37,23 +40,29 @@ def blocks_to_save(
 
 
 @torch.no_grad()
-def load_blocks(
-    checkpoint: Checkpoint, states: Iterable[StateBlock], vocab_size: int, with_moments: bool
+def load_weights(
+    weights: Mapping[str, Readable], blocks: Iterable[WeightBlock], vocab_size: int, source: Path
 ) -> None:
+    for block in blocks:
+        box = Box(tuple(block.offset), tuple(block.master.shape))
+        for band in box.bands():
+            values = weights[block.name].read(band)
+            if schema.has_vocab_rows(block.name):
+                # Other trainers leave noise in the padding, and ours is always zero.
+                values[max(0, vocab_size - band.offset[0]) :] = 0
+            block.master[band.within(box)] = _as_master(values, block, source)
+
+
+@torch.no_grad()
+def load_moments(checkpoint: Checkpoint, states: Iterable[StateBlock]) -> None:
     for state in states:
         box = Box(tuple(state.offset), tuple(state.master.shape))
         for band in box.bands():
             rows = band.within(box)
-            weights = checkpoint.tensors[state.name].read(band)
-            if schema.has_vocab_rows(state.name):
-                # Other trainers leave noise in the padding, and ours is always zero.
-                weights[max(0, vocab_size - band.offset[0]) :] = 0
-            state.master[rows] = _as_master(weights, state, checkpoint)
-            if with_moments:
-                first, second = (tensor.read(band) for tensor in checkpoint.moments(state.name))
-                state.exp_avg[rows], state.exp_avg_sq[rows] = convert_moments(
-                    first, second, state.exp_avg.dtype, state.exp_avg_sq.dtype
-                )
+            first, second = (tensor.read(band) for tensor in checkpoint.moments(state.name))
+            state.exp_avg[rows], state.exp_avg_sq[rows] = convert_moments(
+                first, second, state.exp_avg.dtype, state.exp_avg_sq.dtype
+            )
 
 
 def convert_moments(
@@ -80,12 +89,12 @@ def load_histories(checkpoint: Checkpoint, histories: Mapping[str, Tensor]) -> N
             history.copy_(stored.read(Box.whole(tuple(history.shape))))
 
 
-def _as_master(weights: Tensor, state: StateBlock, checkpoint: Checkpoint) -> Tensor:
+def _as_master(weights: Tensor, state: WeightBlock, source: Path) -> Tensor:
     master = weights.to(state.master.dtype)
     is_narrowed = master.dtype == torch.float16 and weights.dtype != torch.float16
     if is_narrowed and master.isinf().any():
         raise UserError(
-            f"{state.name} in {checkpoint.directory} reaches {weights.abs().max().item():g}, beyond the FP16 "
+            f"{state.name} in {source} reaches {weights.abs().max().item():g}, beyond the FP16 "
             "masters of --fp8-opt-level O2 and O3; O1 would hold it"
         )
     return master

@@ -1,18 +1,23 @@
 """The checkpoint that a run starts from: finding a whole one, and filling the run's state from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fp8.optim.placement import WeightBlock
 from megatron.trainer.checkpoint import live_state
+from megatron.trainer.checkpoint.base import Lineage
 from megatron.trainer.checkpoint.compatibility import check_model
+from megatron.trainer.checkpoint.growth import grown
 from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.checkpoint.source import Source, find_source
 from megatron.trainer.checkpoint.team import Team
 from megatron.trainer.config.progress import Progress, Resumed
 from megatron.trainer.config.run_config import RunConfig
+from megatron.trainer.model.blocks.parameter import LORA_A, LORA_B
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.storage.files import Damaged, reading, retried
 from megatron.trainer.storage.manifest import MANIFEST, Description, precision_name, typed
+from megatron.trainer.storage.schema import Box
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.messages import WarningText
 
@@ -22,14 +27,16 @@ class Loader:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        lineage: Lineage,
         config: RunConfig,
         *,
         source: Source,
         team: Team,
         notify: Callable[[str], None],
     ) -> None:
-        self.checkpoint = checkpoint
+        self.lineage = lineage
+        self.checkpoint = checkpoint = lineage.checkpoint
+        self.grows_from: int | None = None  # the checkpoint's vocabulary, if the run's has more tokens
         self.source = source
         self.resumed: Resumed | None = None  # None for a run that starts at iteration 0
         self._config = config
@@ -44,19 +51,52 @@ class Loader:
     def find(cls, config: RunConfig, team: Team, notify: Callable[[str], None]) -> "Loader | None":
         """None for a run that starts from scratch."""
         source = team.first(lambda: retried(lambda: find_source(config.checkpoint, notify)))
-        checkpoint = _first_whole(source.candidates, team, notify)
-        if checkpoint is None:
+        base = None if source.weights_only else config.checkpoint.pretrained_checkpoint
+        lineage = _first_whole(source.candidates, base, team, notify)
+        if lineage is None:
             return None
         if config.origin is None:
             raise UserError(
-                f"{checkpoint.directory} could not be read when the flags were, so the run lacks its "
+                f"{lineage.checkpoint.directory} could not be read when the flags were, so the run lacks its "
                 "settings; start it again"
             )
-        return cls(checkpoint, config, source=source, team=team, notify=notify)
+        return cls(lineage, config, source=source, team=team, notify=notify)
 
     def check(self, run: Description) -> None:
         """Refuses tensors that are not those of the run's model."""
-        self._team.first(lambda: check_model(self.checkpoint, run.model, run.vocab_size, self._notify))
+        vocab_size = self.grows_from or run.vocab_size
+        self._team.first(lambda: check_model(self.checkpoint, run.model, vocab_size, self._notify))
+
+    def load_weights(self, state: ModelState, run: Description, *, with_adapters: bool) -> None:
+        """Otherwise the checkpoint's adapters are merged into its weights, and the state's stay as they are."""
+        weights = self.lineage.weights() if with_adapters else self.lineage.merged_weights()
+        if self.grows_from is not None:
+            weights = grown(weights, self.grows_from, run.vocab_size)
+
+        def write(blocks: Sequence[WeightBlock]) -> None:
+            stored = [block for block in blocks if with_adapters or not block.name.endswith((LORA_A, LORA_B))]
+            live_state.load_weights(weights, stored, run.vocab_size, self.checkpoint.directory)
+
+        faults: list[Exception] = []
+
+        def write_frozen(blocks: Sequence[WeightBlock]) -> None:
+            """A fault waits, since the ranks that share a weight still have its scale to agree on."""
+            try:
+                if not faults:
+                    retried(lambda: write(blocks))
+            except Exception as fault:
+                faults.append(fault)
+
+        def write_the_rest() -> None:
+            if faults:
+                raise faults[0]
+            write(state.blocks())
+            for name, buffer in state.buffers().items():
+                buffer.copy_(weights[name].read(Box.whole(weights[name].shape)))
+
+        for frozen in state.frozen:
+            frozen.fill(write_frozen)
+        self._team.each(lambda: retried(write_the_rest))
 
     def load(self, state: ModelState, run: Description) -> bool:
         """Returns whether Adam's moments were among what it loaded."""
@@ -66,13 +106,13 @@ class Loader:
         )
 
         def fill() -> None:
-            live_state.load_blocks(checkpoint, state.blocks(), run.vocab_size, with_moments)
-            for name, buffer in state.buffers().items():
-                buffer.copy_(checkpoint.tensors[name].read())
-            if self.resumed:
-                live_state.load_histories(checkpoint, state.amax_histories())
+            if with_moments:
+                live_state.load_moments(checkpoint, state.blocks())
+            live_state.load_histories(checkpoint, state.amax_histories())
 
-        self._team.each(lambda: retried(fill))
+        self.load_weights(state, run, with_adapters=self.resumed is not None)
+        if self.resumed:
+            self._team.each(lambda: retried(fill))
         self._report(run)
         return with_moments
 
@@ -81,6 +121,13 @@ class Loader:
         saved = self.checkpoint.description
         if self.resumed is None or saved is None:
             self._notify(f"loaded the weights of {directory}; the optimizer and the data start afresh")
+            if saved and saved.tuning.lora_rank:
+                self._notify("its adapters are merged into those weights")
+            if self.grows_from is not None:
+                self._notify(
+                    f"the vocabulary grows from {self.grows_from:,} to {run.vocab_size:,} tokens; each new row starts "
+                    "as the mean of the others"
+                )
             return
         self._notify(f"resumed from {directory}")
         if saved.layout != run.layout:
@@ -97,13 +144,15 @@ class Loader:
             self._notify("--no-load-optim: Adam starts afresh")
 
 
-def _first_whole(candidates: list[Path], team: Team, notify: Callable[[str], None]) -> Checkpoint | None:
+def _first_whole(
+    candidates: list[Path], base: str | None, team: Team, notify: Callable[[str], None]
+) -> Lineage | None:
     faults: list[str] = []
     for directory in candidates:
         if faults:
             notify(WarningText(f"damaged checkpoint: {faults[-1]}. Going back to {directory}"))
         try:
-            return _open_and_verify(directory, team)
+            return _open_and_verify(directory, base, team)
         except Damaged as fault:
             faults.append(str(fault))
     if faults:
@@ -111,12 +160,12 @@ def _first_whole(candidates: list[Path], team: Team, notify: Callable[[str], Non
     return None
 
 
-def _open_and_verify(directory: Path, team: Team) -> Checkpoint:
+def _open_and_verify(directory: Path, base: str | None, team: Team) -> Lineage:
     """The ranks share the checksums among them, so that checking reads each byte once in all."""
     opened = []  # `each` would send a result to rank 0, and every rank needs its own
 
     def work() -> None:
-        opened.append(Checkpoint(directory))
+        opened.append(Lineage(Checkpoint(directory), base, flag="--pretrained-checkpoint"))
         opened[-1].verify(team.rank, team.size)
 
     team.each(lambda: retried(work))

@@ -5,7 +5,9 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from megatron.trainer.checkpoint.base import reference_to
 from megatron.trainer.checkpoint.loading import Loader
 from megatron.trainer.checkpoint.saved_tokenizer import SavedTokenizer
 from megatron.trainer.checkpoint.saver import Occasion
@@ -16,13 +18,17 @@ from megatron.trainer.config.progress import Progress, Resumed
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.settings import settings_to_store
 from megatron.trainer.families.fitting import export_warning
+from megatron.trainer.model.parameters import parameters
 from megatron.trainer.state.model_state import ModelState
+from megatron.trainer.storage.files import reading
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import Description
 from megatron.trainer.storage.schema import Layout
+from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.messages import WarningText
 from megatron.trainer.tokenizers.kinds import Frame, Tokenizer
 from megatron.trainer.tokenizers.template_files import Templates
+from megatron.trainer.tuning.table import Tuning
 
 # How long a rank that has failed waits for the others to fail too. They may be waiting for it inside a step.
 _RESCUE_SECONDS = 5.0
@@ -38,11 +44,16 @@ class Checkpoints:
         self._notify = notify
         self._will_save = bool(config.checkpoint.save) and not config.training.skip_train
         self._saved_at = time.monotonic()
+        self.outliers: dict[str, list[int]] = {}  # the run's channels, if it has chosen them
         self._team: Team | None = None  # None for a run that neither loads nor saves
         self._loader: Loader | None = None
         self._saver: StateSaver | None = None  # from `restore` on
         if config.checkpoint.save or config.checkpoint.load or config.checkpoint.pretrained_checkpoint:
             self._open(tokenizer)
+        if self._loader is None and (freezing_flag := config.tuning.freezing_flag):
+            raise UserError(
+                f"{freezing_flag} needs trained weights to start from; give --pretrained-checkpoint"
+            )
 
     def record_arguments(self, config: RunConfig) -> None:
         """Once the data has settled the run's length."""
@@ -53,6 +64,13 @@ class Checkpoints:
         """That of the training data, for an export. With None, the loaded checkpoint's stays."""
         if self._team is not None and frame is not None:
             self._description.frame = frame._asdict()
+
+    def record_outliers(self, channels: dict[str, list[int]]) -> None:
+        self.outliers = channels
+        if self._team is not None:
+            self._description.outlier_channels = {
+                name: " ".join(map(str, own)) for name, own in channels.items()
+            }
 
     def record_templates(self, of_data: Templates | None, tokenizer: Tokenizer) -> None:
         """Gives the tokenizer and its files the data's chat template, or else the one that the weights know."""
@@ -68,12 +86,15 @@ class Checkpoints:
         """Whether `restore` will write all the masters."""
         return self._loader is not None
 
+    def load_weights(self, state: ModelState) -> None:
+        """Only those, into a model without adapters."""
+        assert self._loader is not None
+        self._loader.load_weights(state, self._description, with_adapters=False)
+
     def restore(self, state: ModelState) -> bool:
         """Fills a new state. Returns whether Adam's moments were among what it loaded."""
         if self._team is None:
             return False
-        if self._loader:
-            self._loader.check(self._description)
         if self._will_save:
             self._saver = StateSaver(
                 self._config.checkpoint,
@@ -140,6 +161,27 @@ class Checkpoints:
         if self._loader and (saved := self._loader.checkpoint.description):
             self._tokenizer.follow(self._loader, saved, tokenizer)
             self._inherit(saved, tokenizer)
+        if self._loader:
+            self._loader.check(self._description)
+        if self._loader and config.tuning.freezing_flag:
+            self._refer_to_base(self._loader, self._team)
+
+    def _refer_to_base(self, loader: Loader, team: Team) -> None:
+        config = self._config
+        tuning = Tuning(config.model, config.tuning)
+        tables = (entry for entry in parameters(config.model, self.vocab_size) if entry.has_vocab_rows)
+        if loader.grows_from is not None and (frozen := next(filter(tuning.is_frozen, tables), None)):
+            needs_flag = config.tuning.lora_rank and not config.tuning.lora_train_embeddings
+            raise UserError(
+                f"the tokenizer has {self.vocab_size - loader.grows_from:,} tokens more than "
+                f"{loader.checkpoint.directory}, whose rows cannot be learned while {frozen.name} is frozen; "
+                + ("add --lora-train-embeddings" if needs_flag else "take it out of --freeze")
+            )
+        base = loader.lineage.base if self.resumed else loader.lineage
+        assert base is not None
+        self._description.base = team.first(
+            lambda: reference_to(base.checkpoint, config.checkpoint.save or ".")
+        )
 
     def _check_destination(self) -> None:
         folder = Folder(self._config.checkpoint.save or "", "--save")
@@ -162,12 +204,19 @@ class Checkpoints:
             settings=settings_to_store(config),
             data_folder=config.data_folder or os.getcwd(),
             overruled=dict(config.overruled),
+            tuning=config.tuning,
         )
 
     def _inherit(self, saved: Description, tokenizer: Tokenizer) -> None:
         """Takes over what the loaded checkpoint says about its weights."""
         description = self._description
         description.frame = saved.frame
+        count = self._config.precision.fp8_outlier_channels
+        if self.resumed and saved.precision.get("fp8_outlier_channels") == count:
+            with reading(Path(self._config.origin or "")):
+                self.record_outliers(
+                    {name: [*map(int, text.split())] for name, text in saved.outlier_channels.items()}
+                )
         description.trained_on_chats |= saved.trained_on_chats
         self.vocab_size = tokenizer.vocab_size
         if saved.huggingface:

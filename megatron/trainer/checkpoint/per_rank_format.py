@@ -24,14 +24,16 @@ from megatron.trainer.model.parameters import (
     WORD_EMBEDDINGS,
     Role,
     Shape,
+    as_stored,
     entry_of,
-    stored_parameters,
+    parameters,
 )
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, FileRecord, Sink, reading
 from megatron.trainer.storage.manifest import Description
 from megatron.trainer.storage.schema import Box, Layout, ModelRank
 from megatron.trainer.support.errors import UserError
+from megatron.trainer.tuning.table import Tuning
 
 _FILE = "model_optim_rng.pt"
 _TRAINING_STATE = "megatron_fp8_state"
@@ -68,7 +70,8 @@ def rank_parts(
     """Of each tensor of a model chunk. Experts that are not cut as TP cuts the rest stay whole."""
     model = description.model
     layout = description.layout
-    for entry in stored_parameters(model, description.vocab_rows, layers):
+    tuning = Tuning(model, description.tuning)
+    for entry in as_stored(tuning.rewritten(parameters(model, description.vocab_rows, layers))):
         if entry.expert is not None and entry.expert * layout.expert // model.num_experts != rank.expert:
             continue
         if entry.expert is not None and layout.expert_tensor:

@@ -1,5 +1,7 @@
 """One checkpoint on disk, ours or Megatron-LM's, in either format."""
 
+import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,7 +11,16 @@ from megatron.trainer.checkpoint.pickles import as_dict
 from megatron.trainer.checkpoint.stored import Contents, Place, StoredTensor
 from megatron.trainer.config.flags import FlagDict, FlagValues
 from megatron.trainer.config.model import ModelConfig
-from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Role, Shape, stored_parameters
+from megatron.trainer.config.tuning import TuningConfig
+from megatron.trainer.model.parameters import (
+    OUTPUT_WEIGHT,
+    WORD_EMBEDDINGS,
+    Parameter,
+    Role,
+    Shape,
+    as_stored,
+    parameters,
+)
 from megatron.trainer.storage import schema, tokenizer_copy
 from megatron.trainer.storage.files import (
     Damaged,
@@ -23,6 +34,9 @@ from megatron.trainer.storage.files import (
 from megatron.trainer.storage.folder import iteration_of
 from megatron.trainer.storage.manifest import MANIFEST, Description, read_manifest
 from megatron.trainer.support.errors import UserError
+from megatron.trainer.tuning.table import Tuning
+
+_DATA = (".distcp", "model_optim_rng.pt")  # how the names of files with tensors end
 
 
 class Checkpoint:
@@ -56,6 +70,7 @@ class Checkpoint:
         module = distributed_format if self.format == "torch_dist" else per_rank_format
         contents = module.read_contents(directory)
         self.tensors: dict[str, StoredTensor] = contents.tensors
+        self._places = contents.places
         self._checks: list[Segment | Place] = [part for parts in self.files.values() for part in parts]
         if not self.is_ours:
             if megatron_args.MARKER in contents.common:
@@ -87,11 +102,31 @@ class Checkpoint:
         first = self.tensors.get(schema.EXP_AVG_RATIO + weight) or self.tensors[schema.EXP_AVG + weight]
         return first, self.tensors[schema.EXP_AVG_SQ + weight]
 
+    def own_parameters(self, model: ModelConfig, vocab_size: int) -> Iterator[Parameter]:
+        """Those that it must hold. A frozen one is in its base."""
+        tuning = Tuning(model, self.description.tuning if self.description else TuningConfig())
+        return as_stored(
+            entry for entry in tuning.rewritten(parameters(model, vocab_size)) if not entry.is_frozen
+        )
+
+    def fingerprint(self) -> str:
+        """Of its tensors as they are stored, from their checksums."""
+        if self.is_ours:
+            holding = sorted(
+                name for name in self.files if name not in self.tokenizer_files and name.endswith(_DATA)
+            )
+            segments = [segment for name in holding for segment in self.files[name]]
+        else:
+            segments = [record for place in self._places for record in place.open().records.values()]
+        inherited = self.description.base.get("fingerprint") if self.description else None
+        checksums = [(segment.length, segment.crc32) for segment in segments]
+        return hashlib.sha256(repr((inherited, checksums)).encode()).hexdigest()
+
     def check_tensors(self, model: ModelConfig, vocab_size: int) -> None:
         """Refuses, by name, a tensor that is missing, incomplete, misshapen or not the model's."""
         expected = set()
         has_moments = self.has_moments
-        for entry in stored_parameters(model, vocab_size):
+        for entry in self.own_parameters(model, vocab_size):
             expected.add(entry.name)
             self._check_tensor(entry.name, entry.shape)
             if has_moments and entry.role != Role.BUFFER:

@@ -63,6 +63,11 @@ def main(argv: list[str]) -> None:
     target.require_empty()
     checkpoint = open_source(args)
     saved = checkpoint.described()
+    if saved.base and args["ckpt_format"] == "torch":
+        raise UserError(
+            f"{checkpoint.directory} holds only what its run trains, which needs --ckpt-format torch_dist; "
+            "export it and import that for a whole checkpoint"
+        )
     _require_whole_biased_experts(saved, sizes, args["ckpt_format"])
     layout = _target_layout(saved, sizes)
     if args["ckpt_format"] == "torch" and layout.expert_tensor:

@@ -13,6 +13,7 @@ from megatron.trainer.config.progress import Resumed
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.storage.files import retried
 from megatron.trainer.storage.manifest import Description
+from megatron.trainer.tokenizers.fingerprint import OF_BARE_IDS
 from megatron.trainer.tokenizers.kinds import Tokenizer
 from megatron.trainer.tokenizers.template_files import Templates
 
@@ -33,7 +34,8 @@ class SavedTokenizer:
     def follow(self, loader: Loader, saved: Description, tokenizer: Tokenizer) -> None:
         """Refuses a tokenizer that does not suit the checkpoint, and keeps what only the checkpoint's files have.
 
-        If `tokenizer` has added tokens for which the checkpoint has no rows, its `vocab_size` is lowered.
+        If `tokenizer` has tokens for which the checkpoint has no rows, a new run's vocabulary grows. For a run that
+        resumes, the tokenizer's `vocab_size` is lowered.
         """
         checkpoint = loader.checkpoint
         theirs = self._team.first(lambda: retried(checkpoint.read_tokenizer_files))
@@ -47,11 +49,17 @@ class SavedTokenizer:
         now = _vocabulary(self.files)
         before = _vocabulary(theirs)
         lacks_last_rows = tokenizer.special_ids.get("eod", 0) < saved.vocab_size < tokenizer.vocab_size
+        is_known = (
+            theirs and tokenizer.fingerprint != OF_BARE_IDS
+        ) or self._config.checkpoint.override_checkpoint_args
+        if loader.resumed is None and is_known and tokenizer.vocab_size > saved.vocab_size:
+            loader.grows_from = saved.vocab_size
         if now and now == before:
             self._merge(theirs, tokenizer)
-        elif before and before < now and lacks_last_rows:
+        elif before and before < now and lacks_last_rows and loader.resumed:
             self._notify(
-                "the checkpoint has no rows for the tokenizer's last added tokens; the data must lack them"
+                "the checkpoint has no rows for the tokenizer's last added tokens, so the data must lack them. "
+                "A new run from it, with --pretrained-checkpoint, would add them"
             )
             tokenizer.vocab_size = saved.vocab_size
             self.files = theirs

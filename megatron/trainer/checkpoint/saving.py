@@ -63,7 +63,7 @@ class StateSaver:
         histories = {
             name: history for name, history in state.amax_histories().items() if name in self._own_histories
         }
-        buffers = state.buffers() if state.links.stage.rank == 0 else {}
+        buffers = state.trained_buffers() if state.links.stage.rank == 0 else {}
         with_moments = not self._config.no_save_optim
         return list(live_state.blocks_to_save(state.blocks(), histories, buffers, with_moments))
 

@@ -60,4 +60,5 @@ def fast_paths_of(config: RunConfig) -> FastPaths:
         attention=attention_uses(config),
         expert_activation=activation if model.num_experts else None,
         saves_fp8=bool(precision.fp8_saved_activations),
+        has_outliers=precision.outlier_channels > 0,
     )

@@ -79,6 +79,8 @@ def _check_graphs(config: RunConfig) -> None:
     needs += [f"no {flag_name(name)}" for name in _NOT_IN_GRAPHS if getattr(model, name)]
     if model.has_sinks:
         needs.append("no --softmax-type learnable")
+    if config.tuning.lora_rank:
+        needs.append("no --lora-rank")
     if parallel.fsdp_shards("grads"):
         needs.append(f"no {FSDP_FLAG}")
     stages = range(parallel.pipeline_model_parallel_size)
@@ -185,7 +187,19 @@ def _check_sharding(config: RunConfig) -> None:
     problems.raise_all()
 
 
-ALWAYS = (_check_layout, _check_pairs, _check_graphs)
+def _check_tuning(config: RunConfig) -> None:
+    freezing_flag = config.tuning.freezing_flag
+    if freezing_flag is None:
+        return
+    problems = Problems()
+    if config.precision.uses_te:
+        problems.add(f"{freezing_flag} needs --transformer-impl local")
+    if config.checkpoint.ckpt_format == "torch":
+        problems.add(f"{freezing_flag} saves only a part of the model, which needs --ckpt-format torch_dist")
+    problems.raise_all()
+
+
+ALWAYS = (_check_layout, _check_pairs, _check_graphs, _check_tuning)
 # These need the data-parallel size and the batch, which a wrong number of ranks leaves unknown.
 WITH_A_BATCH = (_check_batches, _check_recomputation, _check_experts, _check_sharding)
 

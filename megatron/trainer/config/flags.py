@@ -89,11 +89,11 @@ def flag(
 
 
 class Freezable:
-    """A config can be written to while it is being resolved, and never after `freeze`."""
+    """A config can be written to while it is being resolved, and never after `make_frozen`."""
 
     usual_scope: ClassVar[Scope] = Scope.RUN
 
-    def freeze(self) -> None:
+    def make_frozen(self) -> None:
         vars(self)["_is_frozen"] = True
 
     def __setattr__(self, name: str, value: object) -> None:

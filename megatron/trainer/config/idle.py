@@ -44,7 +44,7 @@ def _precision_lacks(config: RunConfig) -> Iterator[_Lack]:
     if not precision.scaling.delayed:
         yield _Lack("--fp8-recipe delayed", ["fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo"])
     if not precision.fp8_gemms or precision.uses_te:
-        yield _Lack("our own FP8 GEMMs", ["recompute_linear_inputs"])
+        yield _Lack("our own FP8 GEMMs", ["recompute_linear_inputs", "fp8_outlier_channels"])
     has_fused_fp8 = precision.fp8_gemms and precision.fused_casts and config.training.mlp_tiles == 1
     if precision.fp8_saved_activations and not has_fused_fp8:
         yield _Lack("FP8 GEMMs, with neither --no-fused-casts nor --mlp-tiles", ["fp8_saved_activations"])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fp8 import mesh
-from fp8.scaling import DEFAULT_RECIPE, RECIPES, Scaling
+from fp8.scaling import DEFAULT_RECIPE, RECIPES, USUAL_OUTLIER_CHANNELS, Scaling
 from megatron.trainer.config.flags import Freezable, Scope, flag
 from megatron.trainer.support.errors import UserError
 
@@ -66,6 +66,13 @@ class PrecisionConfig(Freezable):
         "keep the inputs of a fused FP8 layer's norms and dense MLP activation in FP8 for backward, as O2 and O3 do",
         off=["--no-fp8-saved-activations"],
     )
+    fp8_outlier_channels: int | None = flag(
+        None,
+        "input channels of each linear that its forward GEMM multiplies with twice the bits; "
+        f"{USUAL_OUTLIER_CHANNELS} for a run that starts from trained weights, and otherwise 0",
+        at_least=0,
+        below=4097,
+    )
     main_grads_dtype: str | None = flag(
         None,
         "type in which gradients accumulate; bf16 at O2 and O3, but fp32 where one rank sums over 32 micro-batches",
@@ -127,6 +134,15 @@ class PrecisionConfig(Freezable):
     @property
     def fp8_gemms(self) -> bool:
         return self.fp8_format != "none"
+
+    @property
+    def outlier_channels(self) -> int:
+        return (self.fp8_outlier_channels or 0) if self.fp8_gemms and not self.uses_te else 0
+
+    @property
+    def holds_frozen_in_fp8(self) -> bool:
+        """The weights of the layers' linears, at every level."""
+        return (self.fp8_gemms or self.fp8_param_gather) and self.scaling.can_hold_weights
 
     @property
     def fp8_links(self) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ def resolve_run(values: FlagValues, world_size: int, inherited: frozenset[str] =
     config = RunConfig(**parts, world_size=world_size, given=values, inherited=inherited, settings=values)
     with problems.collecting():
         _derive_across_parts(config)
-    config.freeze()
+    config.make_frozen()
     to_check = list(checks.ALWAYS)
     if not problems.found:
         to_check += checks.WITH_A_BATCH

@@ -16,6 +16,7 @@ from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.schedule import ScheduleConfig
 from megatron.trainer.config.training import LoggingConfig, TrainingConfig
+from megatron.trainer.config.tuning import TuningConfig
 
 # The most micro-batches whose gradients each type can sum. Beyond them, additions are rounded away.
 MOST_ACCUMULATIONS = {"fp8": 8, "bf16": 32, "fp32": math.inf}
@@ -38,6 +39,7 @@ class RunConfig(Freezable):
     notices: list[str] = dataclasses.field(default_factory=list)  # for the user, from one rank
     given: FlagValues = dataclasses.field(default_factory=dict, compare=False)  # or inherited
     balance: BalanceConfig = dataclasses.field(default_factory=BalanceConfig)
+    tuning: TuningConfig = dataclasses.field(default_factory=TuningConfig)
     origin: str | None = None  # the checkpoint that the flags were laid over
     inherited: frozenset[str] = frozenset()  # those of `given` that the command line did not have
     # For a resume to inherit: `given` without what holds for this launch alone, and where its data paths start.
@@ -59,10 +61,10 @@ class RunConfig(Freezable):
     def _parts_by_field(cls) -> dict[str, str]:
         return {field.name: part for part, kind in cls.parts().items() for field in dataclasses.fields(kind)}
 
-    def freeze(self) -> None:
+    def make_frozen(self) -> None:
         for name in self.parts():
-            getattr(self, name).freeze()
-        super().freeze()
+            getattr(self, name).make_frozen()
+        super().make_frozen()
 
     def with_fields(self, **fields: object) -> "RunConfig":
         """A copy with these fields of its parts changed, each of which checks itself again.
@@ -191,6 +193,8 @@ class RunConfig(Freezable):
             return "--cuda-graph-impl"
         if self.training.mlp_tiles > 1:
             return "--mlp-tiles"
+        if self.tuning.freezing_flag:
+            return self.tuning.freezing_flag
         return "Transformer Engine" if self.precision.uses_te else None
 
     def samples_needed(self, iteration: int = 0, consumed: int = 0) -> tuple[int, int, int]:
@@ -210,5 +214,5 @@ class RunConfig(Freezable):
 
 
 def _frozen(config: RunConfig) -> RunConfig:
-    config.freeze()
+    config.make_frozen()
     return config

@@ -20,6 +20,10 @@ class Balancer:
         self._routers = {
             self._layers.index(router.layer_number - 1): router for router in model_state.routers.values()
         }
+        trained = model_state.trained_buffers()
+        self._balanced = {
+            router for name, router in model_state.routers.items() if f"{name}.expert_bias" in trained
+        }
 
     def begin_step(self, batches: list[Batch]) -> None:
         mean_tokens = None
@@ -44,7 +48,8 @@ class Balancer:
         self._model_state.links.world.all_reduce_exact(table)
         if is_taken:
             for row, router in self._routers.items():
-                router.balance(table[row, len(LOSSES) :])
+                if router in self._balanced:
+                    router.balance(table[row, len(LOSSES) :])
 
         loss_sums, tokens = table.cpu().split(columns, 1)
         losses = loss_sums / (micro_batches * config.data_parallel_size)

@@ -1,5 +1,6 @@
 """Running out of memory: seeing it coming, and saying what would help."""
 
+import gc
 import resource
 
 import psutil
@@ -98,6 +99,13 @@ def _smaller_cache(config: RunConfig) -> list[str]:
     precision = config.precision
     has_cache = precision.fp8_weight_cache and (precision.fp8_gemms or precision.fp8_opt_level == "O2")
     return ["--no-fp8-weight-cache"] if has_cache else []
+
+
+def release_memory(device: torch.device) -> None:
+    """After a model has been dropped, whose parts refer to each other."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -20,6 +20,7 @@ from megatron.trainer.cluster.device_paths import gemm_mode, make_recipe
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.engine import te_layers
+from megatron.trainer.engine.adapters import attach_adapters
 from megatron.trainer.model.layers import layers_of
 from megatron.trainer.support.quiet import quiet_megatron
 
@@ -196,6 +197,7 @@ def build_chunks(
         with quiet_megatron(), torch.device("meta"):
             spec = _layers(config, shared, links, recipe=recipe, vp_stage=vp_stage)
             chunks.append(_chunk(config, shared, links, spec=spec, vocabulary=vocabulary, vp_stage=vp_stage))
+    attach_adapters(chunks, config, links, target=target, device=device)
     return chunks
 
 

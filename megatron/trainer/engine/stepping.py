@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from megatron.core import tensor_parallel
@@ -19,7 +19,7 @@ from megatron.trainer.cluster.ranks import Rank, from_every_rank
 from megatron.trainer.config.progress import Progress
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.engine.balance import Balancer, StepFields
-from megatron.trainer.engine.initialization import initialize
+from megatron.trainer.engine.initialization import initialize, initialize_adapters
 from megatron.trainer.engine.inputs import inputs_of
 from megatron.trainer.engine.losses import MicroBatchLoss, ObjectiveLoss, weighing_tokens_equally
 from megatron.trainer.engine.memory import check_state_fits
@@ -42,8 +42,9 @@ _META = torch.device("meta")
 class Engine:
     """Starts with the initial weights of `--seed`. Every rank calls every method, in the same order.
 
-    Without `draw_weights`, and on the meta device, the masters are left for the caller to write. Without an `objective`
-    it has the model's own. Without `deferral` it computes its weights' gradients at once.
+    Without `draw_weights`, and on the meta device, all weights but the adapters are left for the caller to write.
+    Without an `objective` it has the model's own. Without `deferral` it computes its weights' gradients at once.
+    `outliers` are `ModelState`'s.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Engine:
         draw_weights: bool = True,
         objective: Objective | None = None,
         deferral: DeferralRoom | None = None,
+        outliers: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self.config = config = choose_loss_tiles(config, vocab_size, rank.target.gpu)
         self.rank = rank
@@ -61,9 +63,9 @@ class Engine:
         self.weight_cache_bytes = 0
         self.last_update = 0  # the latest step whose update has begun
         if rank.device != _META:
-            _, outline = self._build(_META)
+            _, outline = self._build(_META, outliers)
             check_state_fits(outline.nbytes, config, rank)
-        self.chunks, self.state = self._build(rank.device)
+        self.chunks, self.state = self._build(rank.device, outliers)
         self.reducer = GradientReducer(self.state, config, deferral)
         self.gather = WeightGather(self.state)
         self.layer_gather = LayerGather(self.state, self.chunks)
@@ -85,7 +87,9 @@ class Engine:
         self._p2p.waits_for_lone_sends = False
         self.graphs = self._new_graphs()
         if draw_weights and rank.device != _META:
-            initialize(self.state.states, config.model, vocab_size, config.training.seed)
+            initialize(self.state, config.model, vocab_size, config.training.seed)
+        if rank.device != _META:
+            initialize_adapters(self.state.states, config.training.seed)
         self._seed_dropout(config.training.seed, 0)
         self.refresh()
 
@@ -184,11 +188,13 @@ class Engine:
         copies = self.rank.links.vocab.size  # the TP ranks each add the same sums
         return Totals(self.loss.names, [number / copies for number in numbers_of_all])
 
-    def _build(self, device: torch.device) -> tuple[list[LanguageModel], ModelState]:
+    def _build(
+        self, device: torch.device, outliers: Mapping[str, Sequence[int]] | None
+    ) -> tuple[list[LanguageModel], ModelState]:
         """The chunks are always those for the rank's own device. Their state is allocated on this one."""
         links = self.rank.links
         chunks = build_chunks(self.config, links, self.vocab_size, self.rank.device)
-        return chunks, ModelState(chunks, self.config, self.vocab_size, links, device)
+        return chunks, ModelState(chunks, self.config, self.vocab_size, links, device, outliers)
 
     def _new_graphs(self) -> StepGraphs | None:
         if self.config.training.cuda_graph_impl != "local" or self.rank.device.type != "cuda":

@@ -57,16 +57,21 @@ class Misfit(NamedTuple):
 
 def family_for(model: ModelConfig, imported_as: str | None, notify: Callable[[str], None]) -> Family:
     """The family that the model came in as, or else the first that computes exactly what it does."""
-    misfits = {family.model_type: misfit_of(family, model) for family in _of_its_kind(model)}
-    fitting = [model_type for model_type, misfit in misfits.items() if misfit is None]
-    if not fitting:
-        reasons = "; ".join(map(str, misfits.values()))
+    family = fitting_family(model, imported_as)
+    if family is None:
+        reasons = "; ".join(str(misfit_of(each, model)) for each in _of_its_kind(model))
         raise UserError(f"no Hugging Face architecture that can be exported fits this model: {reasons}")
-    if imported_as in fitting:
-        return FAMILIES[imported_as]
-    if imported_as in misfits:
-        notify(f"the model is exported as {fitting[0]}, since {misfits[imported_as]}")
-    return FAMILIES[fitting[0]]
+    if imported_as in FAMILIES and imported_as != family.model_type:
+        notify(
+            f"the model is exported as {family.model_type}, since {misfit_of(FAMILIES[imported_as], model)}"
+        )
+    return family
+
+
+def fitting_family(model: ModelConfig, imported_as: str | None) -> Family | None:
+    """The same, or None if there is none."""
+    candidates = sorted(_of_its_kind(model), key=lambda family: family.model_type != imported_as)
+    return next((family for family in candidates if misfit_of(family, model) is None), None)
 
 
 def export_warning(model: ModelConfig) -> str | None:

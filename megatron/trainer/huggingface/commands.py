@@ -77,20 +77,37 @@ def export_main(argv: list[str]) -> None:
         metavar="X",
         help="size of each weight file (default: 2000)",
     )
+    parser.add_argument(
+        "--adapter",
+        action="store_true",
+        help="write a LoRA run's adapters as PEFT's folder, instead of merging them",
+    )
+    parser.add_argument(
+        "--base-dir", metavar="DIR", help="where the base of a run with frozen weights has moved to"
+    )
     add_source_flags(parser)
     args = vars(parser.parse_args(argv))
     if not 0 < args["max_shard_mb"] < 1e12:
         raise UserError(f"--max-shard-mb {args['max_shard_mb']:g} is not a size; 2000 would work")
     if args["scale_rows"] and args["dtype"] != "fp8":
         raise UserError("--scale-rows needs --dtype fp8")
+    if args["adapter"] and args["dtype"] == "fp8":
+        raise UserError("--adapter has no --dtype fp8; drop --adapter, to export the merged model in FP8")
     target = Folder(args["save_dir"], "--save-dir")
     target.require_empty()
     checkpoint = open_source(args)
+    if args["adapter"]:
+        from megatron.trainer.huggingface.adapters import export_adapter
+
+        export_adapter(checkpoint, target, args["dtype"], notify)
+        print(f"wrote the adapter of {checkpoint.directory} to {target.path}")
+        return
+    from megatron.trainer.checkpoint.base import Lineage
     from megatron.trainer.huggingface.exporting import export_model
 
     shard_bytes = int(args["max_shard_mb"] * 1e6)
     architecture = export_model(
-        checkpoint,
+        Lineage(checkpoint, args["base_dir"], flag="--base-dir"),
         target,
         dtype_name=args["dtype"],
         shard_bytes=shard_bytes,

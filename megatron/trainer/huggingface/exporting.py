@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from megatron.trainer.checkpoint.reader import Checkpoint
+from megatron.trainer.checkpoint.base import Lineage
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.families import configs
 from megatron.trainer.families.family import Config, Family
@@ -18,13 +18,12 @@ from megatron.trainer.huggingface.shards import ShardWriter
 from megatron.trainer.huggingface.tokenizer import ends_of_answers, tokenizer_for_export
 from megatron.trainer.huggingface.weights import Pairing, pairings, zero_pairings
 from megatron.trainer.model.blocks.heads import OUTPUT_BIAS
-from megatron.trainer.storage.files import sync_directory, write_file
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.support.errors import UserError
 
 
 def export_model(
-    checkpoint: Checkpoint,
+    lineage: Lineage,
     target: Folder,
     dtype_name: str | None,
     shard_bytes: int,
@@ -32,26 +31,28 @@ def export_model(
     scale_rows: bool = False,
 ) -> str:
     """Returns the architecture's name."""
+    checkpoint = lineage.checkpoint
     description = checkpoint.described()
     model = description.model
     vocab_size = description.vocab_size
     origin = description.huggingface
-    imported_as = origin.get("config", {}).get("model_type")
+    imported_as = description.imported_as
     family = family_for(model, imported_as, notify)
     config = configs.config_from_model(family, model, vocab_size)
-    written = _pairings_to_write(family, model, vocab_size)
+    written = pairings_to_write(family, model, vocab_size)
     quantizer = Quantizer(family, written, scale_rows) if dtype_name == "fp8" else None
-    checkpoint.verify()
+    lineage.verify()
+    weights = lineage.merged_weights()
     is_untrained_import = bool(origin) and description.iteration is None
     if quantizer:
         dtype = torch.bfloat16
     elif dtype_name or is_untrained_import:
         dtype = getattr(torch, dtype_name or origin["dtype"])
     else:  # one that holds every stored type exactly
-        stored = (checkpoint.tensors[each.ours] for each in written if each.ours in checkpoint.tensors)
+        stored = (weights[each.ours] for each in written if each.ours in weights)
         dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in stored))
     writer = ShardWriter(
-        tensors=checkpoint.tensors,
+        tensors=weights,
         dtype=dtype,
         keeps_types=is_untrained_import and not dtype_name,
         gain_shift=model.apply_layernorm_1p - read_back(family, model).apply_layernorm_1p,
@@ -70,7 +71,7 @@ def export_model(
     if quantizer:
         config["quantization_config"] = quantizer.config()
     if "generation_config" in origin:
-        extras[files.GENERATION] = _json(origin["generation_config"] | new_ids)
+        extras[files.GENERATION] = files.as_json(origin["generation_config"] | new_ids)
     if description.trained_on_chats:
         for token in ends_of_answers(extras, notify):
             _stop_at(token, "an answer in the chat template", config=config, extras=extras, notify=notify)
@@ -90,13 +91,12 @@ def export_model(
             places |= dict.fromkeys(sizes, name)
             total += sum(sizes.values())
         if len(shards) > 1:
-            extras[files.WEIGHTS_INDEX] = _json({"metadata": {"total_size": total}, "weight_map": places})
-        for name, data in (extras | {"config.json": _json(config)}).items():
-            write_file(staging / name, data)
-        # Without config.json nothing loads, so an export that was cut short cannot pass for a whole one.
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-            path.rename(target.path / path.name)
-        sync_directory(target.path)
+            extras[files.WEIGHTS_INDEX] = files.as_json(
+                {"metadata": {"total_size": total}, "weight_map": places}
+            )
+        files.publish(
+            staging, target.path, extras | {"config.json": files.as_json(config)}, last="config.json"
+        )
     return config["architectures"][0]
 
 
@@ -112,11 +112,11 @@ def _stop_at(
     ends = generation.get("eos_token_id", config.get("eos_token_id"))
     ends = [ends] if isinstance(ends, int) else ends or []
     if token is not None and token not in ends:
-        extras[files.GENERATION] = _json(generation | {"eos_token_id": [*ends, token]})
+        extras[files.GENERATION] = files.as_json(generation | {"eos_token_id": [*ends, token]})
         notify(f"{files.GENERATION} now also stops at token {token}, which ends {ended}")
 
 
-def _pairings_to_write(family: Family, model: ModelConfig, vocab_size: int) -> list[Pairing]:
+def pairings_to_write(family: Family, model: ModelConfig, vocab_size: int) -> list[Pairing]:
     stored = {pairing.ours: pairing for pairing in pairings(family, model, vocab_size)}
     copies = dict(family.copies(model))
     if OUTPUT_BIAS in stored and model.untie_embeddings_and_output_weights:
@@ -138,7 +138,3 @@ def _require_same_model(config: Config, model: ModelConfig) -> None:
         written = dataclasses.replace(written, mtp_num_layers=None)
     if differing := differences(model, written):
         raise UserError(f"the export's config.json would give the model another {', '.join(differing)}")
-
-
-def _json(value: Config) -> bytes:
-    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

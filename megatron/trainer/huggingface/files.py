@@ -1,20 +1,24 @@
-"""A Hugging Face model's folder: fetching it, and reading its config and safetensors files."""
+"""A Hugging Face model's folder: fetching it, and reading and writing its config and safetensors files."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
+import safetensors.torch
 import torch
 
 from megatron.trainer.families.family import Config
-from megatron.trainer.storage.files import reading
+from megatron.trainer.storage.files import reading, sync_directory, write_file
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.hub_names import require_hub_name
 from megatron.trainer.support.terminal import progress_bars
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 GENERATION = "generation_config.json"
 _LARGEST_JSON = 64 << 20  # the index of a model with very many experts has about 15 MB
 
@@ -42,6 +46,34 @@ def read_json(path: Path) -> Config:
         return dict(json.loads(content))
 
 
+def as_json(value: Config) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it; safetensors would keep the file to its owner
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def publish(staging: Path, target: Path, contents: Mapping[str, bytes], last: str) -> None:
+    """Adds these files to those in `staging`, and moves all to `target`.
+
+    Without the `last` nothing loads, so an export that was cut short cannot pass for a whole one.
+    """
+    for name, data in contents.items():
+        write_file(staging / name, data)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
+        path.rename(target / path.name)
+    sync_directory(target)
+
+
 class FileTensor(NamedTuple):
     """A file is mapped only while one of its tensors is copied."""
 
@@ -58,12 +90,15 @@ class FileTensor(NamedTuple):
 
 def tensors_in(directory: Path) -> dict[str, FileTensor]:
     """Of one or several safetensors files."""
+    return {name: x for path in _weight_files(directory) for name, x in tensors_of(path).items()}
+
+
+def tensors_of(path: Path) -> dict[str, FileTensor]:
     tensors = {}
-    for path in _weight_files(directory):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                part = file.get_slice(name)
-                tensors[name] = FileTensor(path, name, tuple(part.get_shape()), part.get_dtype())
+    with _open(path) as file:
+        for name in file.keys():  # noqa: SIM118
+            part = file.get_slice(name)
+            tensors[name] = FileTensor(path, name, tuple(part.get_shape()), part.get_dtype())
     return tensors
 
 

@@ -20,6 +20,7 @@ from megatron.trainer.support.terminal import printable
 from megatron.trainer.tokenizers.kinds import Tokenizer, build_tokenizer
 
 _LARGEST_CONVERSATION = 8 << 20
+_ADAPTER_CONFIG = "adapter_config.json"
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -80,22 +81,32 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--conversation", metavar="FILE", help="a JSON object with the earlier messages, and any tools"
     )
+    parser.add_argument(
+        "--base-dir",
+        metavar="DIR",
+        help="where a checkpoint's base has moved to, or the export that an exported adapter goes over",
+    )
     add_flags(parser, Decoding)
     add_source_flags(parser)
     parser.usage = "%(prog)s --load-dir DIR --prompt TEXT [FLAGS]"
     args = vars(parser.parse_args(argv))
     decoding = build(Decoding, args)
     record = _record(args["conversation"], args["system"], args["prompt"])
-    if Path(args["load_dir"], "config.json").is_file():
+    is_adapter = Path(args["load_dir"], _ADAPTER_CONFIG).is_file()
+    if is_adapter or Path(args["load_dir"], "config.json").is_file():
         if args["ckpt_step"] is not None:
             raise UserError(
                 f"--load-dir {args['load_dir']} is an export, which has no steps; drop --ckpt-step"
             )
-        _generate(Path(args["load_dir"]), None, record, decoding)
+        folder = Path(args["load_dir"])
+        _generate(
+            folder, None, record, decoding, base=_base_of(folder, args["base_dir"]) if is_adapter else None
+        )
         return
     checkpoint = open_source(args)
     if checkpoint.described().model.family == "bert":
         raise UserError(f"{checkpoint.directory} is a BERT, which fills in masks and writes no text")
+    from megatron.trainer.checkpoint.base import Lineage
     from megatron.trainer.huggingface.exporting import export_model
 
     config = build(TokenizerConfig, checkpoint.tokenizer_flags())
@@ -103,12 +114,45 @@ def main(argv: list[str]) -> None:
         raise UserError(
             f"{checkpoint.directory} holds no tokenizer; export it, and add the tokenizer's files there"
         )
+    lineage = Lineage(checkpoint, args["base_dir"], flag="--base-dir")
     with scratch_folder() as scratch:
         export_model(
-            checkpoint, Folder(scratch, "TMPDIR"), dtype_name=None, shard_bytes=2 * 10**9, notify=_warn_only
+            lineage, Folder(scratch, "TMPDIR"), dtype_name=None, shard_bytes=2 * 10**9, notify=_warn_only
         )
         is_converted = Path(scratch, "tokenizer.json").is_file()
         _generate(scratch, None if is_converted else build_tokenizer(config), record, decoding)
+
+
+def _base_of(adapter: Path, given: str | None) -> str:
+    from megatron.trainer.huggingface.files import read_json
+
+    base = given or read_json(adapter / _ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not base:
+        raise UserError(
+            f"the adapter in {adapter} names no base model; give that model's export as --base-dir"
+        )
+    return base
+
+
+def _load_model(folder: Path, base: str | None) -> Any:
+    """With a `base`, the folder holds an adapter."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base or folder, torch_dtype="auto", trust_remote_code=False
+    )
+    if base is None:
+        return model
+    import peft
+
+    from megatron.trainer.huggingface.files import ADAPTER_WEIGHTS, tensors_of
+
+    table = model.get_input_embeddings()
+    (name,) = (name for name, module in model.named_modules() if module is table)
+    trained = tensors_of(folder / ADAPTER_WEIGHTS).get(f"base_model.model.{name}.weight")
+    if trained is not None:  # the vocabulary may have grown
+        model.resize_token_embeddings(trained.shape[0], mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
 
 
 def _record(path: str | None, system: bytes | None, prompt: bytes | None) -> JsonObject:
@@ -146,8 +190,10 @@ def _warn_only(text: str) -> None:
         notify(text)
 
 
-def _generate(folder: Path, ours: Tokenizer | None, record: JsonObject, decoding: Decoding) -> None:
-    """`ours` stands in for a tokenizer that transformers cannot read."""
+def _generate(
+    folder: Path, ours: Tokenizer | None, record: JsonObject, decoding: Decoding, base: str | None = None
+) -> None:
+    """`ours` stands in for a tokenizer that transformers cannot read. An adapter's folder needs its `base`."""
     import torch
     import transformers
 
@@ -168,9 +214,7 @@ def _generate(folder: Path, ours: Tokenizer | None, record: JsonObject, decoding
             prompt = ours.encode_batch([messages[0]["content"]])[0]
         else:
             prompt = _without_end(theirs(messages[0]["content"], return_special_tokens_mask=True))
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, torch_dtype="auto", trust_remote_code=False
-        )
+        model = _load_model(folder, base)
     except UserError:
         raise
     except Exception as error:  # templates, loaders and quantizers have types of their own

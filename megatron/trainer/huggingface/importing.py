@@ -66,6 +66,8 @@ def import_model(
         tensors = mixture_tensors(tensors, model, vocab_size)
     tokenizer, extras = _tokenizer(directory, vocab_size, notify)
     origin = {"config": config, "dtype": str(tensors[WORD_EMBEDDINGS].dtype).removeprefix("torch.")}
+    if mixture is None:  # for an adapter to name its base by
+        origin["name"] = str(Path(name).resolve()) if Path(name).is_dir() else name
     if (directory / files.GENERATION).is_file():
         origin["generation_config"] = files.read_json(directory / files.GENERATION)
     description = Description(model, vocab_size, tokenizer=tokenizer, huggingface=origin)

@@ -2,16 +2,15 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from megatron.trainer.checkpoint.stored import Readable
+from megatron.trainer.huggingface.files import write_tensors
 from megatron.trainer.huggingface.quantizing import Quantizer
 from megatron.trainer.huggingface.weights import Pairing
 from megatron.trainer.model.parameters import Role
@@ -50,15 +49,7 @@ class ShardWriter:
         tensors: dict[str, Tensor] = {}
         for unit in shard:
             tensors |= self._stacked(unit) if unit[0].experts else self._converted(unit[0])
-        path.touch()
-        mode = path.stat().st_mode  # as the umask has it; safetensors would keep the file to its owner
-        try:
-            safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-        path.chmod(mode)
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
+        write_tensors(path, tensors)
         return {name: tensor.nbytes for name, tensor in tensors.items()}
 
     def _stacked(self, unit: _Unit) -> dict[str, Tensor]:

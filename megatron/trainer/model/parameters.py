@@ -10,13 +10,13 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.model.blocks.block import Block
 from megatron.trainer.model.blocks.embedding import WORD_EMBEDDINGS
 from megatron.trainer.model.blocks.heads import OUTPUT_WEIGHT
-from megatron.trainer.model.blocks.parameter import Parameter, Role, Shape
+from megatron.trainer.model.blocks.parameter import Parameter, Role, Shape, adapter_of
 from megatron.trainer.model.blocks.prediction import PREDICTION_STACK
 from megatron.trainer.model.layers import Layer, ends_of, layers_of, stack_name
 
@@ -26,6 +26,7 @@ __all__ = [
     "Parameter",
     "Role",
     "Shape",
+    "as_stored",
     "entry_of",
     "parameters",
     "stack_name",
@@ -55,7 +56,11 @@ def stored_parameters(
     model: ModelConfig, vocab_rows: int, layers: range | None = None
 ) -> Iterator[Parameter]:
     """The same, with each expert apart."""
-    for entry in parameters(model, vocab_rows, layers):
+    return as_stored(parameters(model, vocab_rows, layers))
+
+
+def as_stored(entries: Iterable[Parameter]) -> Iterator[Parameter]:
+    for entry in entries:
         if entry.experts:
             yield from map(entry.of_expert, range(entry.experts))
         else:
@@ -102,7 +107,10 @@ def _examples() -> dict[str, Parameter]:
                     f"{kind.__name__} has {entry.name} with another role, tp_axis or is_expanded than another block; "
                     "give it a name of its own"
                 )
-    return entries
+    linears = [entry for entry in entries.values() if entry.role == Role.LINEAR]
+    return entries | {
+        entry.name: entry for linear in linears for entry in adapter_of(linear, rank=1, parts=1)
+    }
 
 
 def _cut(entry: Parameter) -> tuple[object, ...]:

@@ -35,10 +35,12 @@ def scratch_bytes(stage: Stage) -> int:
     # Where layers differ, it is the largest one's gradients with the most that any needs beyond its own.
     backward = max(layer.kept_bytes(work) for layer in layers)
     backward += max(layer.scratch_bytes(work) - layer.kept_bytes(work) for layer in layers)
-    bucket = min(stage.config.bucket_size, stage.num_parameters) if stage.dp > 1 else 0
-    widest = max(_reduced_bytes(stage, p) for p in stage.matrices)
+    bucket = min(stage.config.bucket_size, sum(p.size for p in stage.parameters)) if stage.dp > 1 else 0
+    widest = max((_reduced_bytes(stage, p) for p in stage.matrices), default=0)
     reduction = max(BUCKETS_IN_FLIGHT * bucket * widest, _scattered_bytes(stage))
-    return backward + reduction + stage.converted_weight_bytes() + stage.gathered_bytes()
+    # A weight that is frozen in FP8 is transposed for each backward pass.
+    transposed = max((p.size for p in stage.fp8_linears if p.entry.is_frozen), default=0)
+    return backward + reduction + transposed + stage.converted_weight_bytes() + stage.gathered_bytes()
 
 
 def _recomputed_together(stage: Stage) -> int:

@@ -50,10 +50,19 @@ class _BucketShard(NamedTuple):
 
 
 def data_traffic(stage: Stage, groups: DataGroups, of_experts: bool, exact: bool) -> DataTraffic:
-    parameters = [p for p in stage.parameters if p.is_of_experts == of_experts]
-    if groups.whole.size == 1 or not parameters:
+    if groups.whole.size == 1:
         return DataTraffic()
+    frozen = (p for p in stage.frozen if p.is_of_experts == of_experts and not p.dtypes.whole_weight)
+    gathers = sum((_streamed(stage, p, groups.within, in_fp8=False) for p in frozen), Sent())
+    return DataTraffic(streamed=gathers) + _of_trained(stage, groups, of_experts, exact)
+
+
+def _of_trained(stage: Stage, groups: DataGroups, of_experts: bool, exact: bool) -> DataTraffic:
+    parameters = [p for p in stage.parameters if p.is_of_experts == of_experts]
     matrices = [p for p in parameters if p.entry.is_matrix]
+    gradients = groups.whole.all_reduce(sum(p.size for p in parameters if not p.entry.is_matrix), 4)
+    if not matrices:
+        return DataTraffic(gradients)
     dtypes = matrices[0].dtypes
     shard_group = groups.within
     in_fp8 = "dp" in stage.config.precision.fp8_links
@@ -64,7 +73,6 @@ def data_traffic(stage: Stage, groups: DataGroups, of_experts: bool, exact: bool
     else:
         buckets = [_one_even_bucket(matrices, shard_group.size)]
 
-    gradients = groups.whole.all_reduce(sum(p.size for p in parameters if not p.entry.is_matrix), 4)
     streamed = Sent()
     drains = Sent()
     if dtypes.whole_grad:
@@ -108,7 +116,7 @@ def _streamed(stage: Stage, p: LocalParameter, shard_group: Groups, in_fp8: bool
     is_head = stage.is_last and p.entry.name == (WORD_EMBEDDINGS if is_tied else OUTPUT_WEIGHT)
     lookups = stage.is_first + bool(depths) if is_words else 0
     uses = max(lookups + is_head, 1) * micro_batches
-    sends = uses + (depths * micro_batches if is_head else 0)
+    sends = 0 if p.entry.is_frozen else uses + (depths * micro_batches if is_head else 0)
     gradients = shard_group.reduce_scatter(stage.padded(p), FP8 if in_fp8 else p.grad_bytes) * sends
     if p.dtypes.whole_weight:
         return gradients
@@ -121,14 +129,14 @@ def _streamed(stage: Stage, p: LocalParameter, shard_group: Groups, in_fp8: bool
             gathers -= micro_batches - 1
     cols = p.shape[1]
     rows = stage.padded(p) // shard_group.size // cols
-    return gradients + shard_group.gather(_weight_bytes(p.dtypes, range(rows), cols)) * gathers
+    return gradients + shard_group.gather(_weight_bytes(p.dtypes, range(rows), p.held_shape[1])) * gathers
 
 
 def _one_even_bucket(matrices: list[LocalParameter], ranks: int) -> _BucketShard:
     return _BucketShard(
         values=sum(p.size for p in matrices) // ranks,
         grad_bytes=min(p.grad_bytes for p in matrices),
-        weight_bytes=sum(p.size * p.dtypes.weight.itemsize for p in matrices) // ranks,
+        weight_bytes=sum(math.prod(p.held_shape) * p.dtypes.weight.itemsize for p in matrices) // ranks,
         has_bf16_sums=any(p.dtypes.grad == torch.bfloat16 for p in matrices),
     )
 
@@ -143,13 +151,14 @@ def _buckets(stage: Stage, matrices: list[LocalParameter]) -> list[_BucketShard]
     }
     # One FP32 gradient, such as a tiled head's, widens its whole bucket.
     widths = {p.dtypes: p.grad_bytes for p in stage.matrices}
+    held_cols = {state: p.held_shape[1] for state, p in zip(shards, matrices, strict=True)}
     buckets = plan_buckets(shards, stage.shard_group_size(matrices[0]), stage.config.bucket_size)
     return [
         _BucketShard(
             values=bucket.length,
             grad_bytes=max(widths[state.dtypes] for state in bucket.states),
             weight_bytes=max(
-                sum(_weight_bytes(p.state.dtypes, p.rows, p.state.param.shape[1]) for p in part)
+                sum(_weight_bytes(p.state.dtypes, p.rows, held_cols[p.state]) for p in part)
                 for part in bucket.pieces
             ),
             has_bf16_sums=any(state.dtypes.grad == torch.bfloat16 for state in bucket.states),

@@ -110,7 +110,7 @@ def _around_layers(stage: Stage) -> dict[str, float]:
         "head": stage.is_last,
         "loss tile": tiles if stage.is_last and tiles > 1 else 0,
         "scattered gradient": sum(not p.dtypes.whole_grad for p in stage.matrices),
-        "gathered weight": sum(not p.dtypes.whole_weight for p in stage.matrices),
+        "gathered weight": sum(not p.dtypes.whole_weight for p in stage.all_matrices),
     }
 
 
@@ -127,7 +127,7 @@ def _update(stage: Stage) -> dict[str, float]:
     return {
         "step": 1,
         "parameter": len(stage.parameters),
-        "weight's casts": len(stage.fp8_linears),
+        "weight's casts": sum(not p.entry.is_frozen for p in stage.fp8_linears),
         "bucket": sum(buckets.values()),
         "piece of a bucket": pieces,
     }

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fp8 import mesh
-from fp8.gemm import reads_either_order
 from fp8.target import Target
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.costs import choose_loss_tiles
@@ -96,11 +95,7 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
     micro_batches = config.micro_batches(batch_size)
     has_fp8_cores = cluster.kind.multiplies(config.precision.scaling)
     target = Target(gpu=True, capability=cluster.kind.capability)
-    keeps_transposes = not reads_either_order(target, config.precision.scaling.weight_block)
-    stages = [
-        Stage(config, vocab_size, index, has_fp8_cores, keeps_transposes=keeps_transposes)
-        for index in range(grid.pp)
-    ]
+    stages = [Stage(config, vocab_size, index, has_fp8_cores, target=target) for index in range(grid.pp)]
     states = [stage.state_bytes() if exact else [stage.even_state_bytes] for stage in stages]
     rooms = deferral.rooms(stages, micro_batches)
     memory = [

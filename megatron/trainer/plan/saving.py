@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import Parameter, Role, parameters
 from megatron.trainer.storage.schema import Layout
+from megatron.trainer.tuning.table import Tuning
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,19 @@ def _stage_bytes(config: RunConfig, vocab_size: int) -> list[int]:
     model = config.model
     layout = Layout.of(config.parallel, model)
     rows = model.padded_vocab_size(vocab_size, layout.tensor)
+    tuning = Tuning(model, config.tuning)
     totals = []
     for stage in range(layout.pipeline):
         chunks = layout.chunks(model.num_layers, stage)
         entries = [entry for layers in chunks for entry in parameters(model, rows, layers)]
-        totals.append(sum(_saved_bytes(entry, config) for entry in entries))
+        trained = (entry for entry in tuning.rewritten(entries) if not entry.is_frozen)
+        totals.append(sum(_saved_bytes(entry, config) for entry in trained))
     return totals
 
 
 def _saved_bytes(entry: Parameter, config: RunConfig) -> int:
     precision = config.precision
-    is_compact = entry.is_matrix and precision.compact_state
+    is_compact = entry.role in (Role.LINEAR, Role.MATRIX) and precision.compact_state
     value_bytes = 2 if is_compact else 4
     if entry.role != Role.BUFFER and not config.checkpoint.no_save_optim:
         value_bytes += 3 if is_compact else 8

@@ -12,7 +12,7 @@ from fp8 import mesh
 from fp8.formats import E4M3
 from fp8.gemm import reads_either_order
 from fp8.kernels.operand import scale_bytes
-from fp8.scaling import Block
+from fp8.scaling import Block, widened
 from fp8.target import Target
 from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.config.run_config import RunConfig
@@ -33,6 +33,17 @@ class LocalParameter:
     entry: Parameter
     shape: Shape
     dtypes: StateDtypes
+    outlier_channels: int = 0  # where TP cuts the inputs, this rank's share if they lie evenly
+
+    @property
+    def cast_shape(self) -> Shape:
+        """Of its forward GEMM's operand."""
+        rows, cols = self.shape
+        return rows, widened(cols, self.outlier_channels)
+
+    @property
+    def held_shape(self) -> Shape:
+        return self.cast_shape if self.dtypes.weight == E4M3.dtype else self.shape
 
     @property
     def size(self) -> int:
@@ -71,12 +82,13 @@ class Stage:
         index: int,
         has_fp8_cores: bool = True,
         *,
-        keeps_transposes: bool = True,
+        target: Target | None = None,
     ) -> None:
         model, parallel, precision = config.model, config.parallel, config.precision
         self.config = config.on_stage(index)
         self.index = index
-        self._keeps_transposes = keeps_transposes  # of the weights
+        reads_untransposed = target is not None and reads_either_order(target, precision.scaling.weight_block)
+        self._keeps_transposes = not reads_untransposed or precision.outlier_channels > 0  # of the weights
         self.is_first = index == 0
         self.is_last = index == parallel.pipeline_model_parallel_size - 1
         self.tp = parallel.tensor_model_parallel_size
@@ -97,12 +109,19 @@ class Stage:
         self.plain_work = Workload.of(self.config, in_fp8=False)
         self.fp8_work = Workload.of(self.config, in_fp8=True)
         self.ends = ends_of(model, model.padded_vocab_size(vocab_size, self.tp))
-        # In the optimizer's order.
-        self.parameters = [
-            LocalParameter(entry, placement_of(entry, config).local_shape, dtypes_of(entry, config))
-            for _, entry in stage_parameters(config, vocab_size, index)
-        ]
-        self.matrices = [parameter for parameter in self.parameters if parameter.entry.is_matrix]
+        # In the optimizer's order. `parameters` and `matrices` are those that are trained.
+        self.weights = [self._local(entry) for _, entry in stage_parameters(config, vocab_size, index)]
+        self.parameters = [p for p in self.weights if not p.entry.is_frozen]
+        self.matrices = [p for p in self.parameters if p.entry.is_matrix]
+        self.frozen = [p for p in self.weights if p.entry.is_frozen]
+
+    def _local(self, entry: Parameter) -> LocalParameter:
+        shape = placement_of(entry, self.config).local_shape
+        channels = 0
+        if entry.role == Role.LINEAR and entry.layer in self.fp8_layers:
+            width = entry.shape[1]
+            channels = math.ceil(min(self.config.precision.outlier_channels, width) * shape[1] / width)
+        return LocalParameter(entry, shape, dtypes_of(entry, self.config), channels)
 
     @classmethod
     def on_target(cls, config: RunConfig, vocab_size: int, index: int, target: Target) -> "Stage":
@@ -113,7 +132,7 @@ class Stage:
             vocab_size,
             index,
             has_fp8_cores=gemm_mode(precision, target) in ("native", "emulated"),
-            keeps_transposes=not reads_either_order(target, precision.scaling.weight_block),
+            target=target,
         )
 
     @functools.cached_property
@@ -150,15 +169,15 @@ class Stage:
     @functools.cached_property
     def num_parameters(self) -> int:
         """That one rank holds."""
-        return sum(parameter.size for parameter in self.parameters)
+        return sum(parameter.size for parameter in self.weights)
 
     @property
     def distinct_parameters(self) -> int:
         """Over the TP ranks, without the second copy of a tied embedding."""
         return sum(
             math.prod(p.entry.shape)
-            for p in self.parameters
-            if self.is_first or p.entry.name != WORD_EMBEDDINGS
+            for p in self.weights
+            if p.entry.role != Role.ADAPTER and (self.is_first or p.entry.name != WORD_EMBEDDINGS)
         )
 
     def shard_group_size(self, parameter: LocalParameter) -> int:
@@ -201,11 +220,11 @@ class Stage:
         if not precision.fp8_weight_cache:
             return 0
         total = sum(
-            self._cast_bytes(p.shape, is_fp8=precision.fp8_param_gather)
+            self._cast_bytes(p.cast_shape, is_fp8=p.dtypes.weight == E4M3.dtype)
             for p in self.fp8_linears
-            if p.dtypes.whole_weight
+            if p.dtypes.whole_weight and not (p.entry.is_frozen and p.dtypes.weight == E4M3.dtype)
         )
-        if self.has_fp8_head and self.matrices[-1].dtypes.whole_weight:
+        if self.has_fp8_head and self.all_matrices[-1].dtypes.whole_weight:
             (head,) = self.ends.output_layer.linears(self.fp8_work)
             total += self._cast_bytes((head.outputs, head.inputs), is_fp8=False)
         return total
@@ -214,7 +233,7 @@ class Stage:
         """Of weights that are not held: two layers, or one and an end of the model, and one layer's casts."""
         units: Counter[int | str] = Counter()  # a layer's weights are gathered together, and any other alone
         casts: Counter[int | str] = Counter()
-        for p in self.matrices:
+        for p in self.all_matrices:
             if p.dtypes.whole_weight:
                 continue
             unit = p.entry.name if p.entry.layer is None else p.entry.layer
@@ -231,8 +250,18 @@ class Stage:
         return matrix.dtypes.share(rows, ranks) * ranks * cols
 
     @functools.cached_property
+    def all_matrices(self) -> list[LocalParameter]:
+        return [p for p in self.weights if p.entry.is_matrix]
+
+    @functools.cached_property
+    def trained_share(self) -> float:
+        """Of the linears' weights: those whose gradients take a GEMM."""
+        linears = [p for p in self.weights if p.entry.role == Role.LINEAR]
+        return sum(p.size for p in linears if not p.entry.is_frozen) / sum(p.size for p in linears)
+
+    @functools.cached_property
     def fp8_linears(self) -> list[LocalParameter]:
-        return [p for p in self.matrices if p.entry.role == Role.LINEAR and p.entry.layer in self.fp8_layers]
+        return [p for p in self.weights if p.entry.role == Role.LINEAR and p.entry.layer in self.fp8_layers]
 
     def converted_weight_bytes(self) -> int:
         """The BF16 copies of FP16 weights, which layers without FP8 GEMMs keep for the length of a step."""
@@ -266,10 +295,15 @@ class Stage:
 
     def _unsharded_bytes(self) -> int:
         total = self.delayed_scales * self.config.precision.fp8_amax_history_len * 4
+        for p in self.frozen:
+            rows, *others = p.held_shape
+            if not p.dtypes.whole_weight:
+                rows = p.dtypes.share(rows, self.shard_group_size(p))
+            total += _bytes((rows, *others), p.dtypes.weight, p.dtypes.weight_block, p.dtypes.packed)
         for p in self.parameters:
             dtypes = p.dtypes
             if dtypes.whole_weight:
-                total += _bytes(p.shape, dtypes.weight, dtypes.weight_block, dtypes.packed)
+                total += _bytes(p.held_shape, dtypes.weight, dtypes.weight_block, dtypes.packed)
             if dtypes.whole_grad:
                 total += _bytes(p.shape, dtypes.grad, GRADIENT_BLOCK)
             if not (self.sharded and p.entry.is_matrix):

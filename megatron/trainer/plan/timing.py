@@ -121,7 +121,7 @@ def layer_seconds(run: LayerRun, stage: Stage, cluster: Cluster) -> float:
     if not (work.in_fp8 or stage.config.precision.bf16):
         linears *= _FP32_SLOWDOWN
     repeated_flops = sum(linear.flops(work.tokens) for linear in layer.linears(work) if linear.is_repeated)
-    linears *= 1 + repeated_flops / (3 * layer.linear_flops(work))
+    linears *= (2 + stage.trained_share + repeated_flops / layer.linear_flops(work)) / 3
 
     mixing_passes = _MIXING_PASSES + 1 if work.recomputes_mixing else _MIXING_PASSES
     mixing = mixing_passes * layer.mixer.mixing_flops(work) / _flops_per_second(stage, cluster, in_fp8=False)

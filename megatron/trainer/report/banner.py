@@ -1,5 +1,6 @@
 """The lines at a run's start that say what really runs."""
 
+import math
 import platform
 from collections.abc import Sequence
 
@@ -11,14 +12,14 @@ from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.run_config import MOST_ACCUMULATIONS, RunConfig
 from megatron.trainer.model.gpus import peak_tflops
+from megatron.trainer.model.parameters import Role, parameters
 from megatron.trainer.support.units import format_count
+from megatron.trainer.tuning.table import Tuning
 
 
-def describe_run(
-    config: RunConfig, rank: Rank, *, parameters: int, vocab_size: int, data: Sequence[str]
-) -> str:
+def describe_run(config: RunConfig, rank: Rank, *, vocab_size: int, data: Sequence[str]) -> str:
     lines = {
-        "model": _model(config, parameters, vocab_size),
+        "model": _model(config, vocab_size),
         "batch": _batch(config),
         "device": _device(config, rank),
         "layout": _layout(config, rank),
@@ -32,14 +33,25 @@ def describe_run(
     return "\n".join(f"{label:<8} {text}" for label, text in rows)
 
 
-def _model(config: RunConfig, parameters: int, vocab_size: int) -> str:
+def _model(config: RunConfig, vocab_size: int) -> str:
+    """It counts the vocabulary's padding, and a tied weight once."""
     model = config.model
+    rows = model.padded_vocab_size(vocab_size, config.parallel.tensor_model_parallel_size)
+    entries = [
+        e for e in Tuning(model, config.tuning).rewritten(parameters(model, rows)) if e.role != Role.BUFFER
+    ]
+    count = sum(math.prod(entry.shape) for entry in entries if entry.role != Role.ADAPTER)
     text = (
-        f"{model.family.upper()}, {format_count(parameters)} parameters: {model.num_layers} layers, "
+        f"{model.family.upper()}, {format_count(count)} parameters: {model.num_layers} layers, "
         f"hidden {model.hidden_size}, {model.num_attention_heads} heads, vocabulary {vocab_size}"
     )
     if model.num_experts:
         text += f", {model.moe_router_topk} of {model.num_experts} experts for a token"
+    if config.tuning.freezing_flag:
+        trained = sum(math.prod(entry.shape) for entry in entries if not entry.is_frozen)
+        text += f"; {format_count(trained)} are trained"
+    if config.tuning.lora_rank:
+        text += f", with adapters of rank {config.tuning.lora_rank} on {' '.join(config.tuning.lora_modules)}"
     return text
 
 
@@ -109,6 +121,8 @@ def _gemms(config: RunConfig, rank: Rank) -> str:
             text += "native on tensor cores"
         else:
             text += f"emulated: FP8 operands, multiplied {kernels.describe_products(rank.device)}"
+        if precision.outlier_channels:
+            text += f"; {precision.outlier_channels} outlier channels"
         if plain := precision.plain_layers(config.model.num_layers):
             text += f"; {len(plain)} layers stay {wide}"
     if precision.uses_te:
@@ -142,6 +156,9 @@ def _links(config: RunConfig, rank: Rank) -> str:
 
 def _state(config: RunConfig) -> str:
     precision = config.precision
+    frozen_type = "FP8" if precision.holds_frozen_in_fp8 else _wide_type(config)
+    if config.tuning.lora_rank and not config.tuning.lora_train_embeddings:
+        return f"frozen linears in {frozen_type}; FP32 gradients, masters and moments for the adapters"
     compact = precision.compact_state
     if precision.fp8_param_gather:
         weights = "FP8"
@@ -158,6 +175,8 @@ def _state(config: RunConfig) -> str:
         )
     elif config.drained_sum_bytes(of_experts=False):
         gradients += f" (reduced every {MOST_ACCUMULATIONS['bf16']} micro-batches)"
+    if config.tuning.freezing_flag:
+        rest += f"; frozen linears in {frozen_type}"
     return f"{level}{weights} weights, {gradients}, {rest}"
 
 

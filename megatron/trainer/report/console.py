@@ -43,10 +43,8 @@ class Console:
         if self._rank.is_first:
             notify(text)
 
-    def banner(self, parameters: int, vocab_size: int, data: Sequence[str] = ()) -> None:
-        self.say(
-            describe_run(self._config, self._rank, parameters=parameters, vocab_size=vocab_size, data=data)
-        )
+    def banner(self, vocab_size: int, data: Sequence[str] = ()) -> None:
+        self.say(describe_run(self._config, self._rank, vocab_size=vocab_size, data=data))
 
     def step(
         self, row: Row, samples: int, steps_left: int, samples_left: int, shown: Sequence[str] = ()

@@ -43,19 +43,33 @@ class StateDtypes:
 
 
 def dtypes_of(parameter: Parameter, config: RunConfig) -> StateDtypes:
-    dtypes = _unsharded_dtypes(parameter, config)
+    dtypes = (
+        _frozen_dtypes(parameter, config) if parameter.is_frozen else _unsharded_dtypes(parameter, config)
+    )
     parallel = config.parallel
     if parameter.is_matrix and parallel.fsdp_shards("grads") and config.owners(bool(parameter.experts)) > 1:
         return replace(dtypes, whole_grad=False, whole_weight=not parallel.fsdp_shards("params"))
     return dtypes
 
 
+def _frozen_dtypes(parameter: Parameter, config: RunConfig) -> StateDtypes:
+    """Only the weight exists. That of an FP8 GEMM is held as the GEMM reads it."""
+    precision = config.precision
+    scaling = precision.scaling
+    is_plain = parameter.role != Role.LINEAR or parameter.layer in precision.plain_layers(
+        config.model.num_layers
+    )
+    if is_plain or not precision.holds_frozen_in_fp8:
+        return StateDtypes(torch.bfloat16 if precision.bf16 else torch.float32)
+    return StateDtypes(E4M3.dtype, weight_block=scaling.weight_block, packed=scaling.packed)
+
+
 def _unsharded_dtypes(parameter: Parameter, config: RunConfig) -> StateDtypes:
-    """Vectors keep FP32 state. Only the weights of our own layers can be FP8, or take FP8 gradients."""
+    """Vectors and adapters keep FP32 state. Only the weights of our own layers can be FP8, or take FP8 gradients."""
     precision = config.precision
     dtype = torch.bfloat16 if precision.bf16 else torch.float32
     compact = precision.compact_state
-    if not parameter.is_matrix:
+    if not parameter.is_matrix or parameter.role == Role.ADAPTER:
         return StateDtypes(dtype)
     master = torch.float16 if compact else torch.float32
     is_too_long = config.has_long_sums(config.additions) and not config.drained_sum_bytes(

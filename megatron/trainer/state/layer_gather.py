@@ -16,8 +16,8 @@ from fp8.comm.pending import Steps
 from fp8.mcore.blocks.prediction import PredictionLayer
 from fp8.scaled_tensor import ScaledTensor
 from megatron.trainer.model.blocks.prediction import PREDICTION_STACK
+from megatron.trainer.state.held_weight import HeldWeight
 from megatron.trainer.state.model_state import ModelState
-from megatron.trainer.state.parameter_state import ParameterState
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class _Unit:
     """Weights that are needed together: the embedding's, a layer's, or those after the last layer."""
 
     modules: list[nn.Module]
-    states: list[ParameterState]
+    states: list[HeldWeight]
     is_embedding: bool = False  # whose backward pass needs no weights
     # What comes next in a forward pass, in one that backward repeats, and in a backward pass.
     forward: "_Unit | None" = None
@@ -62,8 +62,8 @@ class LayerGather:
         self._model_state = model_state
         self._training = True
         self.late = 0
-        self._states = {id(state.param): state for state in model_state.states if state.weight is None}
-        self._present: dict[ParameterState, Pending[None]] = {}
+        self._states = {id(state.param): state for state in model_state.weights if state.weight is None}
+        self._present: dict[HeldWeight, Pending[None]] = {}
         self._firsts = [self._hook(chunk) for chunk in chunks] if self._states else []
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class LayerGather:
         yield
         self.free()
 
-    def free(self, keep: Sequence[ParameterState] = ()) -> None:
+    def free(self, keep: Sequence[HeldWeight] = ()) -> None:
         for state in [state for state in self._present if state not in keep]:
             self._present.pop(state).wait()
             state.param.set_weight(None)
@@ -130,7 +130,7 @@ class LayerGather:
             runs.append([_Unit(ends, states)])
         return runs
 
-    def _states_of(self, modules: Sequence[nn.Module]) -> list[ParameterState]:
+    def _states_of(self, modules: Sequence[nn.Module]) -> list[HeldWeight]:
         found = (self._states.get(id(param)) for module in modules for param in module.parameters())
         return [state for state in found if state is not None]
 
@@ -164,7 +164,7 @@ class LayerGather:
         for state in unit.states:
             self._present[state].wait()
 
-    def _gather(self, state: ParameterState) -> Steps[None]:
+    def _gather(self, state: HeldWeight) -> Steps[None]:
         link = self._model_state.shard_group(state.entry)
         rows, cols = state.param.shape
         own = state.own_weight(link.size)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,13 +16,17 @@ from fp8.matmuls import FP8Matmuls
 from fp8.mcore import Links
 from fp8.mcore.layers.router import Router
 from fp8.optim import Placement, StateBlock
+from fp8.outliers import as_channels
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role, parameters
 from megatron.trainer.state.buckets import Bucket, cut_rows, plan_buckets
 from megatron.trainer.state.dtypes import StateDtypes, dtypes_of
+from megatron.trainer.state.frozen_state import FrozenState
+from megatron.trainer.state.held_weight import HeldWeight
 from megatron.trainer.state.long_sums import LongSum
 from megatron.trainer.state.parameter_state import ParameterState
 from megatron.trainer.storage.schema import Layout, with_separate_norms
+from megatron.trainer.tuning.table import Tuning
 
 _LATER_EMBEDDING = "prediction.embedding.weight"
 
@@ -37,9 +41,26 @@ class _Built(NamedTuple):
     placement: Placement
     dtypes: StateDtypes
 
+    @property
+    def fp8_matmuls(self) -> FP8Matmuls | None:
+        """If it is the weight of a layer's FP8 GEMMs."""
+        matmuls = getattr(self.module, "matmuls", None)
+        return matmuls if self.entry.role == Role.LINEAR and isinstance(matmuls, FP8Matmuls) else None
+
+    @property
+    def outlier_channels(self) -> torch.Tensor | None:
+        return self.fp8_matmuls.outlier_channels if self.fp8_matmuls else None
+
+    def replace_with(self, param: nn.Parameter) -> None:
+        vars(param).update(vars(self.param))  # Megatron's own marks
+        setattr(self.module, self.attribute, param)
+
 
 class ModelState:
-    """Replaces the parameters of `chunks`, which are on the meta device, with ones that start at zero."""
+    """Replaces the parameters of `chunks`, which are on the meta device, with ones that start at zero.
+
+    `states` are those that are trained. `outliers` has the channels of whole linears, by their modules' names.
+    """
 
     def __init__(
         self,
@@ -48,14 +69,20 @@ class ModelState:
         vocab_size: int,
         links: Links,
         device: torch.device,
+        outliers: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self.links = links
         self.device = device
         self.is_sharded = config.parallel.use_distributed_optimizer
         built = _match_with_table(chunks, config, vocab_size, links)
-        cuts = self._cut_matrices(built)
-        states = {name: self._allocate(parameter, cuts.get(name)) for name, parameter in built.items()}
+        for parameter in built.values():
+            self._give_outliers(parameter, outliers or {})
+        trained = {name: parameter for name, parameter in built.items() if not parameter.entry.is_frozen}
+        cuts = self._cut_matrices(trained)
+        states = {name: self._allocate(parameter, cuts.get(name)) for name, parameter in trained.items()}
         self.states = list(states.values())
+        self.frozen = [self._freeze(parameter) for parameter in built.values() if parameter.entry.is_frozen]
+        self.weights: list[HeldWeight] = [*self.states, *self.frozen]
         words = [state for state in self.states if state.entry.name == WORD_EMBEDDINGS]
         self.tied = words if config.model.last_stage_has_embedding else []
         # Those that get several gradients in one backward pass.
@@ -73,11 +100,23 @@ class ModelState:
             if (value_bytes := config.drained_sum_bytes(bool(bucket.states[0].entry.experts)))
         }
         self.routers = {name: module for name, module in named_modules(chunks) if isinstance(module, Router)}
+        table = stage_table(config, vocab_size, links.pp.rank)
+        self._frozen_buffers = {
+            entry.name for _, entry in table if entry.role == Role.BUFFER and entry.is_frozen
+        }
         matmuls = ((name, getattr(module, "matmuls", None)) for name, module in named_modules(chunks))
         self.matmuls = {name: part for name, part in matmuls if isinstance(part, FP8Matmuls)}
         self.histories = {name: amax for name, part in self.matmuls.items() if (amax := part.history(device))}
         for history in self.histories.values():
             history.shared = True
+
+    def _give_outliers(self, built: _Built, outliers: Mapping[str, Sequence[int]]) -> None:
+        """Those of a linear's channels that this rank has."""
+        if (matmuls := built.fp8_matmuls) is not None:
+            first = built.placement.col_offset
+            channels = (channel - first for channel in outliers.get(built.entry.module, ()))
+            own = [channel for channel in channels if 0 <= channel < built.param.shape[1]]
+            matmuls.outlier_channels = as_channels(own, self.device)
 
     def _cut_matrices(self, built: dict[str, _Built]) -> dict[str, list[range]]:
         """For each matrix, the rows of each rank of its shard group."""
@@ -97,10 +136,28 @@ class ModelState:
         if self.is_sharded and cut is not None:
             owns = cut[self.shard_group(built.entry).rank]
         state = ParameterState(
-            built.entry, built.placement, built.dtypes, owns, dtype=built.param.dtype, device=self.device
+            built.entry,
+            built.placement,
+            built.dtypes,
+            owns,
+            dtype=built.param.dtype,
+            device=self.device,
+            outlier_channels=built.outlier_channels,
         )
-        vars(state.param).update(vars(built.param))  # Megatron's own marks
-        setattr(built.module, built.attribute, state.param)
+        built.replace_with(state.param)
+        return state
+
+    def _freeze(self, built: _Built) -> FrozenState:
+        state = FrozenState(
+            built.entry,
+            built.placement,
+            built.dtypes,
+            shard_group=self.shard_group(built.entry),
+            dtype=built.param.dtype,
+            device=self.device,
+            outlier_channels=built.outlier_channels,
+        )
+        built.replace_with(state.param)
         return state
 
     def _plan_buckets(self, cuts: dict[ParameterState, list[range]], bucket_size: int) -> dict[Bucket, Link]:
@@ -132,6 +189,9 @@ class ModelState:
         biases = {f"{name}.expert_bias": router.expert_bias for name, router in self.routers.items()}
         return {name: bias for name, bias in biases.items() if bias is not None}
 
+    def trained_buffers(self) -> dict[str, torch.Tensor]:
+        return {name: buffer for name, buffer in self.buffers().items() if name not in self._frozen_buffers}
+
     def grad_group(self, entry: Parameter) -> Link:
         """Its members sum this parameter's gradient."""
         if entry.experts and self.links.expert_dp:
@@ -152,8 +212,8 @@ class ModelState:
         """The links whose members hold the same rows of this state."""
         entry = state.entry
         links = []
-        if entry.tp_axis is None and not entry.experts:
-            links.append(self.links.vocab)
+        if entry.tp_axis is None:
+            links.append(self.links.expert_tp if entry.experts and self.links.expert_tp else self.links.vocab)
         is_shard = self.is_sharded and entry.is_matrix
         if copies := self.instances(entry) if is_shard else self.grad_group(entry):
             links.append(copies)
@@ -161,12 +221,12 @@ class ModelState:
 
     @property
     def num_parameters(self) -> int:
-        return sum(state.param.numel() for state in self.states)
+        return sum(state.param.numel() for state in self.weights)
 
     @property
     def nbytes(self) -> int:
         """The memory of this rank's weights, gradients, masters, moments, scales and histories."""
-        tensors = [*(x for state in self.states for x in state.tensors()), *self.amax_histories().values()]
+        tensors = [*(x for state in self.weights for x in state.tensors()), *self.amax_histories().values()]
         tensors += [long_sum.part for long_sum in self.long_sums.values()]
         return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}.values())
 
@@ -210,21 +270,33 @@ def _match_with_table(
 
 def stage_parameters(config: RunConfig, vocab_size: int, stage: int) -> Iterator[tuple[str, Parameter]]:
     """By the names of their modules. A last stage's copy of the embedding has the embedding's entry."""
+    return (
+        (name, entry) for name, entry in stage_table(config, vocab_size, stage) if entry.role != Role.BUFFER
+    )
+
+
+def stage_table(config: RunConfig, vocab_size: int, stage: int) -> Iterator[tuple[str, Parameter]]:
+    """The same with the buffers."""
     model = config.model
+    tuning = Tuning(model, config.tuning)
     layout = Layout.of(config.parallel, config.model)
     is_tied = not model.untie_embeddings_and_output_weights
+
+    def as_embedding(head: Parameter) -> Parameter:
+        words = dataclasses.replace(head, name=WORD_EMBEDDINGS)
+        return dataclasses.replace(words, is_frozen=tuning.is_frozen(words))
+
     for layers in layout.chunks(model.num_layers, stage):
         has_copy = is_tied and layers.start > 0
         described = (
             dataclasses.replace(model, untie_embeddings_and_output_weights=True) if has_copy else model
         )
-        for entry in parameters(described, model.padded_vocab_size(vocab_size, layout.tensor), layers):
-            if entry.name == OUTPUT_WEIGHT and has_copy:
-                yield entry.name, dataclasses.replace(entry, name=WORD_EMBEDDINGS)
-            elif entry.role != Role.BUFFER:
-                yield entry.name, entry
-            if entry.name == OUTPUT_WEIGHT and layers.start > 0 and model.mtp_num_layers and not is_tied:
-                yield _LATER_EMBEDDING, dataclasses.replace(entry, name=WORD_EMBEDDINGS)
+        entries = parameters(described, model.padded_vocab_size(vocab_size, layout.tensor), layers)
+        for entry in tuning.rewritten(entries):
+            is_head = entry.name == OUTPUT_WEIGHT
+            yield entry.name, as_embedding(entry) if is_head and has_copy else entry
+            if is_head and layers.start > 0 and model.mtp_num_layers and not is_tied:
+                yield _LATER_EMBEDDING, as_embedding(entry)
 
 
 def placement_of(

@@ -8,22 +8,21 @@ from torch import Tensor
 
 from fp8.cast import accumulate, finite_amax, quantize, scale_for
 from fp8.formats import E4M3
-from fp8.kernels.operand import PACKED, scale_shape
 from fp8.optim.keys import key_of
 from fp8.optim.moments import new_moments
 from fp8.optim.placement import Placement, StateBlock
 from fp8.optim.slots import AdamSlot
 from fp8.scaled_tensor import ScaledTensor
-from fp8.scaling import Block
-from fp8.weights import LazyGradient, ManagedParameter
-from megatron.trainer.model.parameters import Parameter, Shape
+from fp8.weights import LazyGradient
+from megatron.trainer.model.parameters import Parameter
 from megatron.trainer.state.dtypes import GRADIENT_BLOCK, StateDtypes
+from megatron.trainer.state.held_weight import HeldWeight, allocate, parts_of
 
 
-class ParameterState:
+class ParameterState(HeldWeight):
     """A rank holds the master and the moments of the rows that it `owns`, and by default the whole weight and gradient.
 
-    Where master and weight have one dtype, the master is a view of the weight. `dtype` is that of the activations.
+    Where master and weight have one dtype, the master is a view of the weight.
     """
 
     def __init__(
@@ -34,32 +33,23 @@ class ParameterState:
         owns: range,
         dtype: torch.dtype,
         device: torch.device,
+        outlier_channels: Tensor | None = None,
     ) -> None:
-        self.entry = entry
-        self.placement = placement
-        self.dtypes = dtypes
+        super().__init__(entry, placement, dtypes, dtype, device, outlier_channels)
         self.owns = owns
         shape = placement.local_shape
         owned_shape = (len(owns), *shape[1:])
-        self.weight: Tensor | ScaledTensor | None = None
-        if dtypes.whole_weight:
-            self.weight = _allocate(shape, dtypes.weight, dtypes.weight_block, device, packed=dtypes.packed)
         if dtypes.whole_grad:
-            self.grad = _allocate(shape, dtypes.grad, GRADIENT_BLOCK, device)
+            self.grad = allocate(shape, dtypes.grad, GRADIENT_BLOCK, device)
         else:
-            self.grad = _allocate(owned_shape, torch.float32, None, device)
+            self.grad = allocate(owned_shape, torch.float32, None, device)
         self._grad_start = 0 if dtypes.whole_grad else owns.start
-        # Autograd would cast gradients to a float8 parameter's type. It gets one NaN in the weight's shape.
-        is_fp8 = dtypes.weight == E4M3.dtype
-        nan = torch.full((), torch.nan, dtype=dtype if is_fp8 else dtypes.weight, device=device)
-        self.param = ManagedParameter(nan.expand(shape))
-        self.param.set_weight(self.weight)
         if isinstance(self.weight, Tensor) and dtypes.weight == dtypes.master:
             self.master = self.weight[owns.start : owns.stop]
         else:
             self.master = torch.zeros(owned_shape, dtype=dtypes.master, device=device)
         self.exp_avg, self.exp_avg_sq = new_moments(owned_shape, device, dtypes.compact_moments)
-        per_tensor = is_fp8 and dtypes.weight_block is None
+        per_tensor = dtypes.weight == E4M3.dtype and dtypes.weight_block is None
         self.amax = torch.zeros((), dtype=torch.float32, device=device) if per_tensor else None
         self._scale: Tensor | None = None
         self.contributions = 0
@@ -71,7 +61,7 @@ class ParameterState:
         """From now on the gradient accumulates in FP32. Its values are dropped."""
         self.dtypes = replace(self.dtypes, grad=torch.float32)
         if self.dtypes.whole_grad:
-            self.grad = _allocate(self.param.shape, torch.float32, None, self.param.device)
+            self.grad = allocate(self.param.shape, torch.float32, None, self.param.device)
             self._grad_views.clear()
             self._flat_grad_views.clear()
 
@@ -133,27 +123,16 @@ class ParameterState:
             )
 
     def blocks(self, primary: bool) -> Iterator[StateBlock]:
-        """Each lies within one of a checkpoint's tensors, of which every expert has its own."""
-        place = self.placement
-        height = place.shape[0] // place.stack
-        for start, stop, row in place.spans(self.owns.start, self.owns.stop):
-            while start < stop:
-                number, top = divmod(row, height)
-                count = min(stop - start, height - top)
-                first = start - self.owns.start
-                stored = self.entry.of_expert(number) if self.entry.experts else self.entry
-                owned = slice(first, first + count)
-                yield StateBlock(
-                    name=stored.name,
-                    shape=stored.shape,
-                    offset=(top, place.col_offset) if len(place.shape) == 2 else (top,),
-                    master=self.master[owned],
-                    exp_avg=self.exp_avg[owned],
-                    exp_avg_sq=self.exp_avg_sq[owned],
-                    primary=primary,
-                )
-                start = start + count
-                row = row + count
+        for stored, offset, rows in self.runs(self.owns):
+            yield StateBlock(
+                name=stored.name,
+                shape=stored.shape,
+                offset=offset,
+                master=self.master[rows],
+                exp_avg=self.exp_avg[rows],
+                exp_avg_sq=self.exp_avg_sq[rows],
+                primary=primary,
+            )
 
     def read_master(self) -> None:
         """Does what an update does after changing the master, for a master that was written from outside."""
@@ -169,10 +148,8 @@ class ParameterState:
             self._cast_into(self.weight, self.owns.start)
 
     def own_weight(self, ranks: int) -> Tensor | ScaledTensor:
-        """This rank's share of a weight that is not held. Rows beyond those that it owns are padding."""
         dtypes = self.dtypes
-        rows, cols = self.param.shape
-        shape = dtypes.share(rows, ranks), cols
+        shape = self._shape_of(dtypes.share(len(self.param), ranks))
         if dtypes.weight == E4M3.dtype:
             device = self.master.device
             cast = ScaledTensor.empty(shape, E4M3, dtypes.weight_block, device, packed=dtypes.packed)
@@ -193,20 +170,14 @@ class ParameterState:
         return [part.view(-1).view(torch.uint8) for part in parts if len(part)]
 
     def tensors(self) -> Iterator[Tensor]:
-        """All that it keeps. Some share their memory."""
-        for x in (self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq):
-            if isinstance(x, ScaledTensor):
-                yield x.data
-                yield x.scale
-            elif x is not None:
-                yield x
+        return parts_of(self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq)
 
     def _cast_into(self, weight: ScaledTensor, first: int) -> None:
         if self.owns:
             unit = self.dtypes.rows_per_scale
             assert first % unit == 0 and (len(self.owns) % unit == 0 or self.owns.stop == len(self.param))
             out = weight.rows(first, first + len(self.owns))
-            quantize(self.master, E4M3, weight.block, scale=self._scale, out=out)
+            quantize(self.master, E4M3, weight.block, scale=self._scale, out=out, outliers=self.outliers)
         elif self._scale is not None:
             weight.scale.copy_(self._scale)
 
@@ -229,18 +200,6 @@ def add_to(total: Tensor, grad: Tensor | LazyGradient, overwrite: bool) -> None:
         total.copy_(grad)
     else:
         total.add_(grad)
-
-
-def _allocate(
-    shape: Shape, dtype: torch.dtype, block: Block, device: torch.device, packed: bool = False
-) -> Tensor | ScaledTensor:
-    data = torch.zeros(shape, dtype=dtype, device=device)
-    if dtype != E4M3.dtype:
-        return data
-    scale = torch.ones(
-        scale_shape(shape, block, packed), dtype=PACKED if packed else torch.float32, device=device
-    )
-    return ScaledTensor(data, scale, block)
 
 
 def _rows(x: Tensor | ScaledTensor, start: int, stop: int) -> Tensor | ScaledTensor:

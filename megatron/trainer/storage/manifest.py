@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from megatron.trainer.config.flags import FlagDict, FlagValues, checked
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.config.tuning import TuningConfig
 from megatron.trainer.storage.files import Damaged, FileRecord, JsonObject, path_inside, reading, write_file
 from megatron.trainer.storage.schema import Layout
 from megatron.trainer.storage.upgrades import upgraded
@@ -45,6 +46,15 @@ class Description:
     settings: FlagDict = field(default_factory=dict)  # what a resume inherits; see `config.settings`
     data_folder: str | None = None  # where the relative data paths among them start
     overruled: FlagDict = field(default_factory=dict)  # a script's flags that the run does not follow
+    tuning: TuningConfig = field(default_factory=TuningConfig)
+    # If it holds only what is trained: the checkpoint that has the rest. See `checkpoint.base`.
+    base: JsonObject = field(default_factory=dict)
+    # By a linear's module, with spaces between them. The run keeps them for as long as their count stays.
+    outlier_channels: JsonObject = field(default_factory=dict)
+
+    @property
+    def imported_as(self) -> str | None:
+        return self.huggingface.get("config", {}).get("model_type")
 
     @property
     def vocab_rows(self) -> int:
@@ -79,7 +89,11 @@ def read_manifest(directory: Path) -> tuple[Description, dict[str, FileRecord]]:
                 f"{directory} has format version {content['format_version']}, and this megatron-fp8 reads "
                 f"up to version {FORMAT_VERSION}; upgrade it"
             )
-        parts = {"model": typed(ModelConfig, content["model"]), "layout": typed(Layout, content["layout"])}
+        parts = {
+            "model": typed(ModelConfig, content["model"]),
+            "layout": typed(Layout, content["layout"]),
+            "tuning": typed(TuningConfig, content.get("tuning", {})),
+        }
         files = {name: typed(FileRecord, record) for name, record in content["files"].items()}
         return typed(Description, upgraded(content) | parts), files
 

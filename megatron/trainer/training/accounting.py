@@ -92,9 +92,3 @@ class Accountant:
         total = torch.stack(counters).sum().item()
         torch._foreach_zero_(counters)
         return total
-
-
-def count_parameters(engine: Engine) -> int:
-    """Of the whole model, with the vocabulary's padding and with a tied weight once."""
-    own = sum(block.master.numel() for block in engine.state.blocks() if block.primary)
-    return int(engine.rank.links.world.all_reduce_exact(torch.tensor([own], device=engine.rank.device)))

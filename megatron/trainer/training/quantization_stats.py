@@ -44,9 +44,8 @@ class QuantizationStats:
                 owner.probe = None
         for state in model_state.states:
             if isinstance(state.weight, ScaledTensor) and state.owns:
-                self._record(
-                    state.placement.name, state.master, state.weight.rows(state.owns.start, state.owns.stop)
-                )
+                owned = state.weight.rows(state.owns.start, state.owns.stop)
+                self._record(state.placement.name, state.master, owned.first_columns(state.master.shape[1]))
 
     def collect(self) -> dict[str, dict[str, float]]:
         """Over all ranks: signal to noise in dB, and the shares of values that were clipped or became zero."""

@@ -4,12 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from megatron.trainer.checkpoint.manager import Checkpoints
+from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.ranks import Rank
 from megatron.trainer.config.progress import Progress, counted_from, starting_point
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.blending import Samples
 from megatron.trainer.data.datasets import Datasets, build_datasets
 from megatron.trainer.data.frames import trained_frame
+from megatron.trainer.engine.memory import release_memory
+from megatron.trainer.engine.outliers import Channels, choose_outliers
 from megatron.trainer.engine.stepping import Engine
 from megatron.trainer.interface.run_info import RunInfo
 from megatron.trainer.interface.script import Script
@@ -17,7 +20,6 @@ from megatron.trainer.model.costs import choose_loss_tiles
 from megatron.trainer.plan.deferral import deferral_of
 from megatron.trainer.report.console import Console
 from megatron.trainer.tokenizers.base import Tokenizer
-from megatron.trainer.training.accounting import count_parameters
 from megatron.trainer.training.adapting import adapted
 from megatron.trainer.training.recomputing import with_recomputation
 from megatron.trainer.training.script_run import ScriptRun
@@ -66,6 +68,7 @@ def start(script: Script, config: RunConfig, rank: Rank, tokenizer: Tokenizer) -
         notify(notice)
 
     own.set_objective_up()
+    outliers = _outliers(config, rank, checkpoints)
     engine = Engine(
         on_devices,
         rank,
@@ -73,13 +76,25 @@ def start(script: Script, config: RunConfig, rank: Rank, tokenizer: Tokenizer) -
         draw_weights=not checkpoints.has_weights,
         objective=script.objective,
         deferral=deferral_of(on_devices, vocab_size, rank.target, rank.links.pp.rank),
+        outliers=outliers,
     )
-    Console(engine.config, rank).banner(count_parameters(engine), vocab_size, datasets.account)
+    Console(engine.config, rank).banner(vocab_size, datasets.account)
     has_moments = checkpoints.restore(engine.state)
     if not has_moments:
         progress.optimizer_steps = 0
     engine.refresh()
     return Start(engine, checkpoints, datasets, progress, own.info)
+
+
+def _outliers(config: RunConfig, rank: Rank, checkpoints: Checkpoints) -> Channels:
+    """A run chooses them once, and its checkpoints keep them."""
+    if not config.precision.outlier_channels or gemm_mode(config.precision, rank.target) == "absent":
+        return {}
+    if not checkpoints.outliers:
+        load = checkpoints.load_weights if checkpoints.has_weights else None
+        checkpoints.record_outliers(choose_outliers(config, rank, checkpoints.vocab_size, load))
+        release_memory(rank.device)
+    return checkpoints.outliers
 
 
 def _with_tiles_for(script: Script, config: RunConfig, rank: Rank, vocab_size: int) -> RunConfig:

@@ -259,7 +259,8 @@ def _bytes_read_while_loading(trainer):
 
     checkpoint, blocks = opened(trainer.config.checkpoint.load), trainer.engine.state.blocks()
     before = total()
-    live_state.load_blocks(checkpoint, blocks, 512, with_moments=True)
+    live_state.load_weights(checkpoint.tensors, blocks, 512, checkpoint.directory)
+    live_state.load_moments(checkpoint, blocks)
     read = total() - before
     dist.barrier()
     return read / sum(12 * math.prod(block.master.shape) for block in blocks)

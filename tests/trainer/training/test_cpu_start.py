@@ -62,7 +62,7 @@ def weights_drawn_again(trainer):
     state, found = trainer.engine.state, []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        initialize(state.states, trainer.config.model, trainer.engine.vocab_size, seed=7)
+        initialize(state, trainer.config.model, trainer.engine.vocab_size, seed=7)
         found.append(torch.cat([block.master.flatten() for block in state.blocks()]))
     return found
 

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 Shape = tuple[int, ...]
+# These follow the name of a linear's module.
+LORA_A = ".lora.A"
+LORA_B = ".lora.B"
 
 
 class Role(Enum):
     LINEAR = auto()  # the weight of a layer's GEMM, which can be FP8
     MATRIX = auto()  # any other matrix
+    ADAPTER = auto()  # one of LoRA's two matrices beside a linear
     GAIN = auto()  # a norm's. It starts at 1, and under --apply-layernorm-1p is held as its difference from 1
     BIAS = auto()  # any other vector. It starts at 0, or at its `initial` values
     BUFFER = auto()  # it has no gradient
@@ -41,10 +45,15 @@ class Parameter:
     # How many experts lie one below the other. They are cut by EP and expert TP, and summed over expert DP.
     experts: int = 0
     expert: int | None = None  # which one of those this is, as it is stored
+    is_frozen: bool = False
 
     @property
     def is_matrix(self) -> bool:
-        return self.role in (Role.LINEAR, Role.MATRIX)
+        return self.role in (Role.LINEAR, Role.MATRIX, Role.ADAPTER)
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
 
     def local_shape(self, tp: int, ep: int = 1) -> Shape:
         rows, *others = (size // tp if axis == self.tp_axis else size for axis, size in enumerate(self.shape))
@@ -85,3 +94,24 @@ def replicated(
     weight = Parameter(f"{module}.weight", Role.MATRIX, (outputs, inputs), partial=partial)
     bias = Parameter(f"{module}.bias", Role.BIAS, (outputs,), partial=partial)
     return [weight, bias] if has_bias else [weight]
+
+
+def adapter_of(weight: Parameter, rank: int, parts: int) -> list[Parameter]:
+    """A and B, for so many of the parts that a linear's weight stacks. See `fp8.mcore.layers.adapters`."""
+    outputs, inputs = weight.shape
+
+    def matrix(suffix: str, shape: Shape, axis: int) -> Parameter:
+        is_cut = weight.tp_axis == axis
+        return Parameter(
+            name=weight.module + suffix,
+            role=Role.ADAPTER,
+            shape=shape,
+            tp_axis=axis if is_cut else None,
+            partial=Partial.NEVER if is_cut or weight.experts else Partial.BY_TOKENS,
+            layer=weight.layer,
+            experts=weight.experts,
+        )
+
+    a = matrix(LORA_A, ((weight.experts or 1) * parts * rank, inputs), axis=1)
+    b = matrix(LORA_B, (outputs, rank), axis=0)
+    return [a, dataclasses.replace(b, stride=weight.stride, is_expanded=weight.is_expanded)]

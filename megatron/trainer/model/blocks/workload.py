@@ -28,6 +28,7 @@ class Workload:
     recomputes_linear_inputs: bool = False
     saves_fp8: bool = False  # --fp8-saved-activations, for the blocks that are `in_fp8`
     fuses_norms: bool = True  # false if they come after the residual sums
+    has_adapters: bool = False  # which keep their linears' inputs as they are
     mlp_tiles: int = 1
     loss_tiles: int = 1
 
@@ -35,6 +36,7 @@ class Workload:
     def of(cls, config: RunConfig, in_fp8: bool = False) -> "Workload":
         training, parallel, precision = config.training, config.parallel, config.precision
         has_our_fusions = (in_fp8 or precision.bf16) and precision.fused_casts and training.mlp_tiles == 1
+        has_adapters = bool(config.tuning.lora_rank)
         return cls(
             samples=training.micro_batch_size,
             seq_length=config.model.seq_length,
@@ -50,7 +52,8 @@ class Workload:
             is_fused=has_our_fusions or precision.uses_te,  # which has Megatron Core's
             recomputes_mixing=training.recompute_granularity == "selective",
             recomputes_linear_inputs=precision.recompute_linear_inputs,
-            saves_fp8=bool(precision.fp8_saved_activations) and has_our_fusions,
+            saves_fp8=bool(precision.fp8_saved_activations) and has_our_fusions and not has_adapters,
+            has_adapters=has_adapters,
             fuses_norms=not config.model.apply_residual_connection_post_layernorm,
             mlp_tiles=training.mlp_tiles,
             loss_tiles=training.loss_tiles or 1,
@@ -69,7 +72,7 @@ class Workload:
     @property
     def operand_bytes(self) -> int:
         """Of one value that a linear keeps of its input."""
-        return 1 if self.in_fp8 else self.value_bytes
+        return 1 if self.in_fp8 and not self.has_adapters else self.value_bytes
 
     def cast_input_bytes(self, width: int) -> int:
         """What is kept of one token's input to a norm or an activation that a cast computes."""

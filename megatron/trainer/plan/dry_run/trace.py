@@ -20,6 +20,7 @@ from megatron.trainer.cluster.ranks import Rank, make_groups, make_links
 from megatron.trainer.config.progress import Progress
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.loader import Batch
+from megatron.trainer.engine.outliers import evenly_spread
 from megatron.trainer.engine.stepping import Engine
 from megatron.trainer.plan.deferral import deferral_of
 from megatron.trainer.plan.dry_run.meter import Counts, Meter
@@ -112,7 +113,11 @@ def dry_engine(
             hosts = [rank // ranks_per_host for rank in range(world)]
             with meter:
                 links = make_links(config, META, restricted(target, config), hosts)
-                yield Engine(config, Rank(META, "nccl", links), vocab_size, deferral=deferral), meter
+                rank = Rank(META, "nccl", links)
+                yield (
+                    Engine(config, rank, vocab_size, deferral=deferral, outliers=evenly_spread(config)),
+                    meter,
+                )
         except Refusal as refusal:
             raise UserError(
                 f"the dry run of stage {stage} failed in {_place(refusal)}: {refusal}"
