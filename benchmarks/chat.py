@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,9 @@ VARIANTS = {
     "state": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-format none",
     **{name: f"--fp8-opt-level O3 --fp8-recipe {name}" for name in ("tensorwise", "blockwise")},
     "rowwise": "--fp8-opt-level O2 --use-distributed-optimizer --fp8-recipe rowwise",
-    "ends": "--fp8-opt-level O3 --first-last-layers-bf16 --num-layers-at-start-in-bf16 2 --num-layers-at-end-in-bf16 2",
+    "no-outliers": "--fp8-opt-level O3 --fp8-outlier-channels 0",
+    "lora-bf16": "--bf16 --lora-rank 16 --lr 1e-3",
+    "lora": "--fp8-opt-level O3 --lora-rank 16 --lr 1e-3",
 }
 _RUN = (
     "--use-checkpoint-args --sft --seq-length 256 --micro-batch-size 1 --global-batch-size 2 --train-epochs 1 "
@@ -36,8 +39,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--conversations", type=int, default=128, help="to train on")
+    parser.add_argument("--held-out", type=int, default=500, help="conversations to score")
     parser.add_argument(
-        "--conversations", type=int, default=128, help="to train on; half as many are held out"
+        "--seeds", type=int, default=3, help="each orders the conversations, alike for all variants"
+    )
+    parser.add_argument(
+        "--exports", type=int, default=1, help="so many of a variant's runs are also scored as exports"
     )
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--ranks", type=int, default=2)
@@ -51,11 +59,12 @@ def main() -> None:
         pairs = [
             pair for pair in itertools.pairwise(paragraphs) if all(60 < len(text) < 350 for text in pair)
         ][::2]
-        count = args.conversations
-        train = _tokenized(pairs[:count], folder / "train")
-        valid = _tokenized(pairs[-(count // 2) :], folder / "valid")
-        for name in args.variants:
-            run = folder / name
+        if len(pairs) < args.conversations + args.held_out:
+            parser.error(f"the corpus gives only {len(pairs)} conversations")
+        train = _tokenized(pairs[: args.conversations], folder / "train")
+        valid = _tokenized(pairs[-args.held_out :], folder / "valid")
+        for seed, name in itertools.product(range(args.seeds), args.variants):
+            run = folder / f"{name}-{seed}"
             paths = {
                 "pretrained-checkpoint": folder / "base",
                 "train-data-path": train,
@@ -67,12 +76,13 @@ def main() -> None:
                 *VARIANTS[name].split(),
                 *(f"--{key}={path}" for key, path in paths.items()),
             ]
-            pretrain_gpt([*flags, *extra], args.ranks)
+            pretrain_gpt([*flags, f"--seed={seed}", *extra], args.ranks)
             row = last_row(run / "metrics.jsonl")
-            exports = ", ".join(
-                f"{dtype} export {_score(run, dtype, valid):.4f}" for dtype in ("bfloat16", "fp8")
-            )
-            print(f"{name:<15}{row['valid_loss']:.4f} on {row['valid_tokens']} tokens; {exports}", flush=True)
+            line = f"{name:<15}seed {seed}: {row['valid_loss']:.4f} on {row['valid_tokens']} tokens"
+            for dtype in ("bfloat16", "fp8") if seed < args.exports else ():
+                line += f"; {dtype} export {_score(run, dtype, valid):.4f}"
+            print(line, flush=True)
+            shutil.rmtree(run)
 
 
 def _command(*words: object) -> None:

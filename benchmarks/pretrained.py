@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     args, extra = parser.parse_known_args(argv)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags, layers = _prepare(args.hf_model, args.corpus, folder)
+        flags, layers = prepare(args.hf_model, args.corpus, folder)
         runs = [("TP2 x PP2", 4, _TP2_PP2, variant) for variant in args.variants]
         deep = f"--pipeline-model-parallel-size {layers}"
         runs += [
@@ -63,7 +63,7 @@ def main(argv: list[str]) -> None:
         print(f"{title:<11}{variant:<17}{loss:.4f} {loss / losses[0] - 1:+7.2%}")
 
 
-def _prepare(hf_model: str, corpus: Path, folder: Path) -> tuple[list[str], int]:
+def prepare(hf_model: str, corpus: Path, folder: Path) -> tuple[list[str], int]:
     """The flags that name the model and its data, and its number of layers."""
     cli.main(["import", "--hf-model", hf_model, "--save-dir", f"{folder}/model"])
     (manifest,) = folder.glob("model/*/manifest.json")

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ with heavy_imports():
 
 
 def pretrain_gpt(flags: list[str], ranks: int) -> bool:
+    return run_on_ranks(cli.main, ["pretrain-gpt", *flags], ranks)
+
+
+def run_on_ranks(main: Callable[[list[str]], None], argv: list[str], ranks: int) -> bool:
     """Whether it succeeded. If not, the ranks have said why."""
     multiprocessing.set_forkserver_preload([__name__])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
-    started = start_processes(_rank, (ranks, store.port, flags), ranks, join=False, start_method=method)
+    started = start_processes(_rank, (ranks, store.port, main, argv), ranks, join=False, start_method=method)
     assert started is not None
     try:
         while not started.join():
@@ -43,9 +48,9 @@ def last_row(metrics: Path) -> dict[str, Any]:
         return {}
 
 
-def _rank(rank: int, ranks: int, port: int, flags: list[str]) -> None:
+def _rank(rank: int, ranks: int, port: int, main: Callable[[list[str]], None], argv: list[str]) -> None:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
     os.environ.update({name: str(value) for name, value in (place | store).items()})
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
-    cli.main(["pretrain-gpt", *flags])
+    main(argv)

@@ -188,12 +188,14 @@ def plain_gemm(
         # Without BF16 instructions torch multiplies BF16 up to 70 times slower than FP32.
         return multiply(Operand(a), Operand(b), bias, out, accumulate=accumulate)
     is_wider = out.dtype != a.dtype
-    if is_wider and not (out.dtype == torch.float32 and bias is None and accumulates_wide(target)):
+    if is_wider and not (out.dtype == torch.float32 and accumulates_wide(target)):
         return store(torch.nn.functional.linear(a, b, bias), out, accumulate)
-    if is_wider and accumulate:
-        return torch.addmm(out, a, b.T, out_dtype=out.dtype, out=out)
     if is_wider:
-        return torch.mm(a, b.T, out_dtype=out.dtype, out=out)
+        if accumulate:
+            torch.addmm(out, a, b.T, out_dtype=out.dtype, out=out)
+        else:
+            torch.mm(a, b.T, out_dtype=out.dtype, out=out)
+        return out if bias is None else out.add_(bias)
     if accumulate:
         return torch.addmm(out if bias is None else out.add_(bias), a, b.T, out=out)
     if bias is None:
@@ -330,7 +332,9 @@ class _Direct:
         self._problem = problem
         self._device = device
         self._otherwise = otherwise
-        self._matmul: Callable[..., None] | None = cublaslt.count_matmul if device.type == "meta" else None
+        self._matmul: Callable[..., None] | None = None
+        if device.type == "meta":
+            self._matmul = functools.partial(cublaslt.count_matmul, 2 * problem.m * problem.n * problem.k)
         self._refused = False
         last = _OUT + 1 if problem.has_bias else _OUT
         self._launch = self._launch_at([Place(index) for index in range(last + 1)], written=[_OUT])

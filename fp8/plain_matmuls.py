@@ -51,8 +51,9 @@ class PlainMatmuls(WeightCache[Tensor, torch.dtype]):
         part: Part | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        bias = None if bias is None else bias.detach().to(dtype)
-        return self._product(x, self._values(weight, dtype, training), bias, part=part, out=out)
+        assert isinstance(x, Tensor)
+        bias = None if bias is None else bias.detach().to(x.dtype)
+        return self._product(x, self._values(weight, x.dtype, training), bias, dtype, part=part, out=out)
 
     def input_grad(
         self,
@@ -63,7 +64,7 @@ class PlainMatmuls(WeightCache[Tensor, torch.dtype]):
         part: Part | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        return self._product(dy, self._values(weight, dtype, training).T, bias=None, part=part, out=out)
+        return self._product(dy, self._values(weight, dtype, training).T, None, dtype, part=part, out=out)
 
     def weight_operand(self, weight: Tensor, transposed: bool, dtype: torch.dtype, training: bool) -> Tensor:
         values = self._values(weight, dtype, training)
@@ -74,13 +75,20 @@ class PlainMatmuls(WeightCache[Tensor, torch.dtype]):
         plain_gemm(dy_t, x_t, self._target(x_t), out=total, accumulate=not overwrite)
 
     def _product(
-        self, a: Operand, b: Tensor, bias: Tensor | None, *, part: Part | None, out: Tensor | None
+        self,
+        a: Operand,
+        b: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        *,
+        part: Part | None,
+        out: Tensor | None,
     ) -> Tensor:
         assert isinstance(a, Tensor)
         if part is None:
-            return plain_gemm(a, b, self._target(a), bias)
+            return plain_gemm(a, b, self._target(a), bias, out=a.new_empty(len(a), len(b), dtype=dtype))
         if out is None:
-            out = a.new_empty(*part.shape, b.shape[0])
+            out = a.new_empty(*part.shape, b.shape[0], dtype=dtype)
         plain_gemm(a[part.start : part.stop], b, self._target(a), bias, out=part.rows_of(out))
         return out
 

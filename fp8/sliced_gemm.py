@@ -49,7 +49,7 @@ def try_sliced_gemm(
     if not (is_aligned and a_step == b_step == 1 and out.is_contiguous() and m and k):
         return False
     if out.is_meta:
-        cublaslt.count_matmul()
+        cublaslt.count_matmul(2 * out.numel() * a.shape[1])
         return True
     if torch._C._len_torch_dispatch_stack():  # a user's mode would miss the call
         return False

@@ -100,7 +100,7 @@ def gradient_scope(x: Tensor, parameters: Iterable[Tensor]) -> Tensor:
 
     Their receivers then wait until backward has come back to `x`. A pass may have many scopes for one parameter.
     """
-    managed = [param for param in parameters if isinstance(param, ManagedParameter)]
+    managed = [param for param in parameters if isinstance(param, ManagedParameter) and param.requires_grad]
     if not managed or not torch.is_grad_enabled():
         return x
     return _GradientScope.apply(x, *managed)

@@ -225,10 +225,10 @@ class ResizableMatmul(Matmul):
             self.run(*addresses)
 
 
-def count_matmul(*addresses: int) -> None:
+def count_matmul(flops: int, *addresses: int) -> None:
     """What stands for a `Matmul` on the meta device."""
     for observer in dispatch.observers:
-        observer(NAME, 1, 0)  # a GEMM's bytes are not counted
+        observer(NAME, 1, flops)
 
 
 def _new_workspace(device: torch.device, stream: int) -> Tensor:

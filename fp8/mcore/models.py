@@ -44,6 +44,7 @@ class Vocabulary(NamedTuple):
     size: int  # without the padding
     head_recipe: Recipe | None = None  # puts the head in FP8
     target: Target | None = None
+    logit_dtype: torch.dtype | None = None  # if not that of the activations
     # Of the `Embedding`.
     dropout: float = 0.0
     scale: float = 1.0
@@ -104,6 +105,7 @@ class LanguageModel(LanguageModule):
                 init_method=self.config.init_method,
                 recipe=vocabulary.head_recipe,
                 dither=True,
+                output_dtype=vocabulary.logit_dtype,
                 target=vocabulary.target,
                 gather=vocabulary.link,
                 reduce=vocabulary.link,

@@ -172,6 +172,11 @@ class ColumnParallelLinear(ParallelLinear):
 
     split_dim = 0
 
+    def __init__(self, *sizes: int, output_dtype: torch.dtype | None = None, **options: Any) -> None:
+        """An `output_dtype` that is wider than the input's spares the product its rounding."""
+        super().__init__(*sizes, **options)
+        self.output_dtype = output_dtype
+
     def forward(
         self,
         input_: Tensor,
@@ -182,7 +187,9 @@ class ColumnParallelLinear(ParallelLinear):
         if runtime_gather_output and self.gather.size > 1:
             raise ValueError("this layer does not gather its output; all-gather the last dimension yourself")
         column = self.new_pass(weight)
-        y = _Column.apply(input_, column.weight, None if self.skip_bias_add else column.bias, column)
+        y = _Column.apply(
+            input_, column.weight, None if self.skip_bias_add else column.bias, column, self.output_dtype
+        )
         if self.lora is not None:
             y = self.lora(input_, y)
         return y, column.bias if self.skip_bias_add else None
@@ -227,22 +234,35 @@ class _Kept(NamedTuple):
     input: Tensor | None = None  # if the operand is to be rebuilt from it
 
 
+class _ColumnState(NamedTuple):
+    column: LinearPass
+    input_dtype: torch.dtype
+
+
 class _Column(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context[LinearPass], x: Tensor, weight: Tensor, bias: Tensor | None, column: LinearPass
+        ctx: Context[_ColumnState],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        column: LinearPass,
+        dtype: torch.dtype | None,
     ) -> Tensor:
-        y, operand = column.column_forward(as_rows(x), bias)
-        ctx.state = column
+        y, operand = column.column_forward(as_rows(x), bias, dtype)
+        ctx.state = _ColumnState(column, x.dtype)
         save(ctx, _Kept(operand))
         return like_batch(y, x)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Context[LinearPass], dy: Tensor) -> Gradients:
+    def backward(ctx: Context[_ColumnState], dy: Tensor) -> Gradients:
         (kept,) = saved(ctx)
-        dx, dw, db = ctx.state.column_backward(as_rows(dy), kept.operand, with_bias=ctx.needs_input_grad[2])
-        return like_batch(dx, dy), dw, db, None
+        column, input_dtype = ctx.state
+        dx, dw, db = column.column_backward(
+            as_rows(dy.to(input_dtype)), kept.operand, with_bias=ctx.needs_input_grad[2]
+        )
+        return like_batch(dx, dy), dw, db, None, None
 
 
 class _Row(torch.autograd.Function):

@@ -47,14 +47,17 @@ class LinearPass(NamedTuple):
     training: bool
     has_backward: bool
 
-    def column_forward(self, x: Source, bias: Tensor | None) -> tuple[Tensor, Operand | None]:
-        """The output, and what `column_backward` needs of the input."""
+    def column_forward(
+        self, x: Source, bias: Tensor | None, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Operand | None]:
+        """The output, in `dtype` or the input's, and what `column_backward` needs of the input."""
         is_trained = self.weight.requires_grad
         if self.gathers_shards:
+            assert dtype is None
             gathered = self._multiply_shards(x, bias, INPUT, summed=False)
             return gathered.product, gathered.message if is_trained else None
         matmuls = self.matmuls
-        dtype = x.dtype
+        dtype = dtype or x.dtype
         if not self.sequence_parallel:
             cast, x_t = self._cast_input(x, transposed_too=self.has_backward and is_trained)
             return matmuls.output(cast, self.weight, bias, dtype, training=self.training), x_t

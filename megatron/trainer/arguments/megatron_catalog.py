@@ -503,7 +503,7 @@ _MISSING = [
         --kitchen-attention-backend=sdpa --fp4-format= --fp4-recipe=nvfp4 --fp4-quantizer-factory=
         --moe-dispatch-fwd-dtype=bf16 --moe-combine-bwd-dtype=bf16 --batch-invariant-mode
         --batch-invariant-backend=te_native --batch-invariant-collective=ordered --batch-invariant-peer-tp-size=
-        --moe-ep-invariant-combine --output-logit-dtype= --ddp-reduce-scatter-with-fp32-accumulation
+        --moe-ep-invariant-combine --ddp-reduce-scatter-with-fp32-accumulation
         --gtp-remat-reduce-scatter-with-fp32-accumulation --ddp-param-name-patterns-for-fp32-local-accumulation=
         --fp4-param-gather --te-precision-config-file= --megatron-fsdp-main-params-dtype=fp32
         --megatron-fsdp-main-grads-dtype=auto --megatron-fsdp-grad-comm-dtype=auto

@@ -25,6 +25,7 @@ from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.schedule import Curve, ScheduleConfig
 from megatron.trainer.config.settings import SETTINGS, names_in
 from megatron.trainer.config.tuning import TuningConfig
+from megatron.trainer.families import FAMILIES
 from megatron.trainer.support.errors import Problems, UserError
 
 LENGTHS = {"train_iters", "train_samples", "train_epochs"}
@@ -50,7 +51,6 @@ _RIVALS = [
 ]
 # These differ from run to run of one model, so --use-checkpoint-args leaves them to the command line.
 _ALWAYS_THE_USERS = {"seq_length", "attention_dropout", "hidden_dropout", "eod_token", "moe_router_dtype"}
-_OUTLIERS = "fp8_outlier_channels"
 _YARN_LENGTH = "yarn_original_max_position_embeddings"
 
 
@@ -58,8 +58,10 @@ def laid_over(given: FlagValues, stored: StoredRun, world_size: int, fallbacks: 
     """`given` has the command line's fields in their order. `fallbacks` are for those that neither has."""
     given, notices = accepted(given, stored)
     inherited = inherit(given, stored)
-    if stored.resumed is None and _OUTLIERS not in given:
-        inherited.setdefault(_OUTLIERS, USUAL_OUTLIER_CHANNELS)
+    if stored.resumed is None:
+        inherited = {
+            name: x for name, x in _for_trained_weights(stored).items() if name not in given
+        } | inherited
     if stored.description is not None:
         fallbacks = {**fallbacks, "imported_as": stored.description.imported_as}
     folder = _other_data_folder(stored)
@@ -139,6 +141,15 @@ def inherit(given: FlagValues, stored: StoredRun) -> FlagDict:
     return inherited | _kept_decay(given, stored)
 
 
+def _for_trained_weights(stored: StoredRun) -> FlagDict:
+    """The defaults of a run that starts from them. Its checkpoints keep these as settings."""
+    defaults: FlagDict = {"fp8_outlier_channels": USUAL_OUTLIER_CHANNELS}
+    family = FAMILIES.get(stored.description.imported_as or "") if stored.description else None
+    if family is not None and family.has_large_logits:
+        defaults["output_logit_dtype"] = "fp32"
+    return defaults
+
+
 def _gains_yarn(config: RunConfig, stored: StoredRun) -> bool:
     return stored.description is not None and config.model.has_yarn and not stored.description.model.has_yarn
 
@@ -171,7 +182,7 @@ def _displaced(given: FlagValues, stored: FlagValues) -> set[str]:
     if "fp8_opt_level" in new and given["fp8_opt_level"] != "none":
         displaced.add("bf16")  # which every level implies
     if _leaves_fp8(given, new, stored):
-        displaced |= names_in(PrecisionConfig) - {"bf16", "transformer_impl"}
+        displaced |= names_in(PrecisionConfig) - {"bf16", "transformer_impl", "output_logit_dtype"}
     if given.keys() & _PARALLEL_SIZES:
         displaced |= names_in(Scope.LAYOUT)
     return displaced

@@ -79,6 +79,12 @@ class PrecisionConfig(Freezable):
         choices=["fp32", "bf16", "fp8"],
     )
     fp8_output_layer: bool = flag(False, "compute the logits and their two gradients with FP8 GEMMs too")
+    output_logit_dtype: str | None = flag(
+        None,
+        "type in which the output layer writes the logits; that of the activations if left out, "
+        "but fp32 for a run that starts from an imported GPT-2",
+        choices=["bf16", "fp32"],
+    )
     first_last_layers_bf16: bool = flag(False, "keep the first and last layers' GEMMs out of FP8")
     num_layers_at_start_in_bf16: int = flag(1, "how many first layers that is", at_least=0)
     num_layers_at_end_in_bf16: int = flag(1, "how many last layers that is", at_least=0)
@@ -110,6 +116,8 @@ class PrecisionConfig(Freezable):
         self.main_grads_dtype = self.main_grads_dtype or ("bf16" if self.compact_state else "fp32")
         if self.fp8_saved_activations is None:
             self.fp8_saved_activations = self.compact_state and not self.uses_te
+        if self.output_logit_dtype == "bf16" and not self.bf16:
+            raise UserError("--output-logit-dtype bf16 needs --bf16 or --fp8-opt-level")
         if self.uses_te:
             self._check_te()
         if self.fp8_param_gather and not self.scaling.can_hold_weights:
@@ -134,6 +142,10 @@ class PrecisionConfig(Freezable):
     @property
     def fp8_gemms(self) -> bool:
         return self.fp8_format != "none"
+
+    @property
+    def widens_logits(self) -> bool:
+        return self.bf16 and self.output_logit_dtype == "fp32"
 
     @property
     def outlier_channels(self) -> int:

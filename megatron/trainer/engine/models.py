@@ -184,6 +184,7 @@ def build_chunks(
         size=vocab_size,
         head_recipe=head,
         target=target,
+        logit_dtype=torch.float32 if precision.widens_logits else None,
         dropout=0.0 if model.apply_residual_connection_post_layernorm else model.hidden_dropout,
         scale=math.sqrt(model.hidden_size) if model.scale_embeddings else 1.0,
         first_position=model.position_offset if model.position_embedding_type == "learned_absolute" else 0,

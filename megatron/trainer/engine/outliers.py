@@ -35,6 +35,7 @@ _WATCHING = {
     "fp8_format": "none",
     "fp8_recipe": DEFAULT_RECIPE,
     "fp8_param_gather": True,
+    "output_logit_dtype": None,
     "first_last_layers_bf16": False,
     "micro_batch_size": 1,
     "mlp_tiles": 1,

@@ -61,6 +61,10 @@ class Family:
         default_factory=dict
     )  # a pattern in other files' names: its replacement
 
+    has_large_logits: bool = (
+        False  # whether its trained models' are so far from 0 that BF16 cannot tell them apart
+    )
+
     # Its FP8 files.
     has_partial_blocks: bool = False  # whether its loaders take blocks that do not divide a weight
     wide_linears: Sequence[str] = ()  # the last parts of the modules that stay out of FP8

@@ -56,6 +56,7 @@ GPT2 = Family(
     write=_write,
     unmet_needs=needs_whole_heads,
     transposed=True,
+    has_large_logits=True,  # about -100, where BF16 has steps of 0.5
     aliases={
         "num_hidden_layers": "n_layer",
         "hidden_size": "n_embd",

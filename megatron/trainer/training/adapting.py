@@ -1,6 +1,6 @@
 """What a run's flags become on the ranks that have really started."""
 
-from fp8.gemm import missing_gemm
+from fp8.gemm import accumulates_wide, missing_gemm
 from megatron.trainer.cluster.device_paths import gemm_mode
 from megatron.trainer.cluster.gpus import can_compile
 from megatron.trainer.cluster.ranks import Rank
@@ -21,6 +21,12 @@ def adapted(config: RunConfig, rank: Rank) -> RunConfig:
     is_narrow = config.precision.bf16 or gemm_mode(config.precision, rank.target) == "native"
     if training.cuda_graph_impl != "none" and not (on_gpu and is_narrow):
         config = config.with_notices("--cuda-graph-impl has no effect without FP8 or BF16 GEMMs on a GPU")
+    if config.precision.widens_logits and on_gpu and not accumulates_wide(rank.target):
+        config = config.with_notices(
+            WarningText(
+                "the logits are rounded to BF16: on a GPU, --output-logit-dtype fp32 needs torch 2.10 or later"
+            )
+        )
     if config.logging.profile and not (config.logging.use_pytorch_profiler or on_gpu):
         config = config.with_notices(
             "--profile marks steps for Nsight Systems on a GPU; add --use-pytorch-profiler"

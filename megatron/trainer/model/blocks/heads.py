@@ -45,8 +45,9 @@ class OutputLayer(Block):
         return work.stream_tokens * self.hidden_size * work.value_bytes + self.logits_bytes(work)
 
     def logits_bytes(self, work: Workload) -> int:
-        """Of one tile."""
-        return work.tokens * (self.vocab_rows // work.tp) // work.loss_tiles * work.value_bytes
+        """Of one tile. The gradient of wider logits is copied to the activations' type."""
+        value_bytes = work.value_bytes + (4 if work.widens_logits else 0)
+        return work.tokens * (self.vocab_rows // work.tp) // work.loss_tiles * value_bytes
 
     def messages(self, work: Workload) -> list[Message]:
         repeats = 1 if work.loss_tiles > 1 else 0  # backward runs each tile forward again

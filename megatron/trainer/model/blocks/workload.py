@@ -22,6 +22,7 @@ class Workload:
     expert_tp: int = 1
     sequence_parallel: bool = False
     value_bytes: int = 2  # of an activation that is not FP8
+    widens_logits: bool = False  # to FP32, from 16 bits
     in_fp8: bool = False  # whether the block's GEMMs are
     is_fused: bool = False  # whether norms and activations are computed along with their casts
     recomputes_mixing: bool = False  # --recompute-granularity selective
@@ -48,6 +49,7 @@ class Workload:
             expert_tp=parallel.expert_parts,
             sequence_parallel=parallel.sequence_parallel,
             value_bytes=2 if precision.bf16 else 4,
+            widens_logits=precision.widens_logits,
             in_fp8=in_fp8,
             is_fused=has_our_fusions or precision.uses_te,  # which has Megatron Core's
             recomputes_mixing=training.recompute_granularity == "selective",

@@ -48,6 +48,7 @@ class Counts:
     python_calls: int = 0
     host_syncs: int = 0
     gemms: int = 0
+    gemm_flops: int = 0
     collectives: int = 0
     by_operation: dict[str, dict[str, int]] = field(default_factory=dict)
 
@@ -78,14 +79,16 @@ class Meter(TorchDispatchMode):
         self.counts.python_calls += calls.total()
 
     @stands_for_native_code
-    def launched(self, name: str, launches: int, nbytes: int) -> None:
+    def launched(self, name: str, launches: int, amount: int) -> None:
+        """`amount` is a GEMM's FLOPs, or the bytes that another kernel moves."""
         if name in _GEMMS:
             self.counts.gemms += launches
+            self.counts.gemm_flops += amount
         else:
             self.counts.launches += launches
-            self.counts.bytes += nbytes
+            self.counts.bytes += amount
             entry = self.counts.by_operation.setdefault(name, {"launches": 0, "bytes": 0})
-            entry.update(launches=entry["launches"] + launches, bytes=entry["bytes"] + nbytes)
+            entry.update(launches=entry["launches"] + launches, bytes=entry["bytes"] + amount)
 
     @stands_for_native_code
     def __torch_dispatch__(
@@ -170,7 +173,10 @@ def _tensors(tree: object) -> list[Tensor]:
 
 
 def _cost(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[int, int]:
-    """The launches of one of torch's operators, and the bytes that it reads and writes."""
+    """The launches of one of torch's operators, and the bytes that it reads and writes, or a GEMM's FLOPs."""
+    if name in _GEMMS:
+        left, right = inputs[1:3] if "add" in name else inputs[:2]
+        return 1, 2 * left.numel() * right.shape[-1]
     launches = 1
     written = sum(map(_distinct_bytes, outputs))
     if name.startswith("_foreach"):
