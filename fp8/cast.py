@@ -78,7 +78,9 @@ def quantize(
     """
     if out is not None:
         _check_out(out, format, block)
-    q = out or ScaledTensor.empty(cast_shape(x.shape, outliers), format, block, x.device, packed=packed)
+    q = out or ScaledTensor.empty(
+        cast_shape(x.shape, block, outliers), format, block, x.device, packed=packed
+    )
     _cast(
         x,
         q,
@@ -118,7 +120,7 @@ def quantize_both(
     device = x.device
     if out is not None:
         _check_out(out, format, block)
-    q = out or ScaledTensor.empty(cast_shape(shape, outliers), format, block, device, packed=packed)
+    q = out or ScaledTensor.empty(cast_shape(shape, block, outliers), format, block, device, packed=packed)
     qt = ScaledTensor.empty(matrix_shape(shape)[::-1], format, block, device, packed=q.scale.dtype == PACKED)
     if column_sums is not None and partial_sums is None:
         partial_sums = new_partial_sums(shape, device)
@@ -167,8 +169,8 @@ def quantize_transposed(
     return qt
 
 
-def cast_shape(shape: Sequence[int], outliers: Outliers | None) -> Sequence[int]:
-    return shape if outliers is None else (*shape[:-1], widened(shape[-1], len(outliers.channels)))
+def cast_shape(shape: Sequence[int], block: Block | None, outliers: Outliers | None) -> Sequence[int]:
+    return shape if outliers is None else (*shape[:-1], widened(shape[-1], len(outliers.channels), block))
 
 
 @torch.inference_mode(False)

@@ -154,7 +154,9 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
 
     def input_width(self, cols: int) -> int:
         """Of the operand that an input of so many columns is cast to."""
-        return cols if self.outlier_channels is None else widened(cols, len(self.outlier_channels))
+        return (
+            cols if self.outlier_channels is None else widened(cols, len(self.outlier_channels), self.block)
+        )
 
     def format(self, operand: int) -> Format:
         return self._formats[operand]

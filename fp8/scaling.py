@@ -60,10 +60,13 @@ DEFAULT_RECIPE = "tensorwise"
 
 USUAL_OUTLIER_CHANNELS = 128
 _TILE = 128
+_BLOCKWISE_DEPTH = 512  # a GPU's GEMM copies operands whose summed side is no multiple of this
 
 
-def widened(cols: int, outlier_channels: int) -> int:
+def widened(cols: int, outlier_channels: int, block: Block) -> int:
     """The columns of an operand with so many channels appended; see `fp8.kernels.outliers`."""
     if not outlier_channels:
         return cols
-    return sum(-(-part // _TILE) * _TILE for part in (cols, 2 * outlier_channels))
+    is_blockwise = block is not None and block[1] == _TILE
+    unit = _BLOCKWISE_DEPTH if is_blockwise and cols % _BLOCKWISE_DEPTH == 0 else _TILE
+    return sum(-(-part // unit) * unit for part in (cols, 2 * outlier_channels))

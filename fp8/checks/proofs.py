@@ -155,7 +155,7 @@ class _Draw:
         """The same in E4M3, with every third of the first channels appended."""
         rows, cols = shape
         channels = torch.arange(1, min(cols, 200), 3, dtype=torch.int32)
-        wide = self.results((rows, widened(cols, len(channels))), E4M3, block)
+        wide = self.results((rows, widened(cols, len(channels), block)), E4M3, block)
         return self.results(shape, E4M3, block)._replace(
             q=wide.q, q_scale=wide.q_scale, channels=channels, residual_first=residual_first
         )

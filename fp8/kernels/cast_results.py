@@ -90,7 +90,7 @@ class Results(NamedTuple):
         q, qt = self.operands()
         results = [result for result in (q, qt) if result is not None]
         count = self._count_channels(device)
-        wide = (*shape[:-1], widened(shape[-1], count)) if count else shape
+        wide = (*shape[:-1], widened(shape[-1], count, self.block)) if count else shape
         for result, expected in ((q, wide), (qt, matrix_shape(shape)[::-1])):
             if result is not None:
                 check_tensor("out.data", result.data, expected, results[0].data.dtype, device)

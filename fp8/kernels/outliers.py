@@ -18,7 +18,6 @@ from fp8.formats import E4M3
 from fp8.kernels.operand import SEGMENT, Operand, block_count
 from fp8.kernels.reference import block_sides, element_scales, scale_grid, values, write_scales
 from fp8.kernels.rounding import encode_nearest
-from fp8.scaling import widened
 
 
 class Outliers(NamedTuple):
@@ -30,7 +29,6 @@ def append_outliers(q: Operand, source: Tensor, outliers: Outliers) -> None:
     """The reference. `q` holds the cast of `source` with zeros beside it."""
     cols = source.shape[1]
     first = block_count(cols, SEGMENT) * SEGMENT
-    assert q.data.shape[1] == widened(cols, len(outliers.channels))
     scales = scale_grid(q).clone()
     if scales.shape[1] > 1:
         own = first // block_sides(q)[1]

@@ -250,7 +250,7 @@ def _cases(
 
 KERNEL_CASES = {
     "cast": _cases(_casts, _SHAPES, FLOAT_DTYPES, (E4M3, E5M2), _BLOCKS),
-    "outlier channels": _cases(_outlier_casts, _SHAPES, FLOAT_DTYPES[:2], _BLOCKS, (1, 67)),
+    "outlier channels": _cases(_outlier_casts, (*_SHAPES, (128, 512)), FLOAT_DTYPES[:2], _BLOCKS, (1, 67)),
     "retile": _cases(_retile, (E4M3, E5M2), _COARSE, _BLOCKS),
     "retile MXFP8": _cases(_retile, (E4M3, E5M2), RUN_BLOCKS, RUN_BLOCKS),
     "decode": _cases(_decode, _SHAPES, (E4M3, E5M2), _BLOCKS),

@@ -8,6 +8,8 @@ BASE = f"{TINY} --hidden-size 256 --seq-length 64 --train-iters 4 --lr 2e-4"
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --group-query-attention --num-query-groups 2"
 # At the usual start these two have branches far larger than their embeddings, and FP8's noise alone nears the limit.
 _STEADIER = {"qwen3.5": "--init-method-std 0.005", "gemma": "--init-method-std 0.1"}
+_EXPERTS = f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"
+_TUNED = f"{_EXPERTS} --num-layers 2 --moe-layer-freq 2"  # with experts, and with a dense layer
 
 
 def _family(name):
@@ -33,16 +35,32 @@ MODELS = {
         f"{LLAMA} --qk-layernorm --window-size 15,0 --window-attn-skip-freq 2 --seq-length-schedule 0:24 "
         "--num-layers 2",
     ),
-    "experts": ("gpt", f"{LLAMA} --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 256 {BALANCED}"),
+    "experts": ("gpt", _EXPERTS),
     "long": ("gpt", "--seq-length 1024 --num-layers 1 --global-batch-size 4"),  # whose GEMMs are split at TP2
     "one-group": ("gpt", f"{LLAMA} --num-query-groups 1"),
     "many-passes": ("gpt", "--num-layers 1 --micro-batch-size 1 --global-batch-size 68 --train-iters 2"),
     **{name: ("gpt", _family(name)) for name in families.GPTS},
     "roberta": ("bert", f"{families.ROBERTA} --num-layers 2"),
+    # {folder} is that of the FP32 runs.
+    "lora": ("gpt", f"{_TUNED} --load {{folder}}/lora-run"),
+    "frozen": (
+        "gpt",
+        f"{_TUNED} --pretrained-checkpoint {{folder}}/frozen-base --freeze embedding linear_*.weight",
+    ),
+}
+# The runs that leave those models' checkpoints. After one step, an adapter's B is no longer zero.
+EARLIER_RUNS = {
+    "lora": [
+        f"{_TUNED} --train-iters 1 --save {{folder}}/lora-base",
+        f"{_TUNED} --pretrained-checkpoint {{folder}}/lora-base --lora-rank 16 --save {{folder}}/lora-run "
+        "--exit-interval 1",
+    ],
+    "frozen": [f"{_TUNED} --train-iters 1 --save {{folder}}/frozen-base"],
 }
 RECIPES = [f"--fp8-recipe {name}" for name in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")]
 O1, O2, O3 = (f"--fp8-opt-level O{level}" for level in (1, 2, 3))
 SAVED = "--fp8-saved-activations"
+OUTLIERS = "--fp8-outlier-channels 24"
 CP2 = "--context-parallel-size 2"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather"
 TE = "--transformer-impl transformer_engine"
@@ -57,10 +75,13 @@ CASES = {
         ("gpt", f"{O2} --fp8-format none"),
         *(("llama", f"{O1} {SAVED} {recipe}") for recipe in RECIPES),
         ("gpt", f"{O3} --no-fp8-saved-activations"),
+        *(("lora", f"{O2} {OUTLIERS} {recipe}") for recipe in RECIPES),
+        ("gpt", f"{O3} {OUTLIERS} --output-logit-dtype fp32"),
     ],
     "graphs": [
         *((model, f"{O3} --cuda-graph-impl local") for model in ("gpt", "llama")),
         ("llama", f"{O2} --fp8-format none --cuda-graph-impl local"),
+        ("llama", f"{O2} {OUTLIERS} --cuda-graph-impl local"),
     ],
     "transformer-engine": [
         ("gpt", f"{TE} {O2}"),
@@ -79,6 +100,9 @@ CASES = {
         ("gpt", f"{O3} {OVERLAP}"),
         ("many-passes", f"{O3} {OVERLAP}"),
         ("one-group", f"{TP2} {SP} {O3}"),
+        ("llama", f"{TP2} {SP} {O3} {OUTLIERS}"),
+        ("lora", f"{TP2} {SP} {O3} {OUTLIERS}"),
+        ("frozen", f"{O3} --use-megatron-fsdp {EP2}"),
         ("llama", f"{PP2} {O3} --pipeline-model-parallel-layout Ettt|tL"),
         ("gpt", f"{O3} --use-megatron-fsdp"),
         ("llama", f"{O3} --use-megatron-fsdp {RECIPES[3]} --recompute-granularity full"),

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fp8.gemm import gemm_support
 from megatron.trainer.support.quiet import quiet_megatron
-from tests.gpu.cases import BASE, CASES, MODELS, O3, TE
+from tests.gpu.cases import BASE, CASES, EARLIER_RUNS, MODELS, O3, TE
 from tests.support.experts import UNEVEN, fix_routing
 from tests.support.numerics import assert_same_direction
 from tests.support.training import PP2, SP, TP2, call_with_trainer, first_batches, whole_tensors
@@ -39,15 +39,19 @@ def gradients_and_losses(trainer):
     return gradients, [row["lm_loss"] for row in rows]
 
 
-def train(model, flags):
+def train(model, flags, folder=None):
     family, shape = MODELS[model]
+    shape = shape.format(folder=folder)
     shared = f"--distributed-backend {dist.get_backend()}"
     with contextlib.redirect_stdout(io.StringIO()):
         return call_with_trainer(gradients_and_losses, f"{BASE} {shape} {shared} {flags}".split(), family)
 
 
 def compare(folder, model, flags):
-    (gradients, losses), (exact_gradients, exact_losses) = train(model, flags), torch.load(folder / model)
+    (gradients, losses), (exact_gradients, exact_losses) = (
+        train(model, flags, folder),
+        torch.load(folder / model),
+    )
     assert_same_direction(gradients, exact_gradients)
     torch.testing.assert_close(losses, exact_losses, rtol=0.01, atol=0)
 
@@ -101,7 +105,9 @@ def join_ranks():
 def save_references(folder, models):
     folder.mkdir(exist_ok=True)
     for model in models:
-        torch.save(train(model, ""), folder / model)
+        for flags in EARLIER_RUNS.get(model, ()):
+            call_with_trainer(losses_alone, f"{BASE} {flags.format(folder=folder)}".split(), "gpt")
+        torch.save(train(model, "", folder), folder / model)
 
 
 def outcome_of(check, *arguments):

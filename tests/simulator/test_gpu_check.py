@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.gpu import check
-from tests.gpu.cases import CASES, CP2, O1, O2, O3, OVERLAP, RECIPES, TE
+from tests.gpu.cases import CASES, CP2, O1, O2, O3, OUTLIERS, OVERLAP, RECIPES, TE
 from tests.simulator.running import on_gpus, output_of
 from tests.support.experts import EP2, UNEVEN, fix_routing
 from tests.support.training import PP2, SP, TP2
@@ -15,6 +15,7 @@ GPUS = ("H100", "B200", "A100")
 CROSS_SECTION = [
     ("H100", 1, [("gpt", O3), ("llama", "--bf16"), ("experts", f"{O1} {RECIPES[3]}"), ("gpt", f"{TE} {O2}")]),
     ("H100", 2, [("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local"), ("experts", f"{EP2} {O3} {OVERLAP}")]),
+    ("H100", 2, [("lora", f"{TP2} {SP} {O3} {OUTLIERS}"), ("frozen", f"{O3} --use-megatron-fsdp {EP2}")]),
     ("H100", 4, [("llama", f"{TP2} {SP} {PP2} {O3}")]),
     ("B200", 2, [("gpt", f"{TP2} {SP} {O2} {RECIPES[4]}"), ("documents", f"{CP2} {O3} {OVERLAP}")]),
     ("B200", 2, [("one-group", f"{TP2} {SP} {O3}"), ("experts", f"{EP2} {O3}")]),

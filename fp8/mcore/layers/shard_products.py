@@ -79,7 +79,7 @@ def _gather_and_multiply(
     assert weight_data is not None and weight_scale is not None
     arguments = quantize_arguments(cast_tensors, casting)
     weight = ScaledTensor(weight_data, weight_scale)
-    rows, cols = cast_shape(arguments["x"].shape, arguments["outliers"])
+    rows, cols = cast_shape(arguments["x"].shape, None, arguments["outliers"])
     dtype = arguments["format"].dtype
     message = weight_data.new_empty(shard_bytes(rows * cols), dtype=torch.uint8)
     own = quantize(**arguments, out=Shards(message, (rows, cols), dtype).rows(0, rows))

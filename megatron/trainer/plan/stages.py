@@ -33,13 +33,7 @@ class LocalParameter:
     entry: Parameter
     shape: Shape
     dtypes: StateDtypes
-    outlier_channels: int = 0  # where TP cuts the inputs, this rank's share if they lie evenly
-
-    @property
-    def cast_shape(self) -> Shape:
-        """Of its forward GEMM's operand."""
-        rows, cols = self.shape
-        return rows, widened(cols, self.outlier_channels)
+    cast_shape: Shape  # of its forward GEMM's operand, if the outlier channels lie evenly over the TP ranks
 
     @property
     def held_shape(self) -> Shape:
@@ -116,12 +110,13 @@ class Stage:
         self.frozen = [p for p in self.weights if p.entry.is_frozen]
 
     def _local(self, entry: Parameter) -> LocalParameter:
-        shape = placement_of(entry, self.config).local_shape
-        channels = 0
+        precision = self.config.precision
+        shape = cast_shape = placement_of(entry, self.config).local_shape
         if entry.role == Role.LINEAR and entry.layer in self.fp8_layers:
-            width = entry.shape[1]
-            channels = math.ceil(min(self.config.precision.outlier_channels, width) * shape[1] / width)
-        return LocalParameter(entry, shape, dtypes_of(entry, self.config), channels)
+            rows, cols = shape
+            channels = math.ceil(min(precision.outlier_channels, entry.shape[1]) * cols / entry.shape[1])
+            cast_shape = rows, widened(cols, channels, precision.scaling.weight_block)
+        return LocalParameter(entry, shape, dtypes_of(entry, self.config), cast_shape)
 
     @classmethod
     def on_target(cls, config: RunConfig, vocab_size: int, index: int, target: Target) -> "Stage":

@@ -83,7 +83,7 @@ class HeldWeight:
         others = self.placement.local_shape[1:]
         if self.outliers is None:
             return rows, *others
-        return rows, widened(others[0], len(self.outliers.channels))
+        return rows, widened(others[0], len(self.outliers.channels), self.dtypes.weight_block)
 
     def _new_weight(self, rows: int, device: torch.device) -> Tensor | ScaledTensor:
         dtypes = self.dtypes
