@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--conversations", type=int, default=128, help="to train on")
-    parser.add_argument("--held-out", type=int, default=500, help="conversations to score")
+    parser.add_argument("--held-out", type=int, default=520, help="conversations to score")
     parser.add_argument(
         "--seeds", type=int, default=3, help="each orders the conversations, alike for all variants"
     )

@@ -1,5 +1,6 @@
 """A checkpoint of a run with frozen weights holds only what is trained. Its base checkpoint has the rest."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,12 +69,20 @@ def reference_to(base: Checkpoint, folder: str) -> JsonObject:
     }
 
 
+def protect(base: Checkpoint, folder: str) -> None:
+    """From the run that saved it, which deletes no checkpoint that has a file of someone else's in it."""
+    if base.is_ours and base.described().iteration is not None:
+        dependent = os.fsencode(Path(folder).resolve())
+        note = base.directory / f"needed_by_{hashlib.sha256(dependent).hexdigest()[:8]}.txt"
+        if not note.exists():
+            note.write_bytes(b"This is the base of the checkpoints in %s\n" % dependent)
+
+
 def _find_base(directory: Path, reference: JsonObject, moved_to: str | None, flag: str) -> Checkpoint:
     recorded = Path(reference["path"])
-    if moved_to is None:
-        places = [recorded, (directory.resolve().parent / reference["relative_path"]).resolve()]
-    else:
-        places = [Path(moved_to), Path(moved_to, recorded.name)]
+    places = [recorded, (directory.resolve().parent / reference["relative_path"]).resolve()]
+    if moved_to is not None:
+        places = [Path(moved_to), Path(moved_to, recorded.name), *places]
     present = [place for place in places if is_checkpoint(place)]
     for place in present:
         base = Checkpoint(place)

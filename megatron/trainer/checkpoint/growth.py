@@ -12,10 +12,10 @@ from megatron.trainer.storage import schema
 from megatron.trainer.storage.schema import Box
 
 
-def grown(weights: Mapping[str, Readable], old_size: int, new_size: int) -> dict[str, Readable]:
+def grown(weights: Mapping[str, Readable], added: range) -> dict[str, Readable]:
     """Each new row is the mean of the old ones. Its logit is then their mean, which takes next to no probability."""
     return {
-        name: _Grown(tensor, old_size, new_size) if schema.has_vocab_rows(name) else tensor
+        name: _Grown(tensor, added) if schema.has_vocab_rows(name) else tensor
         for name, tensor in weights.items()
     }
 
@@ -23,23 +23,22 @@ def grown(weights: Mapping[str, Readable], old_size: int, new_size: int) -> dict
 @dataclass(frozen=True)
 class _Grown:
     old: Readable
-    old_size: int
-    new_size: int
+    added: range
     dtype: torch.dtype = torch.float32
 
     @property
     def shape(self) -> Shape:
-        return self.new_size, *self.old.shape[1:]
+        return max(self.added.stop, self.old.shape[0]), *self.old.shape[1:]
 
     def read(self, box: Box) -> torch.Tensor:
         values = self.old.read(box).float()
-        added = Box((self.old_size, *box.offset[1:]), (self.new_size - self.old_size, *box.size[1:]))
+        added = Box((self.added.start, *box.offset[1:]), (len(self.added), *box.size[1:]))
         if part := box.overlap(added):
             values[part.within(box)] = self._mean[part.within(Box.whole(self.shape))[1:]]
         return values
 
     @functools.cached_property
     def _mean(self) -> torch.Tensor:
-        bands = Box.whole((self.old_size, *self.old.shape[1:])).bands()
+        bands = Box.whole((self.added.start, *self.old.shape[1:])).bands()
         sums = [self.old.read(band).sum(0, dtype=torch.float64) for band in bands]
-        return (torch.stack(sums).sum(0) / self.old_size).float()
+        return (torch.stack(sums).sum(0) / self.added.start).float()

@@ -1,5 +1,6 @@
 """The checkpoint that a run starts from: finding a whole one, and filling the run's state from it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class Loader:
     ) -> None:
         self.lineage = lineage
         self.checkpoint = checkpoint = lineage.checkpoint
-        self.grows_from: int | None = None  # the checkpoint's vocabulary, if the run's has more tokens
+        self.added_tokens = range(0)  # the run's ids that the checkpoint has not learned
         self.source = source
         self.resumed: Resumed | None = None  # None for a run that starts at iteration 0
         self._config = config
@@ -51,8 +52,7 @@ class Loader:
     def find(cls, config: RunConfig, team: Team, notify: Callable[[str], None]) -> "Loader | None":
         """None for a run that starts from scratch."""
         source = team.first(lambda: retried(lambda: find_source(config.checkpoint, notify)))
-        base = None if source.weights_only else config.checkpoint.pretrained_checkpoint
-        lineage = _first_whole(source.candidates, base, team, notify)
+        lineage = _first_whole(source, config.checkpoint.pretrained_checkpoint, team, notify)
         if lineage is None:
             return None
         if config.origin is None:
@@ -64,14 +64,14 @@ class Loader:
 
     def check(self, run: Description) -> None:
         """Refuses tensors that are not those of the run's model."""
-        vocab_size = self.grows_from or run.vocab_size
+        vocab_size = self.added_tokens.start or run.vocab_size
         self._team.first(lambda: check_model(self.checkpoint, run.model, vocab_size, self._notify))
 
     def load_weights(self, state: ModelState, run: Description, *, with_adapters: bool) -> None:
         """Otherwise the checkpoint's adapters are merged into its weights, and the state's stay as they are."""
         weights = self.lineage.weights() if with_adapters else self.lineage.merged_weights()
-        if self.grows_from is not None:
-            weights = grown(weights, self.grows_from, run.vocab_size)
+        if self.added_tokens:
+            weights = grown(weights, self.added_tokens)
 
         def write(blocks: Sequence[WeightBlock]) -> None:
             stored = [block for block in blocks if with_adapters or not block.name.endswith((LORA_A, LORA_B))]
@@ -123,10 +123,10 @@ class Loader:
             self._notify(f"loaded the weights of {directory}; the optimizer and the data start afresh")
             if saved and saved.tuning.lora_rank:
                 self._notify("its adapters are merged into those weights")
-            if self.grows_from is not None:
+            if added := self.added_tokens:
                 self._notify(
-                    f"the vocabulary grows from {self.grows_from:,} to {run.vocab_size:,} tokens; each new row starts "
-                    "as the mean of the others"
+                    f"the vocabulary grows from {added.start:,} to {added.stop:,} tokens; each new row starts as the "
+                    "mean of the others"
                 )
             return
         self._notify(f"resumed from {directory}")
@@ -145,14 +145,19 @@ class Loader:
 
 
 def _first_whole(
-    candidates: list[Path], base: str | None, team: Team, notify: Callable[[str], None]
+    source: Source, pretrained: str | None, team: Team, notify: Callable[[str], None]
 ) -> Lineage | None:
+    """For a run that resumes, `pretrained` says where its base is."""
+    if source.weights_only:
+        with_base = functools.partial(Lineage, flag="")
+    else:
+        with_base = functools.partial(Lineage, moved_to=pretrained, flag="--pretrained-checkpoint")
     faults: list[str] = []
-    for directory in candidates:
+    for directory in source.candidates:
         if faults:
             notify(WarningText(f"damaged checkpoint: {faults[-1]}. Going back to {directory}"))
         try:
-            return _open_and_verify(directory, base, team)
+            return _open_and_verify(directory, with_base, team)
         except Damaged as fault:
             faults.append(str(fault))
     if faults:
@@ -160,12 +165,12 @@ def _first_whole(
     return None
 
 
-def _open_and_verify(directory: Path, base: str | None, team: Team) -> Lineage:
+def _open_and_verify(directory: Path, with_base: Callable[[Checkpoint], Lineage], team: Team) -> Lineage:
     """The ranks share the checksums among them, so that checking reads each byte once in all."""
     opened = []  # `each` would send a result to rank 0, and every rank needs its own
 
     def work() -> None:
-        opened.append(Lineage(Checkpoint(directory), base, flag="--pretrained-checkpoint"))
+        opened.append(with_base(Checkpoint(directory)))
         opened[-1].verify(team.rank, team.size)
 
     team.each(lambda: retried(work))

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron.trainer.checkpoint.base import reference_to
+from megatron.trainer.checkpoint.base import protect, reference_to
 from megatron.trainer.checkpoint.loading import Loader
+from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.checkpoint.saved_tokenizer import SavedTokenizer
 from megatron.trainer.checkpoint.saver import Occasion
 from megatron.trainer.checkpoint.saving import StateSaver
@@ -170,10 +171,10 @@ class Checkpoints:
         config = self._config
         tuning = Tuning(config.model, config.tuning)
         tables = (entry for entry in parameters(config.model, self.vocab_size) if entry.has_vocab_rows)
-        if loader.grows_from is not None and (frozen := next(filter(tuning.is_frozen, tables), None)):
+        if loader.added_tokens and (frozen := next(filter(tuning.is_frozen, tables), None)):
             needs_flag = config.tuning.lora_rank and not config.tuning.lora_train_embeddings
             raise UserError(
-                f"the tokenizer has {self.vocab_size - loader.grows_from:,} tokens more than "
+                f"the tokenizer has {len(loader.added_tokens):,} tokens more than "
                 f"{loader.checkpoint.directory}, whose rows cannot be learned while {frozen.name} is frozen; "
                 + ("add --lora-train-embeddings" if needs_flag else "take it out of --freeze")
             )
@@ -182,6 +183,19 @@ class Checkpoints:
         self._description.base = team.first(
             lambda: reference_to(base.checkpoint, config.checkpoint.save or ".")
         )
+        if self._will_save:
+            team.first(lambda: self._protect(base.checkpoint))
+
+    def _protect(self, base: Checkpoint) -> None:
+        try:
+            protect(base, self._config.checkpoint.save or "")
+        except OSError as error:
+            self._notify(
+                WarningText(
+                    f"this run's checkpoints need {base.directory}, which could not be marked as needed: "
+                    f"{error.strerror}. If its own run may delete it, start from a copy"
+                )
+            )
 
     def _check_destination(self) -> None:
         folder = Folder(self._config.checkpoint.save or "", "--save")

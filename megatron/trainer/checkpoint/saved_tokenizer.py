@@ -34,7 +34,7 @@ class SavedTokenizer:
     def follow(self, loader: Loader, saved: Description, tokenizer: Tokenizer) -> None:
         """Refuses a tokenizer that does not suit the checkpoint, and keeps what only the checkpoint's files have.
 
-        If `tokenizer` has tokens for which the checkpoint has no rows, a new run's vocabulary grows. For a run that
+        If `tokenizer` has tokens that the checkpoint has not learned, a new run's vocabulary grows. For a run that
         resumes, the tokenizer's `vocab_size` is lowered.
         """
         checkpoint = loader.checkpoint
@@ -52,8 +52,11 @@ class SavedTokenizer:
         is_known = (
             theirs and tokenizer.fingerprint != OF_BARE_IDS
         ) or self._config.checkpoint.override_checkpoint_args
-        if loader.resumed is None and is_known and tokenizer.vocab_size > saved.vocab_size:
-            loader.grows_from = saved.vocab_size
+        learned = saved.vocab_size
+        if before and before < now:  # an import may have spare rows, which the added tokens take
+            learned = min(learned, tokenizer.vocab_size - len(now - before))
+        if loader.resumed is None and is_known and tokenizer.vocab_size > learned:
+            loader.added_tokens = range(learned, tokenizer.vocab_size)
         if now and now == before:
             self._merge(theirs, tokenizer)
         elif before and before < now and lacks_last_rows and loader.resumed:

@@ -53,7 +53,7 @@ def test_a_gathered_gradient_gives_the_whole_product(monkeypatch, rank, parts):
         shards = [torch.randint(-4, 5, (ROWS, 48), generator=draw).float() * size for size in (1, 8)]
         weight = torch.randint(-8, 9, (80, 48), generator=draw).float()
         link = Peers(rank, sent([quantize(shard, E5M2) for shard in shards]))
-        options = {"operand": GRADIENT, "record": True, "summed": True, "parts": parts}
+        options = {"operand": GRADIENT, "record": True, "transposed": True, "summed": True, "parts": parts}
         got = gathered_product(matmuls, link, shards[rank], quantize(weight, E4M3), None, **options)
         assert torch.equal(got.product, torch.cat(shards) @ weight.T)
         assert torch.equal(got.transposed.dequantize(), torch.cat(shards).T)

@@ -53,6 +53,7 @@ class Run:
             settings=settings_to_store(config),
             data_folder=config.data_folder or os.getcwd(),
             overruled=dict(config.overruled),
+            tuning=config.tuning,
         )
         self.directory = self.folder / f"iter_{progress.iteration:07d}"
         self.directory.mkdir(parents=True)
@@ -129,6 +130,11 @@ WORDS = {
     "per_split_data_args_path": "{d}/blend.json --no-mock-data",
     "split": "9,1 --data-path {d}/a",
     "sft": "--data-path {d}/a",
+    "lora_alpha": "8 --lora-rank 2",
+    "lora_modules": "linear_qkv --lora-rank 2",
+    "lora_train_embeddings": "--lora-rank 2",
+    "freeze": "embedding",
+    "output_logit_dtype": "fp32 --bf16",
 }
 # The checkpoint has a copy of these files, under names of its own.
 TOKENIZER_FILES = {"tokenizer_model", "vocab_file", "merge_file"}

@@ -230,6 +230,7 @@ def test_known_work_is_counted_exactly():
         "launches": norms,
         "bytes": norms * 2 * stream_bytes,
         "gemms": norms,
+        "gemm_flops": norms * 2048,
         "collectives": norms,
         "host_syncs": norms * 2,
     }

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fp8.formats import E4M3
 from fp8.optim import Placement
+from megatron.trainer.model.parameters import Parameter, Role
 from megatron.trainer.state.buckets import Matrix, cut_rows, plan_buckets, split_rows
 from megatron.trainer.state.dtypes import StateDtypes
 from megatron.trainer.state.parameter_state import ParameterState
@@ -68,8 +69,9 @@ def test_a_rank_owns_whole_blocks_and_under_full_sharding_its_part_of_a_reduce_s
 
 def state_with_gradient(gradient):
     placement = Placement("matrix", tuple(gradient.shape))
+    entry = Parameter("matrix", Role.MATRIX, placement.shape)
     state = ParameterState(
-        None, placement, StateDtypes(torch.float32), range(0), gradient.dtype, gradient.device
+        entry, placement, StateDtypes(torch.float32), range(0), gradient.dtype, gradient.device
     )
     state.add_grad(gradient, key=())
     return state

@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from megatron.trainer.support.errors import UserError
+from tests.support.chats import chat_tokenizer
 from tests.support.training import PP2, TP2, train
 from tests.trainer.checkpoint.helpers import command
-from tests.trainer.tuning.helpers import O3, RUN, exported, loaded
+from tests.trainer.checkpoint.test_huggingface import random_model
+from tests.trainer.tuning.helpers import GROUPS, O3, RUN, exported, loaded
 
 ADDED = [f"<new{number}>" for number in range(150)]  # more than the padding has room for
 ON_DATA = RUN.replace("--mock-data", "--split 100,0")
@@ -59,3 +61,20 @@ def test_added_tokens_are_learned_through_a_resume(imported, tmp_path, tuning):
 def test_rows_that_could_not_be_learned_are_refused(imported, tmp_path, tuning, advice):
     with pytest.raises(UserError, match=f"has 150 tokens more than .*{advice}"):
         train(f"{with_added_tokens(imported('llama'), tmp_path)} {tuning}", base=ON_DATA)
+
+
+@torch.no_grad()
+def test_tokens_that_fit_in_an_imports_spare_rows_are_new_too(tmp_path):
+    folder = tmp_path / "padded"
+    random_model(folder / "hf", "LlamaForCausalLM", GROUPS | {"vocab_size": 640})
+    chat_tokenizer(folder / "hf")
+    command(f"import --hf-model {folder}/hf --save-dir {folder}/base")
+    flags = with_added_tokens(folder, tmp_path)
+    with pytest.raises(UserError, match=r"has 150 tokens more than .*add --lora-train-embeddings"):
+        train(f"{flags} --lora-rank 4", base=ON_DATA)
+    train(f"{flags} --lr 0 --train-iters 1 --save {tmp_path}/saved", base=ON_DATA)
+    expected = loaded(folder / "hf").lm_head.weight
+    expected[400:550] = expected[:400].mean(0)
+    torch.testing.assert_close(
+        loaded(exported(tmp_path / "saved", tmp_path / "export")).lm_head.weight, expected
+    )

@@ -62,7 +62,7 @@ def peft_model(folder, saved, tmp_path):
 
 
 def as_pefts(gradients, name, config):
-    """Cut by hand, as docs/hugging-face.md says that the rows lie."""
+    """Cut by hand: the rows of QKV go group by group, and those of an MLP's first linear are gates and then ups."""
     if name == "gpt2":
         modules = {
             "linear_qkv": "attn.c_attn",
@@ -254,6 +254,24 @@ def test_a_base_that_has_changed_or_gone_is_refused_by_name(imported, tmp_path):
     with pytest.raises(UserError, match=r"the base of .*saved/iter_0000001 has changed: .*work/base/release"):
         train(f"--load {saved}", base=RUN)
     assert train(f"--load {saved} --pretrained-checkpoint '{work}/base'", base=RUN).losses
+    with pytest.raises(UserError, match="put it back there"):  # since here that flag names the adapters
+        train(f"--pretrained-checkpoint {saved}", base=RUN)
+
+
+def test_a_base_outlives_its_own_runs_pruning_and_a_link_that_moves_on(imported, tmp_path):
+    first = (
+        f"--pretrained-checkpoint {imported('llama')}/base --save {tmp_path}/first --load {tmp_path}/first"
+    )
+    train(f"{first} --save-interval 1 --keep-last-checkpoints 1 --exit-interval 1", base=RUN)
+    latest = tmp_path / "latest"
+    latest.symlink_to(tmp_path / "first/iter_0000001")
+    tuning = f"--pretrained-checkpoint {latest} {LORA} --save {tmp_path}/tuned --load {tmp_path}/tuned"
+    train(f"{tuning} --exit-interval 1", base=RUN)
+    train(first, base=RUN)
+    assert {path.name for path in tmp_path.glob("first/iter_*")} == {"iter_0000001", "iter_0000004"}
+    latest.unlink()
+    latest.symlink_to(tmp_path / "first/iter_0000004")
+    assert len(train(tuning, base=RUN).losses) == 3
 
 
 @pytest.mark.parametrize(
