@@ -108,6 +108,12 @@ _UNSUPPORTED = {
     "--account-for-embedding-in-pipeline-split": _Unsupported("use --decoder-first-pipeline-num-layers"),
     "--account-for-loss-in-pipeline-split": _Unsupported("use --decoder-last-pipeline-num-layers"),
     "--distribute-saved-activations": _Unsupported("use --sequence-parallel"),
+    # Other trainers' flags for LoRA.
+    **dict.fromkeys(("--lora", "--lora-r", "--use-peft"), _Unsupported("--lora-rank N trains adapters")),
+    **dict.fromkeys(("--target-modules", "--lora-target-modules"), _Unsupported("give --lora-modules")),
+    "--lora-dropout": _Unsupported("adapters have no dropout of their own; drop the flag", neutral=("0",)),
+    "--modules-to-save": _Unsupported("--lora-train-embeddings trains the embedding and the head too"),
+    "--base-dir": _Unsupported("a run that resumes takes its base's new place as --pretrained-checkpoint"),
     "--log-num-zeros-in-grad": _Unsupported("--fp8-stats-interval reports underflow"),
 }
 

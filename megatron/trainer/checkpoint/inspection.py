@@ -9,7 +9,8 @@ from megatron.trainer.config.flags import Parser, as_flags
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import Description, precision_name
-from megatron.trainer.support.messages import notify
+from megatron.trainer.support.errors import UserError
+from megatron.trainer.support.messages import WarningText, notify
 
 if TYPE_CHECKING:
     from megatron.trainer.checkpoint.reader import Checkpoint
@@ -32,11 +33,16 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     folder = Folder(args.folder, "the folder")
     directory = folder.latest(args.ckpt_step, notify)
-    from megatron.trainer.checkpoint.reader import Checkpoint  # imports torch
+    from megatron.trainer.checkpoint.base import Lineage  # imports torch
+    from megatron.trainer.checkpoint.reader import Checkpoint
 
     checkpoint = Checkpoint(directory)
     if not args.no_verify:
         checkpoint.verify()
+    try:
+        Lineage(checkpoint, flag="")
+    except UserError as error:
+        notify(WarningText(str(error)))
     report = {
         "checkpoint": str(directory),
         "iterations_in_folder": folder.iterations(),

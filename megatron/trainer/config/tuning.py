@@ -1,6 +1,7 @@
 """Which of a trained model's parameters a run changes, and which adapters it adds."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from megatron.trainer.config.flags import Freezable, flag, flag_name
@@ -29,7 +30,7 @@ class TuningConfig(Freezable):
         False, "train the words' embedding and the output layer too, as added tokens need"
     )
     freeze: tuple[str, ...] = flag(
-        (), "parameters that stay as they are, such as embedding or 'layers.[0-7]'"
+        (), "parameters that stay as they are, such as embedding or 'layers.[0-15]'"
     )
     imported_as: str | None = None  # the Hugging Face type whose names are meant, if the model fits it
 
@@ -61,4 +62,5 @@ class TuningConfig(Freezable):
 
 def _words(names: tuple[str, ...]) -> tuple[str, ...]:
     """Other tools take such a list with commas, and its order means nothing."""
-    return tuple(sorted({word for name in names for word in name.replace(",", " ").split()}))
+    words = re.findall(r"(?:\[[^\]]*\]|[^\s,])+", " ".join(names))  # a bracket may hold commas
+    return tuple(sorted({word.replace(" ", "") for word in words}))

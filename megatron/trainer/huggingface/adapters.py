@@ -14,7 +14,7 @@ from megatron.trainer.huggingface.exporting import pairings_to_write
 from megatron.trainer.huggingface.tokenizer import tokenizer_for_export
 from megatron.trainer.huggingface.weights import Pairing, weight_name
 from megatron.trainer.model.blocks.parameter import LORA_A, LORA_B
-from megatron.trainer.model.parameters import WORD_EMBEDDINGS, as_stored, parameters
+from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Role, as_stored, parameters, stored_parameters
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import Description
 from megatron.trainer.storage.schema import Box
@@ -38,6 +38,7 @@ def export_adapter(
     pairings = pairings_to_write(family, description.model, description.vocab_size)
     checkpoint.verify()
     adapters = _adapters(checkpoint, description, {pairing.ours: pairing for pairing in pairings})
+    adapters = _idle_beside_experts(adapters, pairings, description) | adapters
     tensors = {f"{module}.{name}.weight": x for module, pair in adapters.items() for name, x in pair.items()}
     tensors |= _trained_tables(checkpoint, description, family, pairings)
     dtype = getattr(torch, dtype_name or "float32")
@@ -72,6 +73,33 @@ def _adapters(
     return adapters
 
 
+def _idle_beside_experts(
+    adapters: Mapping[str, object], pairings: list[Pairing], description: Description
+) -> dict[str, dict[str, Tensor]]:
+    """Adapters of zeros. PEFT joins a layer's experts, and drops their adapters unless it finds them everywhere."""
+    entries = stored_parameters(description.model, description.vocab_size)
+    names = {entry.name for entry in entries if entry.role == Role.LINEAR}
+    linears = [each for each in pairings if each.ours in names and not each.experts]
+    of_experts = {
+        _last_word(name) for each in linears if ".local_experts." in each.ours for name in each.theirs
+    }
+    words = set(map(_last_word, adapters))
+    if words.isdisjoint(of_experts):
+        return {}
+    rank = description.tuning.lora_rank or 0
+    idle = {}
+    for pairing in linears:
+        outputs, inputs = pairing.shape
+        for name, b in zip(pairing.theirs, pairing.split_rows(torch.zeros(outputs, rank)), strict=True):
+            if _last_word(name) in words | of_experts:
+                idle[name.removesuffix(".weight")] = {"lora_A": torch.zeros(rank, inputs), "lora_B": b}
+    return idle
+
+
+def _last_word(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[2]
+
+
 def _trained_tables(
     checkpoint: Checkpoint, description: Description, family: Family, pairings: list[Pairing]
 ) -> dict[str, Tensor]:
@@ -93,8 +121,14 @@ def _base_name(description: Description, notify: Callable[[str], None]) -> str |
         if changed := [name for name in differences(description.model, imported) if name != "mtp_num_layers"]:
             notify(
                 WarningText(
-                    f"the run has another {', '.join(changed)} than its import, which PEFT's base needs too"
+                    f"the run has another {', '.join(changed)} than its import, so the adapter names no base model; "
+                    "load it over one whose config.json has the same changes"
                 )
+            )
+            return None
+        if description.vocab_size > origin["config"].get("vocab_size", description.vocab_size):
+            notify(
+                f"before PEFT loads the adapter, resize its base's embedding to {description.vocab_size:,} tokens"
             )
     name = origin.get("name") if description.base.get("is_import") else None
     if name is None:
@@ -122,8 +156,8 @@ def _config(description: Description, family: Family, modules: list[str], base_n
 
 def _shortest_names(modules: list[str], description: Description, family: Family) -> list[str]:
     """Their last words, as servers expect them, unless those would also name a module without an adapter."""
-    words = {module.rpartition(".")[2] for module in modules}
+    words = set(map(_last_word, modules))
     pairings = pairings_to_write(family, description.model, description.vocab_size)
     every = {name.removesuffix(".weight") for pairing in pairings for name in pairing.theirs}
-    named = {module for module in every if module.rpartition(".")[2] in words}
+    named = {module for module in every if _last_word(module) in words}
     return sorted(words if named == set(modules) else modules)

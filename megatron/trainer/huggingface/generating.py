@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,8 @@ def main(argv: list[str]) -> None:
                 f"--load-dir {args['load_dir']} is an export, which has no steps; drop --ckpt-step"
             )
         folder = Path(args["load_dir"])
+        if args["base_dir"] and not is_adapter:
+            raise UserError(f"--load-dir {folder} is a whole model, which has no base; drop --base-dir")
         _generate(
             folder, None, record, decoding, base=_base_of(folder, args["base_dir"]) if is_adapter else None
         )
@@ -131,6 +134,10 @@ def _base_of(adapter: Path, given: str | None) -> str:
         raise UserError(
             f"the adapter in {adapter} names no base model; give that model's export as --base-dir"
         )
+    if given and not Path(given, "config.json").is_file():
+        raise UserError(
+            f"--base-dir {given} has no config.json; an adapter goes over a Hugging Face model, such as an export"
+        )
     return base
 
 
@@ -152,7 +159,14 @@ def _load_model(folder: Path, base: str | None) -> Any:
     trained = tensors_of(folder / ADAPTER_WEIGHTS).get(f"base_model.model.{name}.weight")
     if trained is not None:  # the vocabulary may have grown
         model.resize_token_embeddings(trained.shape[0], mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
+        except UserWarning:
+            raise UserError(
+                f"the adapter in {folder} was not made for {base}, which has more layers"
+            ) from None
 
 
 def _record(path: str | None, system: bytes | None, prompt: bytes | None) -> JsonObject:

@@ -37,6 +37,10 @@ _DERIVED = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".position_ids")
 
 def read_config(name: str, notify: Callable[[str], None]) -> tuple[Config, ModelConfig, int]:
     """The `config.json` of a model's language model, its flags and the size of its vocabulary."""
+    if Path(name, files.ADAPTER_CONFIG).is_file() and not Path(name, "config.json").exists():
+        raise UserError(
+            f"{name} holds an adapter; merge it into its base with PEFT's merge_and_unload, and give that"
+        )
     config = files.read_json(path := files.fetch(name, ["config.json"]) / "config.json")
     with reading(path):
         config = configs.text_model_in(config, name, notify)

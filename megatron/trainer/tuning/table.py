@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.tuning import ALL_LINEAR, TuningConfig
@@ -14,6 +13,7 @@ from megatron.trainer.families.tensors import their_names, their_rows
 from megatron.trainer.model.blocks.parameter import adapter_of
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role, parameters
 from megatron.trainer.support.errors import Problems, UserError
+from megatron.trainer.tuning.patterns import matches
 
 _ANY_EXPERT = -1  # a layer's experts are one parameter, so no name may choose among them
 
@@ -120,17 +120,22 @@ class Tuning:
 
     def _check_pattern(self, pattern: str, entries: list[Parameter]) -> None:
         if not any(
-            _matches(name, pattern) for entry in entries for name in (entry.name, *self.part_names(entry))
+            matches(name, pattern) for entry in entries for name in (entry.name, *self.part_names(entry))
         ):
+            is_tied = not self.model.untie_embeddings_and_output_weights
+            if is_tied and any(matches(name, pattern) for name in (OUTPUT_WEIGHT, "lm_head.weight")):
+                raise UserError(
+                    f"--freeze {pattern}: this model's head is its embedding; word_embeddings names both"
+                )
             linear = next(entry for entry in entries if entry.role == Role.LINEAR)
             raise UserError(
                 f"--freeze {pattern} matches no parameter. A pattern matches whole words of names such as "
-                f"{entries[0].name} and {linear.name}, and may have *, ? and [0-9]"
+                f"{entries[0].name} and {linear.name}, and may have *, ? and numbers such as [0-15]"
             )
         for entry in entries:
             parts = self.part_names(entry)
             others = [part for part in parts if not self._freezes(part)]
-            if others and any(_matches(part, pattern) for part in parts) and not self._freezes(entry.name):
+            if others and any(matches(part, pattern) for part in parts) and not self._freezes(entry.name):
                 raise UserError(
                     f"--freeze {pattern} matches only a part of {entry.name}, which also holds {others[0]}"
                 )
@@ -160,15 +165,10 @@ class Tuning:
         return self._freezes(entry.name) or all(map(self._freezes, self.part_names(entry)))
 
     def _freezes(self, name: str) -> bool:
-        return any(_matches(name, pattern) for pattern in self.config.freeze)
+        return any(matches(name, pattern) for pattern in self.config.freeze)
 
 
 def _one_tensor(entry: Parameter) -> Parameter:
     if not entry.experts:
         return entry
     return dataclasses.replace(entry.of_expert(0), expert=_ANY_EXPERT)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Whether the pattern is a run of the name's words, so that layers.1 is not in layers.12."""
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")

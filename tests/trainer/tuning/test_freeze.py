@@ -7,11 +7,13 @@ import torch
 
 from megatron.trainer.arguments.extra import without_a_length
 from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.model.parameters import parameters
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.dry_run.trace import gpu_target, trace
 from megatron.trainer.plan.run import make_plan
 from megatron.trainer.support.errors import UserError
-from tests.support.training import PP2, SP, TP2, train, with_trainer
+from megatron.trainer.tuning.table import Tuning
+from tests.support.training import PP2, SP, TINY, TP2, train, with_trainer
 from tests.trainer.checkpoint.helpers import opened
 from tests.trainer.tuning.helpers import FSDP, O3, RUN, exported, loaded, relative_error
 from tests.trainer.tuning.test_lora import next_step
@@ -73,6 +75,8 @@ def test_an_export_has_the_bases_own_values_where_it_was_frozen(
         ("layers.2", "--freeze layers.2 matches no parameter"),
         ("embed", "--freeze embed matches no parameter"),
         ("q_proj", "matches only a part of .*linear_qkv.weight, which also holds .*k_proj"),
+        ("layers.[01]", r"\[01\] is not numbers or ranges"),
+        ("layers.[1-0]", "is not numbers or ranges"),
         ("*", "leaves nothing to train"),
     ],
 )
@@ -81,6 +85,23 @@ def test_a_pattern_that_cannot_be_meant_is_refused(imported, patterns, message):
         parse_run(
             f"{RUN} --pretrained-checkpoint {imported('llama')}/base --freeze {patterns}".split(), "gpt", 1
         )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layers"),
+    [
+        ("layers.[0-15]", range(16)),
+        ("layers.[8-11]", range(8, 12)),
+        ("layers.[0, 2,16-40],layers.5", [0, 2, 5, 16, 17]),
+        ("layers.1[0-2]", [10, 11, 12]),
+        ("layers.[12]", [12]),
+        ("layers.?", range(10)),
+    ],
+)
+def test_brackets_hold_numbers(pattern, layers):
+    config = parse_run([*TINY.split(), "--num-layers", "18", "--freeze", pattern], "gpt", 1)
+    entries = Tuning(config.model, config.tuning).rewritten(parameters(config.model, 1))
+    assert {entry.layer for entry in entries if entry.is_frozen} == set(layers)
 
 
 def traced(flags, ranks=1):

@@ -23,7 +23,8 @@ from tests.support.training import (
     with_trainer,
 )
 from tests.trainer.checkpoint.helpers import assert_same_bits, command, opened, reshape, tensors_in
-from tests.trainer.tuning.helpers import FSDP, O2, O3, RUN, TOKENS, exported, loaded, relative_error
+from tests.trainer.checkpoint.test_huggingface import random_model
+from tests.trainer.tuning.helpers import FSDP, GROUPS, O2, O3, RUN, TOKENS, exported, loaded, relative_error
 
 SLOW = pytest.mark.slow
 LORA = "--lora-rank 3 --lora-alpha 5"
@@ -165,6 +166,10 @@ def test_on_an_fp8_base_the_gradients_point_the_same_way(trained, name, flags, r
         ("llama", "--lora-modules q_proj,v_proj layers.1.self_attn.k_proj"),
         ("gpt2", "--lora-train-embeddings"),
         ("mixtral", ""),
+        ("deepseek", "--lora-modules gate_proj"),
+        pytest.param("deepseek", "--freeze layers.1", marks=SLOW),
+        pytest.param("glm", "--lora-modules q_proj shared_experts.up_proj", marks=SLOW),
+        pytest.param("mixtral", "--lora-modules w1 w3", marks=SLOW),
         *(pytest.param(name, "", marks=SLOW) for name in ("deepseek", "glm", "qwen3.5", "gpt-oss", "gemma")),
     ],
 )
@@ -195,6 +200,18 @@ def test_an_adapter_names_its_base_and_modules_and_generate_takes_it(imported, t
         for folder in (adapter, saved, imported("llama") / "hf")
     ]
     assert answers[0] == answers[1] != answers[2]
+    random_model(
+        tmp_path / "deeper", "LlamaForCausalLM", GROUPS | {"vocab_size": 400, "num_hidden_layers": 3}
+    )
+    for base, message in ((tmp_path / "deeper", "was not made for"), (saved, "has no config.json")):
+        with pytest.raises(UserError, match=message):
+            command(f"generate --load-dir {adapter} --prompt Hello --base-dir {base}")
+
+
+def test_an_adapter_does_not_name_a_base_that_computes_something_else(trained, tmp_path):
+    adapter = exported(trained("llama", "--rotary-base 500"), tmp_path / "adapter", "--adapter")
+    with pytest.raises(UserError, match="names no base model"):
+        command(f"generate --load-dir {adapter} --prompt Hello")
 
 
 def test_adapters_start_as_pefts_under_every_layout(imported, tmp_path):
