@@ -15,6 +15,7 @@ from benchmarks.ranks import last_row, pretrain_gpt
 from megatron.trainer import cli
 from megatron.trainer.support.errors import UserError
 
+_MUON = "--optimizer muon --muon-extra-scale-factor 0.2"
 VARIANTS = {
     "bf16": "--bf16",
     "gemms": "--bf16 --fp8-format hybrid",
@@ -31,6 +32,8 @@ VARIANTS = {
     "O3-fp8-head": "--fp8-opt-level O3 --fp8-output-layer",
     "O3-bf16-saved": "--fp8-opt-level O3 --no-fp8-saved-activations",
     "O3-fp8-grads": "--fp8-opt-level O3 --main-grads-dtype fp8",
+    "muon": f"--bf16 {_MUON}",
+    "muon-O3": f"--fp8-opt-level O3 {_MUON}",
 }
 _RUN = (
     "--num-layers 8 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --micro-batch-size 4 "

@@ -57,18 +57,18 @@ class StockEngine:
         self._ddp = DistributedDataParallel(config, reduction, wrapped)
         options = OptimizerConfig(
             lr=run.schedule.lr,
-            adam_beta1=run.training.adam_beta1,
-            adam_beta2=run.training.adam_beta2,
-            adam_eps=run.training.adam_eps,
-            weight_decay=run.training.weight_decay,
-            clip_grad=run.training.clip_grad,
+            adam_beta1=run.optimizer.adam_beta1,
+            adam_beta2=run.optimizer.adam_beta2,
+            adam_eps=run.optimizer.adam_eps,
+            weight_decay=run.optimizer.weight_decay,
+            clip_grad=run.optimizer.clip_grad,
             bf16=config.bf16,
             params_dtype=config.params_dtype,
             use_distributed_optimizer=sharded,
         )
         self._optimizer = get_megatron_optimizer(options, [self._ddp], use_gloo_process_groups=False)
         for group in self._optimizer.param_groups:  # in Megatron-LM the scheduler does this
-            group["weight_decay"] = run.training.weight_decay * group["wd_mult"]
+            group["weight_decay"] = run.optimizer.weight_decay * group["wd_mult"]
 
     def train_step(self, batches: list[Batch]) -> dict[str, float]:
         self._ddp.zero_grad_buffer()

@@ -4,7 +4,7 @@
 #define FP8_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raised, here and in fp8/kernels/library.py, with every change to a kernel's arguments.
-FP8_EXPORT int fp8_interface_version() { return 13; }
+FP8_EXPORT int fp8_interface_version() { return 14; }
 
 // Whether the variant was built and this CPU can run it.
 FP8_EXPORT bool fp8_variant_runs(const char* name) {

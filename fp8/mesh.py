@@ -10,7 +10,7 @@ class LinkKind(NamedTuple):
     counted_as: str = OTHER  # in the ledger and the metrics
     fp8_with: tuple[str, ...] = ()  # the values of --fp8-comm that make it carry FP8
     wide_sums: bool = False  # a ring rounds at every rank, which matters in a group of hundreds
-    operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "send", "recv")
+    operations: tuple[str, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "recv")
     cut_from: str | None = None  # the link whose group one of those four divides
     corrected: bool = False  # whether its FP8 messages keep outliers exact; see `FP8Codec`
     time_every: int = 1  # on a GPU, one wait in so many is timed, and stands for them all
@@ -35,6 +35,8 @@ LINKS = {
     ),
     "tp_reduce": LinkKind("tensor_model_parallel", "tp", ("tp",), time_every=_TP_TIME_EVERY),
     "pp": LinkKind("pipeline_model_parallel", "pp", ("pp",)),
+    # Between a matrix's owners and the one rank of their stage that needs it whole, as Muon does.
+    "homes": LinkKind("tensor_and_data_parallel", "dp", ("dp",)),
     "expert_dp": LinkKind("expert_data_parallel", "dp", ("dp",), wide_sums=True),
     "dp": LinkKind("data_parallel", "dp", ("dp",), wide_sums=True),
     "cp": LinkKind(

@@ -14,11 +14,13 @@ declare -A versions=([oldest]="3.10 2.6 0.16.1" [newest]="3.12 2.13 0.21.0")
 
 layouts=tests/trainer/engine/test_layouts.py
 tests=(
-    tests/fp8/{optim/test_adamw,test_habits,test_linear}.py
+    tests/fp8/{optim/test_adamw,optim/test_muon,test_habits,test_linear}.py
     tests/fp8/kernels/test_{adamw,cpu_products,dispatch,fused,gemm,guess,layer_kernels,messages,mxfp8}.py
     tests/fp8/mcore/test_{cpu_ranks,graphs,parts,proofs}.py
     tests/trainer/interface/test_objectives.py
     tests/trainer/{state/test_overlap,arguments/test_settings}.py
+    tests/trainer/{state,checkpoint}/test_muon.py
+    tests/trainer/tuning
     tests/trainer/plan/test_dry_run.py
     tests/fp8/mcore/test_{attention_kernels,packed_attention}.py
     tests/trainer/engine/test_long_context.py::test_fp32_gradients_are_one_ranks
@@ -55,7 +57,8 @@ make_environment() {
             "python=$python" "pytorch-cpu=$torch" pip
     fi
     "$prefix/bin/python" -m pip install --quiet --config-settings cmake.define.FP8_CUDA=OFF --editable ".[cpu,parquet,plots]" \
-        "torch==$torch.*" "megatron-core==$core" hypothesis ml_dtypes pytest pytest-timeout
+        "torch==$torch.*" "megatron-core==$core" hypothesis ml_dtypes pytest pytest-timeout \
+        "emerging-optimizers; python_version >= '3.12'"
 }
 
 names=(oldest newest)

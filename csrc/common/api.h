@@ -267,6 +267,22 @@ struct AdamArgs {
   int64_t count;
 };
 
+// With `exponents`, one for each segment, the momentum's bytes are int8 codes. Otherwise it is FP32.
+struct MomentumArgs {
+  Matrix grad, momentum, direction;
+  uint8_t* exponents;
+  uint64_t key;
+  float grad_scale, one_minus_beta, lookahead, unused;
+};
+
+struct DescentArgs {
+  Matrix update, master, weight;
+  float* amax;
+  uint64_t key;
+  int64_t first_index, full_cols;
+  float decay, rate;
+};
+
 // `count` Matrices follow this header.
 struct SquaresArgs {
   double* partials;

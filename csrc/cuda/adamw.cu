@@ -50,16 +50,7 @@ FP8_LANES I update_chunk(const AdamConstants& constants, const AdamSlot& slot, c
     first_codes[i] = U(Compact ? encode_stochastic<E4M3>(stored_ratio(m.v[i], root), noise_at(first_noise, i))
                                : as_int(m.v[i]));
     master.v[i] = updated_master(constants, slot.decay, master.v[i], m.v[i], root);
-    // From here on `master` is the stored value.
-    if (MasterDType == kF16) {
-      master_codes[i] = U(encode_stochastic<Half>(master.v[i], noise_at(master_noise, i)));
-      master.v[i] = from_half(master_codes[i]);
-    } else if (MasterDType == kBF16) {
-      master_codes[i] = U(encode_stochastic<BFloat>(master.v[i], noise_at(master_noise, i)));
-      master.v[i] = as_float(I(master_codes[i] << 16));
-    } else {
-      master_codes[i] = U(as_int(master.v[i]));
-    }
+    master_codes[i] = round_master<MasterDType>(master.v[i], master_noise, i);
   }
   store_codes(masters, at, master_codes);
   store_codes(firsts, at, first_codes);

@@ -24,6 +24,7 @@ from fp8.kernels import (
     gradients,
     heads,
     messages,
+    muon,
     produce,
     product,
     residual,
@@ -334,6 +335,20 @@ def _updates(draw: _Draw, example: Example) -> Iterator[Arguments]:
     yield *map(list, zip(*slots, strict=True)), [0.5, 0.1, 0.95, 0.05, 1e-8, 0.01, 2.0]
 
 
+def _momenta(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    shape = 9, 300
+    numbers = 7, 0.5, 0.1, 0.1
+    yield draw.wide(*shape), draw.wide(*shape), None, draw.wide(*shape), *numbers
+    codes = draw.integers(-127, 128, *shape).to(torch.int8)
+    exponents = draw.integers(116, 124, *scale_shape(shape, (1, SEGMENT))).to(torch.uint8)
+    yield draw(*shape), codes, exponents, draw(*shape, dtype=torch.bfloat16), *numbers
+
+
+def _descents(draw: _Draw, example: Example) -> Iterator[Arguments]:
+    for dtype in (torch.float32, torch.float16):
+        yield draw(9, 300), draw(9, 300, dtype=dtype), draw(9, 300), torch.zeros(()), 7, 5, 600, 0.99, 0.01
+
+
 def _squares(draw: _Draw, example: Example) -> Iterator[Arguments]:
     # They are small enough to land in the first partial sum, where the reference puts all.
     operands = [Operand(draw(7, 200)), draw.scaled((3, 200), (1, SEGMENT))]
@@ -468,6 +483,8 @@ class Cases(NamedTuple):
 
 PROOFS: dict[Kernel, Cases] = {
     update.adamw: Cases(_updates, exact=True),
+    muon.advance_momentum: Cases(_momenta, exact=True),
+    muon.descend: Cases(_descents, exact=True),
     gradients.add_squares: Cases(_squares, exact=False),
     gradients.add_row_sums: Cases(_row_sums, exact=False),
     gradients.accumulate: Cases(_accumulations, exact=True),

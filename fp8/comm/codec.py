@@ -55,12 +55,6 @@ class Envelope:
         """[..., number of scales]"""
         return messages[..., self.scale_start : self._scale_stop].view(torch.float32)
 
-    def open(self, message: Tensor) -> ScaledTensor:
-        """A view of one message."""
-        return ScaledTensor(
-            self.data(message).view(self.shape), self.scales(message).view(self.scale_shape), self.block
-        )
-
 
 class FP8Codec:
     """E4M3 with one scale per 128 consecutive values.
@@ -77,9 +71,9 @@ class FP8Codec:
         envelope = _envelope(chunks.shape[1], self.corrected)
         messages = envelope.new(chunks.device, chunks.shape[0])
         encode_messages(chunks, messages, envelope.scale_start, envelope.correction_start)
-        if self.probe is not None:
-            for chunk, message in zip(chunks, messages, strict=True):
-                self.probe(chunk.view(envelope.shape), envelope.open(message))
+        if self.probe is not None and len(chunks):
+            data, scales = envelope.data(messages).contiguous(), envelope.scales(messages).contiguous()
+            self.probe(chunks, ScaledTensor(data, scales, envelope.block))
         return messages
 
     def inbox(self, out: Tensor) -> Tensor:

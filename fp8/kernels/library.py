@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 _FILE = "libfp8_kernels.so"
-_INTERFACE_VERSION = 13  # fp8_interface_version in csrc/binding.cpp
+_INTERFACE_VERSION = 14  # fp8_interface_version in csrc/binding.cpp
 _REBUILD = "install the package again to build it"
 
 # Takes the packed arguments and the packed context, and returns None or an error message.

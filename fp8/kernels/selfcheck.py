@@ -24,8 +24,10 @@ from fp8.checks.fused_casts import fused_cases
 from fp8.formats import E4M3, E5M2, FLOAT_DTYPES, Format
 from fp8.gemm import gemm, gemm_support
 from fp8.kernels.dispatch import describe, kernels_for, using
+from fp8.kernels.muon import descend
 from fp8.kernels.operand import RUN_BLOCKS, Block
 from fp8.kernels.outliers import Outliers
+from fp8.optim.momentum import Momentum
 from fp8.optim.slots import AdamSlot, adamw_step, sum_of_squares
 from fp8.scaled_tensor import ScaledTensor
 
@@ -236,6 +238,18 @@ def _adamw(master_dtype: torch.dtype, compact: bool, device: torch.device) -> li
     return [t for s in slots for t in (s.master, s.exp_avg, s.exp_avg_sq, s.weight, s.amax) if t is not None]
 
 
+def _muon(shape: tuple[int, int], dtype: torch.dtype, compact: bool, device: torch.device) -> list[Tensor]:
+    momentum = Momentum.zeros(shape, device, compact)
+    master = (sample(shape, torch.float32, 100, special=False) * 1e-3).to(device, dtype)
+    direction, weight = torch.zeros(2, *shape, dtype=dtype, device=device)
+    amax = torch.zeros((), device=device)
+    for step in range(3):
+        grad = sample(shape, dtype, step, special=step == 2).to(device)
+        momentum.advance(grad, direction, beta=0.9, nesterov=step == 1, key=2**63 + step, grad_scale=0.7)
+        descend(direction, master, weight, amax, -step, 2**32 - 5, shape[1] + 3, 0.99, 1e-4)
+    return [*(part for part in momentum if part is not None), direction, master, weight, amax]
+
+
 def _squares(shape: tuple[int, int], device: torch.device) -> list[Tensor]:
     floats = [sample(shape, dtype, special=False).to(device) for dtype in FLOAT_DTYPES]
     tensors: list[Tensor | ScaledTensor] = [*floats, *(quantize(floats[0], E5M2, block) for block in _COARSE)]
@@ -257,6 +271,7 @@ KERNEL_CASES = {
     "decode_sum": _cases(_decode_sum, ((1, 1), (9, 259), (15, 70_000)), (E4M3, E5M2)),
     "accumulate": _cases(_accumulate, _SHAPES, FLOAT_DTYPES),
     "adamw": _cases(_adamw, FLOAT_DTYPES, (False, True)),
+    "muon": _cases(_muon, _SHAPES, FLOAT_DTYPES, (False, True)),
     "sum_of_squares": _cases(_squares, _SHAPES),
 }
 

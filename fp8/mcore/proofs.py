@@ -49,6 +49,7 @@ _EVERY_RUN = (
 )
 _FUSED_LAYER = ("produce", "produce_heads", "rotary", "row_statistics", "add_residual", "norm_backward")
 _EXPERTS = ("pick_rows", "weigh_activation")
+_MUON = ("advance_momentum", "descend")
 _ON_CPUS = ("product", "attention", "attention_backward")
 _USUAL_LENGTH = 2048  # a config does not say how long its samples are
 
@@ -66,6 +67,7 @@ class FastPaths(NamedTuple):
     expert_activation: Production | None = None  # None without experts
     saves_fp8: bool = False
     has_outliers: bool = False
+    has_muon: bool = False
 
 
 def prove_fast_paths(
@@ -204,6 +206,7 @@ def _kernel_proofs(uses: FastPaths, device: torch.device) -> Proofs:
     needs["cast_produced"] = uses.fp8_gemms  # in fused layers, and in a head
     needs["cast_heads"] = uses.fp8_gemms and bool(uses.activation)
     needs |= dict.fromkeys(_EXPERTS, bool(uses.expert_activation))
+    needs |= dict.fromkeys(_MUON, uses.has_muon)
     needs |= dict.fromkeys(_ON_CPUS, uses.dtype != torch.float32 or uses.fp8_gemms)
     kernels = dispatch.kernels_for(device)
     return {

@@ -72,8 +72,6 @@ class WeightBlock:
 
 @dataclass(frozen=True)
 class StateBlock(WeightBlock):
-    """With its moments. Of all the ranks that hold a block, it is `primary` on exactly one."""
+    """Of all the ranks that hold a trained block, it is `primary` on exactly one."""
 
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
     primary: bool

@@ -2,6 +2,7 @@
 
 from tests.support import families
 from tests.support.experts import BALANCED, EP2
+from tests.support.muon import MUON
 from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2
 
 BASE = f"{TINY} --hidden-size 256 --seq-length 64 --train-iters 4 --lr 2e-4"
@@ -41,6 +42,8 @@ MODELS = {
     "many-passes": ("gpt", "--num-layers 1 --micro-batch-size 1 --global-batch-size 68 --train-iters 2"),
     **{name: ("gpt", _family(name)) for name in families.GPTS},
     "roberta": ("bert", f"{families.ROBERTA} --num-layers 2"),
+    "muon": ("gpt", f"{_TUNED} {MUON} --lr 1e-3"),
+    "dense-muon": ("gpt", f"{MUON} --lr 1e-3 --num-layers 2 --muon-nesterov"),
     # {folder} is that of the FP32 runs.
     "lora": ("gpt", f"{_TUNED} --load {{folder}}/lora-run"),
     "frozen": (
@@ -103,6 +106,8 @@ CASES = {
         ("llama", f"{TP2} {SP} {O3} {OUTLIERS}"),
         ("lora", f"{TP2} {SP} {O3} {OUTLIERS}"),
         ("frozen", f"{O3} --use-megatron-fsdp {EP2}"),
+        ("muon", f"{O3} {EP2} {OVERLAP} --ddp-bucket-size 100000"),
+        ("dense-muon", f"{TP2} {SP} --bf16 --muon-fp32-matmul-prec high"),
         ("llama", f"{PP2} {O3} --pipeline-model-parallel-layout Ettt|tL"),
         ("gpt", f"{O3} --use-megatron-fsdp"),
         ("llama", f"{O3} --use-megatron-fsdp {RECIPES[3]} --recompute-granularity full"),
@@ -120,6 +125,7 @@ CASES = {
     "four": [
         *((model, f"{TP2} {SP} {PP2} {O3} --recompute-linear-inputs") for model in ("gpt", "llama", "bert")),
         ("experts", f"{TP2} {SP} {EP2} {O3}"),
+        ("muon", f"{TP2} {SP} {O3} --use-megatron-fsdp"),
         ("llama", f"{O3} --use-megatron-fsdp --num-distributed-optimizer-instances 2"),
         ("qwen3", f"{TP2} {SP} {CP2} {O3} --recompute-activations"),
     ],

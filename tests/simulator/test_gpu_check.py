@@ -16,6 +16,7 @@ CROSS_SECTION = [
     ("H100", 1, [("gpt", O3), ("llama", "--bf16"), ("experts", f"{O1} {RECIPES[3]}"), ("gpt", f"{TE} {O2}")]),
     ("H100", 2, [("gpt", f"{TP2} {SP} {O3} --cuda-graph-impl local"), ("experts", f"{EP2} {O3} {OVERLAP}")]),
     ("H100", 2, [("lora", f"{TP2} {SP} {O3} {OUTLIERS}"), ("frozen", f"{O3} --use-megatron-fsdp {EP2}")]),
+    ("H100", 2, [("muon", f"{O3} {EP2} {OVERLAP} --ddp-bucket-size 100000")]),
     ("H100", 4, [("llama", f"{TP2} {SP} {PP2} {O3}")]),
     ("B200", 2, [("gpt", f"{TP2} {SP} {O2} {RECIPES[4]}"), ("documents", f"{CP2} {O3} {OVERLAP}")]),
     ("B200", 2, [("one-group", f"{TP2} {SP} {O3}"), ("experts", f"{EP2} {O3}")]),

@@ -28,6 +28,7 @@ class Links:
     vocab: Link  # the embedding, the head, the loss and replicated gradients, over TP; never FP8
     tied: Link | None  # the two copies of a tied embedding; None between the first and last stages
     stage: Link  # all ranks of this pipeline stage; never FP8
+    homes: Link  # the same ranks, for gradients and updates of whole matrices
     world: Link  # never FP8
     target: Target | None = None  # what this rank's layers are built for, if not the device of their tensors
     cp: Link | None = None  # the ranks that hold parts of one sample; None without context parallelism

@@ -28,6 +28,12 @@ _WITHOUT_EFFECT = [
         """,
     ),
     _Subject(
+        "one rank orthogonalizes each matrix, in batches of one shape and with torch's own GEMMs",
+        """
+        --muon-ns-batch-size=1 --muon-use-syrk --muon-no-concurrent-groups --layer-wise-param-layout=padded
+        """,
+    ),
+    _Subject(
         "context parallelism always trades heads for tokens, as with a2a",
         """
         --cp-comm-type=
@@ -431,13 +437,9 @@ _MISSING = [
         """,
     ),
     _Subject(
-        "it is for Muon or Lion, and the optimizer is AdamW",
+        "it is for Lion, and the optimizer is AdamW or Muon",
         """
-        --moe-router-skip-muon --muon-momentum=0.9 --muon-no-split-qkv --muon-split-qkv-per-head --muon-split-mla-qkv
-        --muon-nesterov --muon-scale-mode=spectral --muon-fp32-matmul-prec=medium --muon-coefficient-type=quintic
-        --muon-num-ns-steps=5 --muon-tp-mode=duplicated --muon-ns-batch-size=1 --muon-use-syrk
-        --muon-no-concurrent-groups --muon-extra-scale-factor=1.0 --muon-scalar-optimizer=adam --lion-beta1=0.95
-        --lion-beta2=0.98 --layer-wise-param-layout=padded
+        --lion-beta1=0.95 --lion-beta2=0.98
         """,
     ),
     _Subject(

@@ -60,7 +60,11 @@ class Translation(NamedTuple):
 
 
 _UNSUPPORTED = {
-    "--optimizer": _Unsupported("the optimizer is AdamW; give adam", neutral=("adam",)),
+    "--muon-tp-mode": _Unsupported(
+        "each matrix is orthogonalized whole, so that TP changes no result; drop the flag",
+        neutral=("duplicated", "distributed", "auto", "layer_sharded"),
+    ),
+    "--muon-scalar-optimizer": _Unsupported("what Muon does not update gets AdamW", neutral=("adam",)),
     "--moe-expert-capacity-factor": _Unsupported(_DROPLESS),
     "--moe-pad-expert-input-to-capacity": _Unsupported(_DROPLESS),
     "--moe-token-drop-policy": _Unsupported(_DROPLESS, neutral=("probs",)),
@@ -92,7 +96,7 @@ _UNSUPPORTED = {
     "--weight-decay-incr-style": _Unsupported(
         "weight decay is constant; give --weight-decay", neutral=("constant",)
     ),
-    "--sgd-momentum": _Unsupported("the optimizer is AdamW; drop the flag", neutral=("0.9",)),
+    "--sgd-momentum": _Unsupported("the optimizer is AdamW or Muon; drop the flag", neutral=("0.9",)),
     "--timing-log-level": _Unsupported("the summary gives each link's time; drop the flag", neutral=("0",)),
     "--dist-ckpt-strictness": _Unsupported(
         "a missing tensor is always an error", neutral=("assume_ok_unexpected", "raise_all")

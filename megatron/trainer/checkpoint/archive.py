@@ -21,7 +21,10 @@ import torch
 from megatron.trainer.checkpoint.pickles import Inert, as_sizes, read_pickle
 from megatron.trainer.storage.files import Damaged, Segment, Sink, reading
 
-DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)}
+DTYPES = {
+    str(dtype): dtype
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.uint8)
+}
 _STORAGES = {
     "torch.FloatStorage": torch.float32,
     "torch.HalfStorage": torch.float16,

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from megatron.trainer.config.flags import Parser, as_flags
+from megatron.trainer.model.update_rules import MOMENTS
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.folder import Folder
 from megatron.trainer.storage.manifest import Description, precision_name
@@ -16,9 +17,7 @@ if TYPE_CHECKING:
     from megatron.trainer.checkpoint.reader import Checkpoint
 
 _KINDS = {
-    schema.EXP_AVG: "adam_m",
-    schema.EXP_AVG_RATIO: "adam_m_over_sqrt_v",
-    schema.EXP_AVG_SQ: "adam_v",
+    **{prefix: moment.label for prefix, moment in MOMENTS.items()},
     schema.AMAX_HISTORY: "amax_histories",
 }
 

@@ -1,38 +1,39 @@
 """Moves one rank's training state out of and into the optimizer's own memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fp8.formats import E4M3
 from fp8.optim import StateBlock
+from fp8.optim.moments import ratio_of
+from fp8.optim.momentum import Momentum
 from fp8.optim.placement import WeightBlock
 from megatron.trainer.checkpoint.distributed_format import Block
 from megatron.trainer.checkpoint.reader import Checkpoint
 from megatron.trainer.checkpoint.stored import Readable
+from megatron.trainer.model.update_rules import ADAMW, MUON, UpdateRule
+from megatron.trainer.state.moments import MomentBlock
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.schema import Box
 from megatron.trainer.support.errors import UserError
 
-_RATIO = torch.float8_e4m3fn
-
 
 def blocks_to_save(
-    states: Iterable[StateBlock],
+    masters: Iterable[StateBlock],
+    moments: Iterable[MomentBlock],
     histories: Mapping[str, Tensor],
     buffers: Mapping[str, Tensor],
-    with_moments: bool,
 ) -> Iterator[Block]:
-    for state in states:
-        if not state.primary:
-            continue
-        tensors = {"": state.master}
-        if with_moments:
-            first = schema.EXP_AVG_RATIO if state.exp_avg.dtype == _RATIO else schema.EXP_AVG
-            tensors |= {first: state.exp_avg, schema.EXP_AVG_SQ: state.exp_avg_sq}
-        for prefix, data in tensors.items():
-            yield Block(prefix + state.name, tuple(state.shape), tuple(state.offset), data.detach())
+    for master in masters:
+        if master.primary:
+            yield Block(master.name, tuple(master.shape), tuple(master.offset), master.master.detach())
+    for block in moments:
+        if block.primary:
+            for moment, data in zip(block.form, block.moments, strict=True):
+                yield Block(moment.prefix + block.name, moment.shape(block.shape), block.offset, data)
     for module, history in histories.items():
         yield Block(schema.AMAX_HISTORY + module, tuple(history.shape), (0, 0), history)
     for name, buffer in buffers.items():
@@ -54,30 +55,41 @@ def load_weights(
 
 
 @torch.no_grad()
-def load_moments(checkpoint: Checkpoint, states: Iterable[StateBlock]) -> None:
-    for state in states:
-        box = Box(tuple(state.offset), tuple(state.master.shape))
+def load_moments(checkpoint: Checkpoint, blocks: Iterable[MomentBlock]) -> None:
+    """They must be of the same rules. A moment with a `span` is that of a block of whole rows."""
+    for block in blocks:
+        _, form = checkpoint.form_of(block.name)
+        box = Box(block.offset, tuple(block.moments[0].shape))
         for band in box.bands():
-            rows = band.within(box)
-            first, second = (tensor.read(band) for tensor in checkpoint.moments(state.name))
-            state.exp_avg[rows], state.exp_avg_sq[rows] = convert_moments(
-                first, second, state.exp_avg.dtype, state.exp_avg_sq.dtype
-            )
+            values = [
+                checkpoint.tensors[moment.prefix + block.name].read(Box(band.offset, moment.shape(band.size)))
+                for moment in form
+            ]
+            if form != block.form:
+                values = _CONVERSIONS[block.rule](*values)
+            rows, *_ = band.within(box)
+            for target, part in zip(block.moments, values, strict=True):
+                target[rows] = part
 
 
-def convert_moments(
-    first: Tensor, second: Tensor, first_dtype: torch.dtype, second_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Between (m, v) and (m / sqrt(v), v), where the ratio is against v as it is stored."""
-    new_second = second.to(second_dtype)
-    if first.dtype == first_dtype:
-        return first, new_second
-    if first.dtype == _RATIO:
-        return (first.float() * second.float().sqrt()).to(first_dtype), new_second
-    root = new_second.float().sqrt()
-    largest = torch.finfo(_RATIO).max
-    ratio = torch.where(root > 0, first / root, 0.0)
-    return ratio.clamp(-largest, largest).to(first_dtype), new_second
+def convert_adam_moments(first: Tensor, second: Tensor) -> list[Tensor]:
+    """From (m, v) to (m / sqrt(v), v) or back. The ratio is against v as it is stored."""
+    if first.dtype == E4M3.dtype:
+        return [first.float() * second.float().sqrt(), second.float()]
+    narrow = second.bfloat16()
+    return [ratio_of(first, narrow), narrow]
+
+
+def _convert_momentum(values: Tensor, exponents: Tensor | None = None) -> list[Tensor]:
+    other = Momentum.of(Momentum(values, exponents).decoded(), compact=exponents is None)
+    return [part for part in other if part is not None]
+
+
+# From either of a rule's forms to the other.
+_CONVERSIONS: dict[UpdateRule, Callable[..., list[Tensor]]] = {
+    ADAMW: convert_adam_moments,
+    MUON: _convert_momentum,
+}
 
 
 @torch.no_grad()

@@ -14,7 +14,8 @@ from megatron.trainer.checkpoint.source import Source, find_source
 from megatron.trainer.checkpoint.team import Team
 from megatron.trainer.config.progress import Progress, Resumed
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.model.blocks.parameter import LORA_A, LORA_B
+from megatron.trainer.model.blocks.parameter import LORA_A, LORA_B, Role
+from megatron.trainer.model.update_rules import rule_of
 from megatron.trainer.state.model_state import ModelState
 from megatron.trainer.storage.files import Damaged, reading, retried
 from megatron.trainer.storage.manifest import MANIFEST, Description, precision_name, typed
@@ -63,9 +64,30 @@ class Loader:
         return cls(lineage, config, source=source, team=team, notify=notify)
 
     def check(self, run: Description) -> None:
-        """Refuses tensors that are not those of the run's model."""
+        """Refuses tensors that are not those of the run's model and optimizer."""
         vocab_size = self.added_tokens.start or run.vocab_size
         self._team.first(lambda: check_model(self.checkpoint, run.model, vocab_size, self._notify))
+        if self._loads_moments:
+            self._team.first(lambda: self._check_rules(run))
+
+    @property
+    def _loads_moments(self) -> bool:
+        is_wanted = not (self._config.checkpoint.no_load_optim or self._config.training.skip_train)
+        return is_wanted and self.resumed is not None and self.checkpoint.has_moments
+
+    def _check_rules(self, run: Description) -> None:
+        checkpoint = self.checkpoint
+        for entry in checkpoint.own_parameters(run.model, run.vocab_size):
+            if entry.role == Role.BUFFER:
+                continue
+            saved, _ = checkpoint.form_of(entry.name)
+            wanted = rule_of(entry, self._config.optimizer)
+            if saved != wanted:
+                raise UserError(
+                    f"{checkpoint.directory} has {saved.name}'s state for {entry.name}, which these flags would "
+                    f"update with {wanted.name}; leave --optimizer and --moe-router-skip-muon as they were, or add "
+                    "--no-load-optim for one launch to start the optimizer afresh"
+                )
 
     def load_weights(self, state: ModelState, run: Description, *, with_adapters: bool) -> None:
         """Otherwise the checkpoint's adapters are merged into its weights, and the state's stay as they are."""
@@ -99,15 +121,13 @@ class Loader:
         self._team.each(lambda: retried(write_the_rest))
 
     def load(self, state: ModelState, run: Description) -> bool:
-        """Returns whether Adam's moments were among what it loaded."""
+        """Returns whether the moments were among what it loaded."""
         checkpoint = self.checkpoint
-        with_moments = (
-            self.resumed is not None and checkpoint.has_moments and not self._config.checkpoint.no_load_optim
-        )
+        with_moments = self._loads_moments
 
         def fill() -> None:
             if with_moments:
-                live_state.load_moments(checkpoint, state.blocks())
+                live_state.load_moments(checkpoint, state.moment_blocks())
             live_state.load_histories(checkpoint, state.amax_histories())
 
         self.load_weights(state, run, with_adapters=self.resumed is not None)
@@ -139,9 +159,11 @@ class Loader:
         if self._config.training.skip_train:
             return
         if not self.checkpoint.has_moments:
-            self._notify("the checkpoint has no moments, as --no-save-optim asked: Adam starts afresh")
+            self._notify(
+                "the checkpoint has no moments, as --no-save-optim asked: the optimizer starts afresh"
+            )
         elif self._config.checkpoint.no_load_optim:
-            self._notify("--no-load-optim: Adam starts afresh")
+            self._notify("--no-load-optim: the optimizer starts afresh")
 
 
 def _first_whole(

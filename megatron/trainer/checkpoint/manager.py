@@ -93,7 +93,7 @@ class Checkpoints:
         self._loader.load_weights(state, self._description, with_adapters=False)
 
     def restore(self, state: ModelState) -> bool:
-        """Fills a new state. Returns whether Adam's moments were among what it loaded."""
+        """Fills a new state. Returns whether the moments were among what it loaded."""
         if self._team is None:
             return False
         if self._will_save:

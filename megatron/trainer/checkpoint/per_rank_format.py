@@ -28,6 +28,7 @@ from megatron.trainer.model.parameters import (
     entry_of,
     parameters,
 )
+from megatron.trainer.model.update_rules import MOMENTS
 from megatron.trainer.storage import schema
 from megatron.trainer.storage.files import Damaged, FileRecord, Sink, reading
 from megatron.trainer.storage.manifest import Description
@@ -81,9 +82,12 @@ def rank_parts(
             boxes = schema.rank_boxes(
                 entry.name, entry.shape, rank=rank.tensor, ranks=layout.tensor, gated=gated
             )
-        for name in (entry.name, *(prefix + entry.name for prefix in schema.MOMENTS)):
-            if name in tensors:
-                yield Part(name, entry.shape, boxes)
+        if entry.name in tensors:
+            yield Part(entry.name, entry.shape, boxes)
+        for prefix, moment in MOMENTS.items():
+            if (name := prefix + entry.name) in tensors:
+                shape = moment.shape(entry.shape)
+                yield Part(name, shape, boxes if moment.span == 1 else [Box.whole(shape)])
         if (history := schema.AMAX_HISTORY + entry.name.removesuffix(".weight")) in tensors:
             yield Part(history, tensors[history].shape, [Box.whole(tensors[history].shape)])
 

@@ -21,6 +21,7 @@ from megatron.trainer.model.parameters import (
     as_stored,
     parameters,
 )
+from megatron.trainer.model.update_rules import MOMENTS, RULES, Form, UpdateRule
 from megatron.trainer.storage import schema, tokenizer_copy
 from megatron.trainer.storage.files import (
     Damaged,
@@ -95,12 +96,15 @@ class Checkpoint:
 
     @property
     def has_moments(self) -> bool:
-        return any(name.startswith(schema.MOMENTS) for name in self.tensors)
+        return any(name.startswith(tuple(MOMENTS)) for name in self.tensors)
 
-    def moments(self, weight: str) -> tuple[StoredTensor, StoredTensor]:
-        """m and v, or the ratio m / sqrt(v) and v."""
-        first = self.tensors.get(schema.EXP_AVG_RATIO + weight) or self.tensors[schema.EXP_AVG + weight]
-        return first, self.tensors[schema.EXP_AVG_SQ + weight]
+    def form_of(self, weight: str) -> tuple[UpdateRule, Form]:
+        """Of a weight's moments."""
+        for rule in RULES:
+            for form in (rule.compact, rule.wide):
+                if form[0].prefix + weight in self.tensors:
+                    return rule, form
+        raise UserError(f"{self.directory} lacks the optimizer's state for {weight}")
 
     def own_parameters(self, model: ModelConfig, vocab_size: int) -> Iterator[Parameter]:
         """Those that it must hold. A frozen one is in its base."""
@@ -130,10 +134,8 @@ class Checkpoint:
             expected.add(entry.name)
             self._check_tensor(entry.name, entry.shape)
             if has_moments and entry.role != Role.BUFFER:
-                has_ratio = schema.EXP_AVG_RATIO + entry.name in self.tensors
-                first = schema.EXP_AVG_RATIO if has_ratio else schema.EXP_AVG
-                self._check_tensor(first + entry.name, entry.shape)
-                self._check_tensor(schema.EXP_AVG_SQ + entry.name, entry.shape)
+                for moment in self.form_of(entry.name)[1]:
+                    self._check_tensor(moment.prefix + entry.name, moment.shape(entry.shape))
         extra = {name for name in self.tensors if schema.is_weight(name)} - expected
         if self.format == "torch" and OUTPUT_WEIGHT in extra and self._head_is_tied():
             extra.remove(OUTPUT_WEIGHT)

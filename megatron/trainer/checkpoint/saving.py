@@ -64,8 +64,8 @@ class StateSaver:
             name: history for name, history in state.amax_histories().items() if name in self._own_histories
         }
         buffers = state.trained_buffers() if state.links.stage.rank == 0 else {}
-        with_moments = not self._config.no_save_optim
-        return list(live_state.blocks_to_save(state.blocks(), histories, buffers, with_moments))
+        moments = [] if self._config.no_save_optim else state.moment_blocks()
+        return list(live_state.blocks_to_save(state.blocks(), moments, histories, buffers))
 
     def _save_in_background(self, description: Description, blocks: list[Block], occasion: Occasion) -> None:
         try:

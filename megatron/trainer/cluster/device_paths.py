@@ -61,4 +61,5 @@ def fast_paths_of(config: RunConfig) -> FastPaths:
         expert_activation=activation if model.num_experts else None,
         saves_fp8=bool(precision.fp8_saved_activations),
         has_outliers=precision.outlier_channels > 0,
+        has_muon=config.optimizer.uses_muon,
     )

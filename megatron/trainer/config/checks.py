@@ -2,6 +2,7 @@
 
 from megatron.trainer.config import recomputation
 from megatron.trainer.config.flags import flag_name
+from megatron.trainer.config.optimizer import MUON_FLAG
 from megatron.trainer.config.parallel import EP_FLAG, ETP_FLAG, FSDP_FLAG, INSTANCES_FLAG, PP_FLAG
 from megatron.trainer.config.run_config import MOST_ACCUMULATIONS, RunConfig
 from megatron.trainer.support.errors import Problems, UserError
@@ -194,6 +195,8 @@ def _check_tuning(config: RunConfig) -> None:
     problems = Problems()
     if config.precision.uses_te:
         problems.add(f"{freezing_flag} needs --transformer-impl local")
+    if config.tuning.lora_rank and config.optimizer.uses_muon:
+        problems.add(f"{MUON_FLAG} updates the linears, which --lora-rank freezes; give --optimizer adam")
     if config.checkpoint.ckpt_format == "torch":
         problems.add(f"{freezing_flag} saves only a part of the model, which needs --ckpt-format torch_dist")
     problems.raise_all()

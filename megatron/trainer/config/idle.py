@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megatron.trainer.config.architecture.mixers import DELTA_NET_FIELDS, LATENT_FIELDS
 from megatron.trainer.config.architecture.positions import ROTARY_FIELDS, YARN_FIELDS
 from megatron.trainer.config.data import SENTENCEPIECE_TYPES, TOKENIZER_INPUTS
+from megatron.trainer.config.optimizer import MUON_FLAG
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.config.settings import SETTINGS
 
@@ -106,6 +107,10 @@ def _model_lacks(config: RunConfig) -> Iterator[_Lack]:
 def _training_lacks(config: RunConfig) -> Iterator[_Lack]:
     training = config.training
     schedule = config.schedule
+    if not config.optimizer.uses_muon:
+        yield _Lack(MUON_FLAG, [name for name in SETTINGS if "muon" in name])
+    elif not config.model.multi_latent_attention:
+        yield _Lack("--multi-latent-attention", ["muon_split_mla_qkv"])
     if training.recompute_granularity != "full":
         yield _Lack("--recompute-granularity full", ["recompute_method", "recompute_num_layers"])
     if training.recompute_granularity != "auto":

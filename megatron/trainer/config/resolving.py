@@ -55,6 +55,8 @@ def _derive_across_parts(config: RunConfig) -> None:
         if config.model.num_experts:
             precision.fp8_comm += ("ep",)
     parallel.use_distributed_optimizer |= precision.fp8_param_gather or parallel.fsdp_shards("optim")
+    # Or a matrix's home would send its whole update to every data-parallel rank.
+    parallel.use_distributed_optimizer |= config.optimizer.uses_muon
     if parallel.sequence_parallel and parallel.tensor_model_parallel_size == 1:
         parallel.sequence_parallel = False
         if "sequence_parallel" not in config.inherited:

@@ -12,6 +12,7 @@ from megatron.trainer.config.data import DataConfig, TokenizerConfig
 from megatron.trainer.config.experts import BalanceConfig
 from megatron.trainer.config.flags import FlagDict, FlagValues, Freezable, as_json, checked
 from megatron.trainer.config.model import ModelConfig
+from megatron.trainer.config.optimizer import OptimizerConfig
 from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.config.precision import PrecisionConfig
 from megatron.trainer.config.schedule import ScheduleConfig
@@ -29,6 +30,7 @@ class RunConfig(Freezable):
     model: ModelConfig
     training: TrainingConfig
     schedule: ScheduleConfig
+    optimizer: OptimizerConfig
     precision: PrecisionConfig
     parallel: ParallelConfig
     tokenizer: TokenizerConfig

@@ -1,4 +1,4 @@
-"""Batches, the length of a run, the optimizer's settings and what is reported."""
+"""Batches, the length of a run, and what is reported."""
 
 import math
 import re
@@ -53,11 +53,6 @@ class TrainingConfig(Freezable):
     seed: int = flag(
         1234, "seed of the weights, the data order, dropout and rounding", at_least=0, below=2**32
     )
-    adam_beta1: float = flag(0.9, "decay of Adam's first moment", at_least=0, below=1)
-    adam_beta2: float = flag(0.999, "decay of Adam's second moment", at_least=0, below=1)
-    adam_eps: float = flag(1e-8, "Adam's epsilon", at_least=1e-30)
-    weight_decay: float = flag(0.01, "decoupled decay of the matrices", at_least=0)
-    clip_grad: float = flag(1.0, "largest global gradient norm; 0 for no clipping", at_least=0)
     recompute_granularity: str | None = flag(
         None,
         "recompute whole layers in backward, or only attention, or the least that fits --memory-budget-gb",

@@ -11,7 +11,8 @@ from fp8.mcore.layers.adapters import Adapter, Cut, Ranks
 from fp8.mcore.layers.linear import ParallelLinear
 from fp8.target import Target
 from megatron.trainer.config.run_config import RunConfig
-from megatron.trainer.state.model_state import named_modules, placement_of, stage_parameters
+from megatron.trainer.state.model_state import named_modules, stage_parameters
+from megatron.trainer.state.placements import placement_of
 from megatron.trainer.tuning.scales import adapter_scales
 from megatron.trainer.tuning.table import Tuning
 

@@ -69,7 +69,7 @@ class Engine:
         self.reducer = GradientReducer(self.state, config, deferral)
         self.gather = WeightGather(self.state)
         self.layer_gather = LayerGather(self.state, self.chunks)
-        self.optimizer = Optimizer(self.state, config.training)
+        self.optimizer = Optimizer(self.state, config.optimizer)
         self.balancer = Balancer(self.state, config)
         objective = objective or pretraining_objective(config.model.family)
         self.loss = ObjectiveLoss(self.chunks[-1], objective, rank.links, config)

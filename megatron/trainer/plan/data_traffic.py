@@ -14,8 +14,8 @@ from megatron.trainer.plan.groups import FP8, NOTHING, DataGroups, Groups, Sent
 from megatron.trainer.plan.stages import LocalParameter, Stage
 from megatron.trainer.state.buckets import plan_buckets
 from megatron.trainer.state.dtypes import StateDtypes
-from megatron.trainer.state.model_state import placement_of
 from megatron.trainer.state.parameter_state import ParameterState
+from megatron.trainer.state.placements import placement_of
 
 
 @dataclass(frozen=True)

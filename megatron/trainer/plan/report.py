@@ -113,6 +113,8 @@ def trace_table(trace: Trace) -> str:
             ("  peak memory of tensors", format_bytes(stage.peak_memory_bytes)),
             ("  launches to reduce and update", f"{stage.update.launches:,}"),
         ]
+        if stage.update.gemm_flops:
+            rows.append(("  Muon's TFLOP on its busiest rank", f"{stage.update.gemm_flops / 1e12:.3g}"))
     lines = (f"{label:<36}{value:>16}".rstrip() for label, value in rows)
     return "\n".join(["Counted in a dry run of the given flags:", *lines])
 

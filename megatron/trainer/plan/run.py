@@ -7,7 +7,7 @@ from fp8 import mesh
 from fp8.target import Target
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.costs import choose_loss_tiles
-from megatron.trainer.plan import activations, allocator, deferral, saving, timing
+from megatron.trainer.plan import activations, allocator, deferral, muon, saving, timing
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.groups import Grid, Sent
 from megatron.trainer.plan.stages import Stage
@@ -106,7 +106,11 @@ def make_plan(config: RunConfig, vocab_size: int, cluster: Cluster, exact: bool 
             weight_cache_bytes=stage.weight_cache_bytes(),
             estimated_activation_bytes=activations.activation_bytes(stage, micro_batches)
             + deferral.deferred_bytes(stage, room),
-            estimated_scratch_bytes=activations.scratch_bytes(stage),
+            estimated_scratch_bytes=max(
+                activations.scratch_bytes(stage),
+                # The update takes the activations' place.
+                muon.scratch_bytes(stage) - activations.activation_bytes(stage, micro_batches),
+            ),
             estimated_slack_bytes=allocator.slack_bytes(stage, micro_batches)
             + deferral.slack_bytes(stage, room),
             estimated_runtime_bytes=allocator.RUNTIME_BYTES,

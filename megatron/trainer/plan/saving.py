@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.model.parameters import Parameter, Role, parameters
+from megatron.trainer.model.update_rules import rule_of
 from megatron.trainer.storage.schema import Layout
 from megatron.trainer.tuning.table import Tuning
 
@@ -70,10 +71,11 @@ def _stage_bytes(config: RunConfig, vocab_size: int) -> list[int]:
 def _saved_bytes(entry: Parameter, config: RunConfig) -> int:
     precision = config.precision
     is_compact = entry.role in (Role.LINEAR, Role.MATRIX) and precision.compact_state
-    value_bytes = 2 if is_compact else 4
+    total = math.prod(entry.shape) * (2 if is_compact else 4)
     if entry.role != Role.BUFFER and not config.checkpoint.no_save_optim:
-        value_bytes += 3 if is_compact else 8
-    total = math.prod(entry.shape) * value_bytes
+        total += sum(
+            moment.nbytes(entry.shape) for moment in rule_of(entry, config.optimizer).form(is_compact)
+        )
     is_delayed = precision.fp8_gemms and precision.scaling.delayed and entry.role == Role.LINEAR
     if (
         is_delayed

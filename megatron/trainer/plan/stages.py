@@ -22,7 +22,9 @@ from megatron.trainer.model.layers import Layer, ends_of, layers_of
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS, Parameter, Role, Shape
 from megatron.trainer.state.buckets import cut_rows
 from megatron.trainer.state.dtypes import GRADIENT_BLOCK, StateDtypes, dtypes_of
-from megatron.trainer.state.model_state import placement_of, stage_parameters
+from megatron.trainer.state.homes import Homes
+from megatron.trainer.state.model_state import stage_parameters
+from megatron.trainer.state.placements import placement_of
 from megatron.trainer.storage.schema import Layout
 
 
@@ -189,6 +191,15 @@ class Stage:
                 cuts |= dict(zip(matrices, cut_rows(sizes, self.shard_group_size(matrices[0])), strict=True))
         return cuts
 
+    @functools.cached_property
+    def whole_matrices(self) -> list[LocalParameter]:
+        """Those whose rule needs them whole."""
+        return [p for p in self.matrices if p.dtypes.rule.needs_whole_matrices]
+
+    @functools.cached_property
+    def homes(self) -> Homes:
+        return Homes({p.entry: self.shards[p] for p in self.whole_matrices}, self.config)
+
     def state_bytes(self) -> list[int]:
         """The weights, gradients, masters, moments, scales and histories of each of the stage's ranks."""
         ranks = self.tp * self.dp
@@ -199,6 +210,9 @@ class Stage:
             shards = self._shard_bytes(of_experts) * self.config.parallel.num_distributed_optimizer_instances
             for rank in range(ranks):
                 totals[rank] += shards[rank * len(shards) // ranks]
+        forms = {p.entry.name: p.dtypes.moments for p in self.whole_matrices}
+        for matrix, home in self.homes.home.items():
+            totals[home] += sum(moment.nbytes(matrix.stored.shape) for moment in forms[matrix.held.name])
         return totals
 
     @functools.cached_property
@@ -207,7 +221,8 @@ class Stage:
         if not self.sharded:
             return self._unsharded_bytes()
         owned = sum(p.size * _owned_bytes(p.dtypes) / self.shard_group_size(p) for p in self.matrices)
-        return self._unsharded_bytes() + int(owned)
+        homed = sum(moment.nbytes(p.entry.shape) for p in self.whole_matrices for moment in p.dtypes.moments)
+        return self._unsharded_bytes() + int(owned) + homed // (self.tp * self.dp)
 
     def weight_cache_bytes(self) -> int:
         """The FP8 casts of the weights, as they are and transposed. A weight held in FP8 needs only the second."""
@@ -315,7 +330,7 @@ def _bytes(shape: Shape, dtype: torch.dtype, block: Block, packed: bool = False)
 
 def _owned_bytes(dtypes: StateDtypes) -> int:
     """For each value that a rank updates: the moments, and the master and gradient unless it holds them whole."""
-    moments = 3 if dtypes.compact_moments else 8
+    moments = 0 if dtypes.rule.needs_whole_matrices else sum(moment.nbytes((1,)) for moment in dtypes.moments)
     master = 0 if dtypes.master == dtypes.weight and dtypes.whole_weight else dtypes.master.itemsize
     gradient = 0 if dtypes.whole_grad else 4
     return moments + master + gradient

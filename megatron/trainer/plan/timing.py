@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron.trainer.model.costs import linears_seconds
-from megatron.trainer.plan import host
+from megatron.trainer.plan import host, muon
 from megatron.trainer.plan.cluster import Cluster
 from megatron.trainer.plan.data_traffic import drain_count
 from megatron.trainer.plan.groups import Sent
@@ -18,6 +18,7 @@ _CODEC_BYTES = 6  # moved in memory to encode and to decode one byte of an FP8 m
 _MIXING_PASSES = 3.5  # forward and backward, in forward passes: backward computes the scores again
 _FORWARD_SHARE = 1 / 3  # of a micro-batch's time
 _FP32_SLOWDOWN = 16  # without tensor cores
+_MUON_SLOWDOWNS = {"medium": 1, "high": 2, "highest": _FP32_SLOWDOWN}
 
 
 class StepTime(NamedTuple):
@@ -48,7 +49,9 @@ def step_time(
         _data_parallel(stage, sent, cluster, compute=part["compute"], micro_batches=micro_batches)
         for stage, sent, part in zip(stages, traffic, by_stage, strict=True)
     )
-    parts["optimizer"] = max(_memory(2 * stage.even_state_bytes, cluster) for stage in stages)
+    parts["optimizer"] = max(
+        _update(stage, sent, cluster) for stage, sent in zip(stages, traffic, strict=True)
+    )
     gpu_seconds = sum(parts.values())
     host_seconds = max(host.step_seconds(stage, micro_batches) for stage in stages)
     load = host_seconds / (gpu_seconds - parts["bubble"])
@@ -131,6 +134,14 @@ def layer_seconds(run: LayerRun, stage: Stage, cluster: Cluster) -> float:
     streaming = _memory(_PASSES_OVER_ACTIVATIONS * layer.kept_bytes(untiled), cluster)
     seconds = linears + mixing + streaming
     return seconds * 4 / 3 if run.is_recomputed else seconds
+
+
+def _update(stage: Stage, sent: StageTraffic, cluster: Cluster) -> float:
+    """Muon's products hide its transfers, or the reverse."""
+    rate = cluster.kind.bf16_tflops * 1e12 * cluster.efficiency
+    rate /= _MUON_SLOWDOWNS[stage.config.optimizer.muon_fp32_matmul_prec]
+    of_muon = max(muon.busiest_flops(stage) / rate, _link(sent.homes, stage, cluster, "dp"))
+    return _memory(2 * stage.even_state_bytes, cluster) + of_muon
 
 
 def _flops_per_second(stage: Stage, cluster: Cluster, in_fp8: bool) -> float:

@@ -13,6 +13,7 @@ from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.model.blocks.block import Block, Collective, Message
 from megatron.trainer.model.blocks.workload import Workload
 from megatron.trainer.model.parameters import WORD_EMBEDDINGS
+from megatron.trainer.plan import muon
 from megatron.trainer.plan.data_traffic import DataTraffic, data_traffic
 from megatron.trainer.plan.groups import (
     FP8,
@@ -37,13 +38,14 @@ class StageTraffic:
     experts: Sent  # if their load is even
     # for each step
     data: DataTraffic
+    homes: Sent  # of Muon's matrices
     replicas: Sent  # what the TP ranks, or the two ends of the pipeline, hold twice
 
     def by_link(self, micro_batches: int) -> dict[str, Sent]:
         return {
             "tp": self.layers * micro_batches,
             "pp": self.pipeline * micro_batches,
-            "dp": self.data.total,
+            "dp": self.data.total + self.homes,
             "cp": self.context * micro_batches,
             "ep": self.experts * micro_batches,
             "other": self.ends * micro_batches + self.replicas,
@@ -63,6 +65,7 @@ def stage_traffic(stage: Stage, grid: Grid, exact: bool = True) -> StageTraffic:
         context=by_blocks["cp"],
         experts=by_blocks["ep"],
         data=dense + sparse,
+        homes=muon.traffic(stage, grid, exact),
         replicas=_replicas(stage, grid),
     )
 

@@ -143,6 +143,8 @@ def _links(config: RunConfig, rank: Rank) -> str:
         not_all_fp8["ep"] = f"FP8 to the experts and {wide} back"
     sizes = {axis: links.along(axis).size for axis in not_all_fp8}
     sizes[mesh.GRADIENTS] = max(link.size for link in (links.dp, links.expert_dp) if link)
+    if config.optimizer.uses_muon:
+        sizes[mesh.GRADIENTS] = links.homes.size
     parts = []
     for axis, text in not_all_fp8.items():
         if sizes[axis] == 1:
@@ -167,6 +169,9 @@ def _state(config: RunConfig) -> str:
     else:
         weights = _wide_type(config)
     rest = "FP16 masters, FP8 and BF16 moments" if compact else "FP32 masters and moments"
+    if config.optimizer.uses_muon:
+        rest = "FP16 masters, int8 momentum" if compact else "FP32 masters and momentum"
+        rest += " for Muon; AdamW for embeddings, the head and vectors"
     level = f"{precision.fp8_opt_level}: " if precision.fp8_opt_level else ""
     gradients = f"{str(precision.main_grads_dtype).upper()} gradients"
     if compact and precision.main_grads_dtype == "fp32" and not config.given.get("main_grads_dtype"):

@@ -9,6 +9,7 @@ from fp8.kernels.operand import SEGMENT
 from fp8.scaling import Block
 from megatron.trainer.config.run_config import MOST_ACCUMULATIONS, RunConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS, Parameter, Role
+from megatron.trainer.model.update_rules import ADAMW, Form, UpdateRule, rule_of
 
 GRADIENT_BLOCK = (1, 128)
 
@@ -29,6 +30,11 @@ class StateDtypes:
     whole_grad: bool = True
     whole_weight: bool = True
     packed: bool = False
+    rule: UpdateRule = ADAMW
+
+    @property
+    def moments(self) -> Form:
+        return self.rule.form(self.compact_moments)
 
     @property
     def rows_per_scale(self) -> int:
@@ -43,9 +49,10 @@ class StateDtypes:
 
 
 def dtypes_of(parameter: Parameter, config: RunConfig) -> StateDtypes:
-    dtypes = (
-        _frozen_dtypes(parameter, config) if parameter.is_frozen else _unsharded_dtypes(parameter, config)
-    )
+    if parameter.is_frozen:
+        dtypes = _frozen_dtypes(parameter, config)
+    else:
+        dtypes = replace(_unsharded_dtypes(parameter, config), rule=rule_of(parameter, config.optimizer))
     parallel = config.parallel
     if parameter.is_matrix and parallel.fsdp_shards("grads") and config.owners(bool(parameter.experts)) > 1:
         return replace(dtypes, whole_grad=False, whole_weight=not parallel.fsdp_shards("params"))

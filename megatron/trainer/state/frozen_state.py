@@ -13,6 +13,7 @@ from fp8.scaled_tensor import ScaledTensor
 from megatron.trainer.model.parameters import Parameter
 from megatron.trainer.state.dtypes import StateDtypes
 from megatron.trainer.state.held_weight import HeldWeight, parts_of
+from megatron.trainer.state.placements import runs_of
 
 
 class FrozenState(HeldWeight):
@@ -45,10 +46,10 @@ class FrozenState(HeldWeight):
         kept = self._kept
         count = len(self._rows)
         if isinstance(kept, Tensor):
-            write([run.block(kept) for run in self.runs(self._rows)])
+            write([run.block(kept) for run in runs_of(self.entry, self.placement, self._rows)])
         else:
             values = torch.zeros(count, self.param.shape[1], device=kept.device)
-            write([run.block(values) for run in self.runs(self._rows)])
+            write([run.block(values) for run in runs_of(self.entry, self.placement, self._rows)])
             scale = self._shared_scale(values) if kept.block is None else None
             quantize(values, E4M3, kept.block, scale=scale, out=kept.rows(0, count), outliers=self.outliers)
         self.param.drop_casts()

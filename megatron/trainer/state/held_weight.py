@@ -1,7 +1,6 @@
 """A parameter's weight on one rank, as the layers read it. `ParameterState` trains one, and `FrozenState` does not."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,23 +8,12 @@ from torch import Tensor
 from fp8.formats import E4M3
 from fp8.kernels.operand import PACKED, scale_shape
 from fp8.matmuls import weight_outliers
-from fp8.optim.placement import Placement, WeightBlock
+from fp8.optim.placement import Placement
 from fp8.scaled_tensor import ScaledTensor
 from fp8.scaling import Block, widened
 from fp8.weights import ManagedParameter
 from megatron.trainer.model.parameters import Parameter, Shape
 from megatron.trainer.state.dtypes import StateDtypes
-
-
-class Run(NamedTuple):
-    """Rows that follow each other in one of a checkpoint's tensors, of which every expert has its own."""
-
-    stored: Parameter
-    offset: Shape
-    rows: slice  # counted from the first of those that were asked for
-
-    def block(self, values: Tensor) -> WeightBlock:
-        return WeightBlock(self.stored.name, self.stored.shape, self.offset, values[self.rows])
 
 
 class HeldWeight:
@@ -61,22 +49,6 @@ class HeldWeight:
     def tensors(self) -> Iterator[Tensor]:
         """All that it keeps. Some share their memory."""
         raise NotImplementedError
-
-    def runs(self, rows: range) -> Iterator[Run]:
-        place = self.placement
-        height = place.shape[0] // place.stack
-        for start, stop, row in place.spans(rows.start, rows.stop):
-            while start < stop:
-                number, top = divmod(row, height)
-                count = min(stop - start, height - top)
-                first = start - rows.start
-                yield Run(
-                    stored=self.entry.of_expert(number) if self.entry.experts else self.entry,
-                    offset=(top, place.col_offset) if len(place.shape) == 2 else (top,),
-                    rows=slice(first, first + count),
-                )
-                start = start + count
-                row = row + count
 
     def _shape_of(self, rows: int) -> Shape:
         """Of so many rows of the weight."""

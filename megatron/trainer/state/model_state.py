@@ -23,8 +23,11 @@ from megatron.trainer.state.buckets import Bucket, cut_rows, plan_buckets
 from megatron.trainer.state.dtypes import StateDtypes, dtypes_of
 from megatron.trainer.state.frozen_state import FrozenState
 from megatron.trainer.state.held_weight import HeldWeight
+from megatron.trainer.state.homes import Homes
 from megatron.trainer.state.long_sums import LongSum
+from megatron.trainer.state.moments import MomentBlock, new_moments
 from megatron.trainer.state.parameter_state import ParameterState
+from megatron.trainer.state.placements import placement_of
 from megatron.trainer.storage.schema import Layout, with_separate_norms
 from megatron.trainer.tuning.table import Tuning
 
@@ -81,6 +84,16 @@ class ModelState:
         cuts = self._cut_matrices(trained)
         states = {name: self._allocate(parameter, cuts.get(name)) for name, parameter in trained.items()}
         self.states = list(states.values())
+        whole = {name: state for name, state in states.items() if state.dtypes.rule.needs_whole_matrices}
+        self.homes = Homes({state.entry: cuts[name] for name, state in whole.items()}, config)
+        self._whole_dtypes = {state.entry.name: state.dtypes for state in whole.values()}
+        self.whole_moments = {
+            matrix: new_moments(self._whole_dtypes[matrix.held.name].moments, matrix.stored.shape, device)
+            for matrix, home in self.homes.home.items()
+            if home == links.homes.rank
+        }
+        for state in whole.values():
+            self._check_seat(state, config)
         self.frozen = [self._freeze(parameter) for parameter in built.values() if parameter.entry.is_frozen]
         self.weights: list[HeldWeight] = [*self.states, *self.frozen]
         words = [state for state in self.states if state.entry.name == WORD_EMBEDDINGS]
@@ -147,6 +160,13 @@ class ModelState:
         built.replace_with(state.param)
         return state
 
+    def _check_seat(self, state: ParameterState, config: RunConfig) -> None:
+        """`Homes` works every member's place out from its number, and the process groups must agree."""
+        seat = self.homes.seat(state.entry, self.links.homes.rank)
+        is_placed = placement_of(state.entry, config, seat.tensor, seat.expert) == state.placement
+        if not is_placed or seat.shard != self.shard_group(state.entry).rank:
+            raise AssertionError(f"this rank's part of {state.entry.name} is not that of {seat}")
+
     def _freeze(self, built: _Built) -> FrozenState:
         state = FrozenState(
             built.entry,
@@ -174,12 +194,28 @@ class ModelState:
         return {bucket: links[bucket] for bucket in in_order}
 
     def blocks(self) -> list[StateBlock]:
-        """Views of the masters and the moments."""
-        blocks: list[StateBlock] = []
-        for state in self.states:
-            is_copy = state.placement.duplicate or any(link.rank for link in self.replicas(state))
-            blocks += state.blocks(primary=not is_copy)
+        """Views of the masters."""
+        return [block for state in self.states for block in state.blocks(self._is_primary(state))]
+
+    def moment_blocks(self) -> list[MomentBlock]:
+        blocks = [block for state in self.states for block in state.moment_blocks(self._is_primary(state))]
+        for matrix, moments in self.whole_moments.items():
+            dtypes = self._whole_dtypes[matrix.held.name]
+            blocks.append(
+                MomentBlock(
+                    name=matrix.stored.name,
+                    shape=matrix.stored.shape,
+                    offset=(0, 0),
+                    rule=dtypes.rule,
+                    form=dtypes.moments,
+                    moments=moments,
+                    primary=True,
+                )
+            )
         return blocks
+
+    def _is_primary(self, state: ParameterState) -> bool:
+        return not (state.placement.duplicate or any(link.rank for link in self.replicas(state)))
 
     def amax_histories(self) -> dict[str, torch.Tensor]:
         return {name: amax.history for name, amax in self.histories.items()}
@@ -227,6 +263,7 @@ class ModelState:
     def nbytes(self) -> int:
         """The memory of this rank's weights, gradients, masters, moments, scales and histories."""
         tensors = [*(x for state in self.weights for x in state.tensors()), *self.amax_histories().values()]
+        tensors += [moment for moments in self.whole_moments.values() for moment in moments]
         tensors += [long_sum.part for long_sum in self.long_sums.values()]
         return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}.values())
 
@@ -297,32 +334,6 @@ def stage_table(config: RunConfig, vocab_size: int, stage: int) -> Iterator[tupl
             yield entry.name, as_embedding(entry) if is_head and has_copy else entry
             if is_head and layers.start > 0 and model.mtp_num_layers and not is_tied:
                 yield _LATER_EMBEDDING, as_embedding(entry)
-
-
-def placement_of(
-    entry: Parameter, config: RunConfig, tensor_rank: int = 0, expert_rank: int = 0, duplicate: bool = False
-) -> Placement:
-    """`expert_rank` counts within EP x expert TP."""
-    parts = config.parallel.tensor_model_parallel_size
-    part = tensor_rank
-    local_experts = range(1)
-    if entry.experts:
-        parts = config.parallel.expert_parts
-        group, part = divmod(expert_rank, parts)
-        count = entry.experts // config.parallel.expert_model_parallel_size
-        local_experts = range(group * count, (group + 1) * count)
-    is_split = entry.tp_axis is not None
-    return Placement(
-        name=entry.name,
-        shape=entry.shape,
-        split_dim=entry.tp_axis,
-        parts=parts if is_split else 1,
-        part=part if is_split else 0,
-        stride=entry.stride,
-        duplicate=duplicate,
-        stack=entry.experts or 1,
-        stack_range=local_experts,
-    )
 
 
 def named_modules(chunks: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -1,4 +1,4 @@
-"""AdamW's update of the rows that a rank owns, at every level of precision."""
+"""A step's update, at every level of precision: clipping, and then each parameter's rule."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,11 @@ import torch
 from fp8 import delayed
 from fp8.optim.keys import key_of
 from fp8.optim.slots import AdamSlot, AdamUpdate, SumOfSquares, sum_of_squares
-from megatron.trainer.config.training import TrainingConfig
+from megatron.trainer.config.optimizer import OptimizerConfig
 from megatron.trainer.model.parameters import OUTPUT_WEIGHT, WORD_EMBEDDINGS
+from megatron.trainer.model.update_rules import ADAMW
 from megatron.trainer.state.model_state import ModelState
+from megatron.trainer.state.muon import MuonUpdate
 from megatron.trainer.state.parameter_state import ParameterState
 
 
@@ -23,7 +25,11 @@ class _Work:
     """The kernels' work on the state where it lies. Laying it out at each step would take longer than they do."""
 
     def __init__(self, model_state: ModelState, weight_decay: float) -> None:
-        self.slots = {state: list(state.slots(weight_decay)) for state in model_state.states}
+        self.slots = {
+            state: list(state.slots(weight_decay))
+            for state in model_state.states
+            if state.dtypes.rule is ADAMW
+        }
         embeddings: list[AdamSlot] = []
         others: list[AdamSlot] = []
         for state, slots in self.slots.items():
@@ -47,11 +53,12 @@ def _copies_of(state: ParameterState, model_state: ModelState) -> int:
 
 
 class Optimizer:
-    def __init__(self, model_state: ModelState, config: TrainingConfig) -> None:
+    def __init__(self, model_state: ModelState, config: OptimizerConfig) -> None:
         self.states = model_state.states
         self._model_state = model_state
         self._config = config
         self._work: _Work | None = None
+        self._muon = MuonUpdate(model_state, config)
 
     def widen_gradients(self) -> bool:
         """From now on BF16 gradients accumulate in FP32, and their values are dropped. Returns whether any did."""
@@ -95,6 +102,7 @@ class Optimizer:
             embedding_lr = lr
         for update, rate in ((work.others, lr), (work.embeddings, embedding_lr)):
             update.step(lr=rate, beta1=beta1, beta2=beta2, eps=eps, step=number, grad_scale=scale)
+        self._muon.step(lr=lr, grad_scale=scale, key=key)
         delayed.advance(histories, self._model_state.links.stage.raise_to_largest)
         return norm
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fp8.cast import accumulate, finite_amax, quantize, scale_for
 from fp8.formats import E4M3
+from fp8.kernels.muon import descend
+from fp8.kernels.operand import signed_key
 from fp8.optim.keys import key_of
-from fp8.optim.moments import new_moments
 from fp8.optim.placement import Placement, StateBlock
 from fp8.optim.slots import AdamSlot
 from fp8.scaled_tensor import ScaledTensor
@@ -17,11 +18,14 @@ from fp8.weights import LazyGradient
 from megatron.trainer.model.parameters import Parameter
 from megatron.trainer.state.dtypes import GRADIENT_BLOCK, StateDtypes
 from megatron.trainer.state.held_weight import HeldWeight, allocate, parts_of
+from megatron.trainer.state.moments import MomentBlock, new_moments
+from megatron.trainer.state.placements import runs_of
 
 
 class ParameterState(HeldWeight):
     """A rank holds the master and the moments of the rows that it `owns`, and by default the whole weight and gradient.
 
+    The moments of a rule that needs whole matrices are at their homes instead.
     Where master and weight have one dtype, the master is a view of the weight.
     """
 
@@ -48,7 +52,9 @@ class ParameterState(HeldWeight):
             self.master = self.weight[owns.start : owns.stop]
         else:
             self.master = torch.zeros(owned_shape, dtype=dtypes.master, device=device)
-        self.exp_avg, self.exp_avg_sq = new_moments(owned_shape, device, dtypes.compact_moments)
+        self.moments = (
+            () if dtypes.rule.needs_whole_matrices else new_moments(dtypes.moments, owned_shape, device)
+        )
         per_tensor = dtypes.weight == E4M3.dtype and dtypes.weight_block is None
         self.amax = torch.zeros((), dtype=torch.float32, device=device) if per_tensor else None
         self._scale: Tensor | None = None
@@ -101,19 +107,18 @@ class ParameterState(HeldWeight):
         return self._grad_rows(self.owns.start, self.owns.stop)
 
     def slots(self, weight_decay: float) -> Iterator[AdamSlot]:
-        """The fused update's work on the owned rows. It also writes their 16-bit weights, or finds their amax."""
+        """AdamW's work on the owned rows. It also writes their 16-bit weights, or finds their amax."""
         place = self.placement
-        separate = None  # a 16-bit or FP32 weight that is not the master itself
-        if isinstance(self.weight, Tensor) and self.dtypes.weight != self.dtypes.master:
-            separate = self.weight
+        separate = self._separate_weight
+        exp_avg, exp_avg_sq = self.moments
         for start, stop, row in place.spans(self.owns.start, self.owns.stop):
             owned = slice(start - self.owns.start, stop - self.owns.start)
             grad = self._grad_rows(start, stop)
             yield AdamSlot(
                 master=_matrix(self.master[owned]),
                 grad=_matrix(grad) if isinstance(grad, Tensor) else grad,
-                exp_avg=_matrix(self.exp_avg[owned]),
-                exp_avg_sq=_matrix(self.exp_avg_sq[owned]),
+                exp_avg=_matrix(exp_avg[owned]),
+                exp_avg_sq=_matrix(exp_avg_sq[owned]),
                 weight=None if separate is None else _matrix(separate[start:stop]),
                 amax=self.amax,
                 row_offset=row if self.entry.is_matrix else 0,
@@ -122,15 +127,39 @@ class ParameterState(HeldWeight):
                 weight_decay=weight_decay if self.entry.is_matrix else 0.0,
             )
 
+    def descend(
+        self, rows: range, update: Tensor, *, lr: float, weight_decay: float, key: tuple[int, ...]
+    ) -> None:
+        """Takes a rule's update off some owned rows that follow each other in the whole, and does as `slots` do."""
+        place = self.placement
+        (span,) = place.spans(rows.start, rows.stop)
+        full_cols = place.shape[1]
+        separate = self._separate_weight
+        descend(
+            update,
+            self.master[rows.start - self.owns.start : rows.stop - self.owns.start],
+            None if separate is None else separate[rows.start : rows.stop],
+            self.amax,
+            signed_key(key_of(*key, place.name)),
+            span.row * full_cols + place.col_offset,
+            full_cols,
+            1.0 - lr * weight_decay,
+            lr,
+        )
+
     def blocks(self, primary: bool) -> Iterator[StateBlock]:
-        for stored, offset, rows in self.runs(self.owns):
-            yield StateBlock(
+        for stored, offset, rows in runs_of(self.entry, self.placement, self.owns):
+            yield StateBlock(stored.name, stored.shape, offset, master=self.master[rows], primary=primary)
+
+    def moment_blocks(self, primary: bool) -> Iterator[MomentBlock]:
+        for stored, offset, rows in runs_of(self.entry, self.placement, self.owns) if self.moments else ():
+            yield MomentBlock(
                 name=stored.name,
                 shape=stored.shape,
                 offset=offset,
-                master=self.master[rows],
-                exp_avg=self.exp_avg[rows],
-                exp_avg_sq=self.exp_avg_sq[rows],
+                rule=self.dtypes.rule,
+                form=self.dtypes.moments,
+                moments=tuple(moment[rows] for moment in self.moments),
                 primary=primary,
             )
 
@@ -138,8 +167,8 @@ class ParameterState(HeldWeight):
         """Does what an update does after changing the master, for a master that was written from outside."""
         if self.amax is not None:
             self.amax.copy_(finite_amax(self.master))
-        elif isinstance(self.weight, Tensor) and self.dtypes.weight != self.dtypes.master:
-            self.weight[self.owns.start : self.owns.stop] = self.master
+        elif (separate := self._separate_weight) is not None:
+            separate[self.owns.start : self.owns.stop] = self.master
 
     def cast_weight(self) -> None:
         """Rebuilds the owned rows of an FP8 weight. `amax` must by now be that of all ranks' rows."""
@@ -170,7 +199,13 @@ class ParameterState(HeldWeight):
         return [part.view(-1).view(torch.uint8) for part in parts if len(part)]
 
     def tensors(self) -> Iterator[Tensor]:
-        return parts_of(self.weight, self.grad, self.master, self.exp_avg, self.exp_avg_sq)
+        return parts_of(self.weight, self.grad, self.master, *self.moments)
+
+    @property
+    def _separate_weight(self) -> Tensor | None:
+        """A 16-bit or FP32 weight that is not the master itself."""
+        is_separate = self.dtypes.weight != self.dtypes.master
+        return self.weight if is_separate and isinstance(self.weight, Tensor) else None
 
     def _cast_into(self, weight: ScaledTensor, first: int) -> None:
         if self.owns:

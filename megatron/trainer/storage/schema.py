@@ -13,16 +13,12 @@ from typing import NamedTuple
 from megatron.trainer.config.model import ModelConfig
 from megatron.trainer.config.parallel import ParallelConfig
 from megatron.trainer.model.parameters import Parameter, Shape, entry_of
+from megatron.trainer.model.update_rules import MOMENTS
 
 # 16 MB of FP32: from 32 MB up, malloc maps fresh pages for every band instead of reusing them.
 BAND_ELEMENTS = 1 << 22
 
-EXP_AVG = "optimizer.state.exp_avg."
-# m / sqrt(v) in E4M3. It has its own name so that no other tool can take it for m.
-EXP_AVG_RATIO = "optimizer.state.exp_avg_ratio."
-EXP_AVG_SQ = "optimizer.state.exp_avg_sq."
 AMAX_HISTORY = "fp8.amax_history."
-MOMENTS = (EXP_AVG, EXP_AVG_RATIO, EXP_AVG_SQ)
 
 # Transformer Engine fuses each norm into the next linear, and Megatron's files use its names.
 _FUSED_NORMS = {
@@ -150,7 +146,9 @@ def split_axis(name: str) -> int | None:
 
 
 def _entry(name: str) -> Parameter | None:
-    return entry_of(name.removeprefix(next(filter(name.startswith, MOMENTS), "")))
+    """That of the weight, if the tensor has a value for each of the weight's."""
+    prefix = next(filter(name.startswith, MOMENTS), "")
+    return None if prefix and MOMENTS[prefix].span > 1 else entry_of(name.removeprefix(prefix))
 
 
 def rank_boxes(name: str, shape: Shape, rank: int, ranks: int, gated: bool) -> list[Box]:

@@ -18,6 +18,7 @@ SUITES = (
     "test_guess.py",
     "test_layer_kernels.py",
     "test_messages.py",
+    "test_muon.py",
     "test_mxfp8.py",
     "test_replay.py",
     "test_saved.py",

@@ -126,7 +126,7 @@ def write_numbered(folder, layers, hidden):
     tensors = {
         prefix + name: Numbered(name, shape)
         for name, shape in weight_shapes(model, 128)
-        for prefix in ("", schema.EXP_AVG, schema.EXP_AVG_SQ)
+        for prefix in ("", "optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq.")
     }
     write_checkpoint(Folder(folder, "--save-dir"), Description(model, 128), tensors, {})
     return folder

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron.trainer.checkpoint.live_state import convert_moments
+from megatron.trainer.checkpoint.live_state import convert_adam_moments
 from megatron.trainer.support.errors import UserError
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -161,9 +161,9 @@ def test_bf16_resumes_in_fp8_and_back_with_a_notice_and_no_jump(saved, tmp_path)
 def test_converted_moments_keep_adams_step_over_eight_orders_of_magnitude():
     second = torch.cat([torch.logspace(-16, 0, 1000), torch.zeros(1)])
     first = second.sqrt() * torch.linspace(0.1, 3, 1001)
-    ratio, compact = convert_moments(first, second, torch.float8_e4m3fn, torch.bfloat16)
+    ratio, compact = convert_adam_moments(first, second)
     assert ratio[-1].float() == 0
-    back, _ = convert_moments(ratio, compact, torch.float32, torch.float32)
+    back, _ = convert_adam_moments(ratio, compact)
     torch.testing.assert_close(back, first, rtol=2**-4, atol=0)
 
 
@@ -260,7 +260,7 @@ def _bytes_read_while_loading(trainer):
     checkpoint, blocks = opened(trainer.config.checkpoint.load), trainer.engine.state.blocks()
     before = total()
     live_state.load_weights(checkpoint.tensors, blocks, 512, checkpoint.directory)
-    live_state.load_moments(checkpoint, blocks)
+    live_state.load_moments(checkpoint, trainer.engine.state.moment_blocks())
     read = total() - before
     dist.barrier()
     return read / sum(12 * math.prod(block.master.shape) for block in blocks)

@@ -42,6 +42,18 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
     ("family", "world", "hosts", "flags"),
     [
         ("gpt", 8, 2, f"{TP2} {SP} {PP2} --fp8-opt-level O3"),
+        (
+            "gpt",
+            4,
+            2,
+            f"{LLAMA} {EXPERTS} --moe-router-topk 4 {TP2} {SP} {EP2} --fp8-opt-level O3 --optimizer muon",
+        ),
+        (
+            "gpt",
+            4,
+            2,
+            "--bf16 --optimizer muon --num-distributed-optimizer-instances 2 --ddp-bucket-size 9000",
+        ),
         ("gpt", 2, 1, "--fp8-opt-level O3 --num-layers 1 --micro-batch-size 1 --global-batch-size 132"),
         ("gpt", 2, 1, "--fp8-opt-level O2 --num-layers 1 --micro-batch-size 1 --global-batch-size 68"),
         ("gpt", 2, 1, f"{TP2} {SP} --fp8-opt-level O2 --group-query-attention --num-query-groups 1"),

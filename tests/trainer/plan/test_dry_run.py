@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from fp8.kernels.tensor_cores import TORCH_RELEASE
+from megatron.trainer.arguments.parsing import parse_run
+from megatron.trainer.plan.stages import Stage
 from megatron.trainer.support.errors import UserError
 from tests.support.ranks import run_ranks
 from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, first_batches
@@ -126,6 +128,23 @@ def test_64_data_parallel_ranks_launch_no_more_than_8():
         plan(f"{GPT_13B} --num-layers 2 --nodes {nodes}")["trace"]["stages"][0]["update"] for nodes in (2, 16)
     )
     assert 0 < many["launches"] <= few["launches"]
+
+
+def test_muon_on_the_13b_job_is_balanced_cheap_and_never_waits_for_the_gpu():
+    job = f"{GPT_13B} --pipeline-model-parallel-size 4 --nodes 4"
+    adam, muon = (
+        plan(f"{job} --num-layers 4 --global-batch-size 32 {flags}") for flags in ("", "--optimizer muon")
+    )
+    for before, after in zip(adam["trace"]["stages"], muon["trace"]["stages"], strict=True):
+        assert after["update"]["host_syncs"] == before["update"]["host_syncs"]
+        assert after["update"]["gemm_flops"] == 5 * 18 * 5120**3  # one of a layer's large matrices
+
+    config = parse_run(
+        shlex.split(f"{job.removesuffix('--nodes 4')} --optimizer muon --train-iters 1 --lr 1"), "gpt", 32
+    )
+    flops = Stage(config, 50304, 0).homes.flops
+    assert sum(flops) == 10 * 5 * (3 * 18 + 6) * 5120**3
+    assert max(flops) <= 1.2 * sum(flops) / 8 and max(flops) < 0.03 * 6 * 12.6e9 * 1280 * 2048 / 32
 
 
 def test_the_13b_scripts_own_flags_pass_on_its_first_and_last_stage(tmp_path):

@@ -21,9 +21,9 @@ def train_and_count_copies(trainer):
     from megatron.trainer.checkpoint.live_state import blocks_to_save
 
     trainer.run()
-    blocks = blocks_to_save(
-        trainer.engine.state.blocks(), {}, {}, not trainer.config.checkpoint.no_save_optim
-    )
+    state = trainer.engine.state
+    moments = [] if trainer.config.checkpoint.no_save_optim else state.moment_blocks()
+    blocks = blocks_to_save(state.blocks(), moments, {}, {})
     return sum(block.data.nbytes for block in blocks)
 
 
@@ -31,6 +31,7 @@ def train_and_count_copies(trainer):
     ("world", "flags"),
     [
         (4, f"{PP2} --fp8-opt-level O3 --async-save"),
+        (2, f"{TP2} --fp8-opt-level O2 --optimizer muon"),
         pytest.param(4, f"{TP2} --bf16", marks=pytest.mark.slow),
         pytest.param(2, "--fp8-opt-level O2 --no-save-optim", marks=pytest.mark.slow),
         pytest.param(

@@ -92,9 +92,10 @@ def held_tensors(trainer):
     """Copies of all training state, keyed so that tensors which ought to be equal share a key."""
     optimizer, held = trainer.engine.optimizer, []
     trainer.engine.gather.finish()
-    for block in trainer.engine.state.blocks():
+    held += [((block.name, block.offset, "master"), block.master) for block in trainer.engine.state.blocks()]
+    for block in trainer.engine.state.moment_blocks():
         held += [
-            ((block.name, block.offset, k), getattr(block, k)) for k in ("master", "exp_avg", "exp_avg_sq")
+            ((block.name, block.offset, k.name), x) for k, x in zip(block.form, block.moments, strict=True)
         ]
     for state in optimizer.states:
         parts = (
@@ -125,6 +126,7 @@ def train_and_copy_state(trainer):
         ),
         (3, "--fp8-opt-level O3 --fp8-recipe mxfp8 --hidden-size 192"),
         (3, "--fp8-opt-level O2 --fp8-recipe delayed --main-grads-dtype fp8"),
+        (3, "--fp8-opt-level O3 --optimizer muon --num-distributed-optimizer-instances 2"),
     ],
 )
 def test_replicas_stay_identical_on_eight_ranks(steps, flags):

@@ -16,7 +16,15 @@ from megatron.trainer.model.blocks.block import (
     tensor_parallel_messages,
 )
 from megatron.trainer.model.blocks.norm import Norm
-from megatron.trainer.model.blocks.parameter import Parameter, Partial, Role, column_parallel, row_parallel
+from megatron.trainer.model.blocks.parameter import (
+    Fused,
+    Parameter,
+    Partial,
+    Projections,
+    Role,
+    column_parallel,
+    row_parallel,
+)
 from megatron.trainer.model.blocks.workload import Workload
 
 SINKS = "self_attention.core_attention.softmax_offset"
@@ -88,6 +96,12 @@ class Attention(Mixer):
     def qkv_width(self) -> int:
         return (2 if self.has_gate else 1) * self.query_width + 2 * self.key_width
 
+    @property
+    def _projections(self) -> Projections:
+        queries = self.query_width // self.groups
+        gates = (queries,) if self.has_gate else ()
+        return Projections(Fused.QKV, (queries, *gates, self.head_width, self.head_width), self.head_width)
+
     def parameters(self) -> list[Parameter]:
         hidden = self.hidden_size
         entries = []
@@ -97,7 +111,11 @@ class Attention(Mixer):
             "self_attention.linear_proj", outputs=hidden, inputs=self.query_width, has_bias=self.has_proj_bias
         )
         entries += column_parallel(
-            "self_attention.linear_qkv", outputs=self.qkv_width, inputs=hidden, has_bias=self.has_qkv_bias
+            "self_attention.linear_qkv",
+            outputs=self.qkv_width,
+            inputs=hidden,
+            has_bias=self.has_qkv_bias,
+            projections=self._projections,
         )
         if self.has_head_norms:
             for module in ("self_attention.q_layernorm", "self_attention.k_layernorm"):

@@ -11,6 +11,7 @@ from megatron.trainer.model.blocks.parameter import Parameter, Partial, Role, re
 from megatron.trainer.model.blocks.workload import Workload
 
 _ROUTED = "mlp.experts"
+ROUTER = "mlp.router"
 _SHARED = "mlp.shared_experts"
 _SCORE_BYTES = 8  # that the router keeps for a token and an expert
 
@@ -52,7 +53,7 @@ class Experts(Block):
 
     def parameters(self) -> list[Parameter]:
         entries = replicated(
-            "mlp.router",
+            ROUTER,
             outputs=self.count,
             inputs=self.hidden_size,
             partial=Partial.BY_TOKENS,
@@ -65,7 +66,15 @@ class Experts(Block):
             return entries
         if self.has_shared_gate:
             shape = (1, self.hidden_size)
-            entries.append(Parameter(f"{_SHARED}.gate_weight", Role.MATRIX, shape, partial=Partial.BY_TOKENS))
+            entries.append(
+                Parameter(
+                    f"{_SHARED}.gate_weight",
+                    Role.MATRIX,
+                    shape,
+                    partial=Partial.BY_TOKENS,
+                    is_small_linear=True,
+                )
+            )
         return entries + self.shared.parameters()
 
     def linears(self, work: Workload) -> list[Linear]:

@@ -17,7 +17,14 @@ from megatron.trainer.model.blocks.block import (
     whole,
 )
 from megatron.trainer.model.blocks.norm import Norm
-from megatron.trainer.model.blocks.parameter import Parameter, column_parallel, row_parallel, whole_linear
+from megatron.trainer.model.blocks.parameter import (
+    Fused,
+    Parameter,
+    Projections,
+    column_parallel,
+    row_parallel,
+    whole_linear,
+)
 from megatron.trainer.model.blocks.workload import Workload
 
 
@@ -79,7 +86,13 @@ class LatentAttention(Mixer):
 
     def parameters(self) -> list[Parameter]:
         hidden = self.hidden_size
-        entries = [whole_linear("self_attention.linear_down_proj", outputs=self._latents, inputs=hidden)]
+        latents = (self.query_rank, self.key_value_rank + self.rotated_width)
+        down = Projections(Fused.LINEARS, latents) if self.query_rank else None
+        entries = [
+            whole_linear(
+                "self_attention.linear_down_proj", outputs=self._latents, inputs=hidden, projections=down
+            )
+        ]
         if self.query_rank:
             entries += self._norm("q_layernorm", self.query_rank)
         entries += column_parallel(
@@ -87,6 +100,7 @@ class LatentAttention(Mixer):
             outputs=self._queries,
             inputs=self._query_inputs,
             has_bias=False,
+            projections=Projections(Fused.LATENT_HEADS, (self.plain_width, self.rotated_width)),
         )
         entries += self._norm("kv_layernorm", self.key_value_rank)
         entries += column_parallel(
@@ -94,6 +108,7 @@ class LatentAttention(Mixer):
             outputs=self._keys_and_values,
             inputs=self.key_value_rank,
             has_bias=False,
+            projections=Projections(Fused.LATENT_HEADS, (self.plain_width, self.value_width)),
         )
         values = self.heads * self.value_width
         return entries + row_parallel(

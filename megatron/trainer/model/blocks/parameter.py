@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
 # These follow the name of a linear's module.
@@ -27,6 +28,20 @@ class Partial(Enum):
     BY_HEADS = auto()  # always, since the ranks hold different heads
 
 
+class Fused(Enum):
+    LINEARS = auto()  # which Megatron holds as separate weights
+    QKV = auto()
+    LATENT_HEADS = auto()  # the two parts of each head in one of latent attention's up-projections
+
+
+class Projections(NamedTuple):
+    """What one weight stacks. Its rows go group by group, and a group has so many `rows` of each projection."""
+
+    kind: Fused
+    rows: tuple[int, ...]
+    head_width: int | None = None  # if a group may have several heads of a projection
+
+
 @dataclass(frozen=True)
 class Parameter:
     """Matrices decay, have compact state at O2, and are sharded by rows. Vectors stay whole, with FP32 state."""
@@ -46,6 +61,10 @@ class Parameter:
     experts: int = 0
     expert: int | None = None  # which one of those this is, as it is stored
     is_frozen: bool = False
+    is_small_linear: bool = (
+        False  # a `MATRIX` that multiplies hidden states, other than the vocabulary's head
+    )
+    projections: Projections | None = None
 
     @property
     def is_matrix(self) -> bool:
@@ -68,9 +87,11 @@ class Parameter:
         return self.partial == Partial.BY_HEADS or (self.partial == Partial.BY_TOKENS and sequence_parallel)
 
 
-def column_parallel(module: str, *, outputs: int, inputs: int, has_bias: bool) -> list[Parameter]:
+def column_parallel(
+    module: str, *, outputs: int, inputs: int, has_bias: bool, projections: Projections | None = None
+) -> list[Parameter]:
     """A linear whose outputs TP divides."""
-    weight = Parameter(f"{module}.weight", Role.LINEAR, (outputs, inputs), tp_axis=0)
+    weight = Parameter(f"{module}.weight", Role.LINEAR, (outputs, inputs), tp_axis=0, projections=projections)
     bias = Parameter(f"{module}.bias", Role.BIAS, (outputs,), tp_axis=0)
     return [weight, bias] if has_bias else [weight]
 
@@ -82,16 +103,22 @@ def row_parallel(module: str, *, outputs: int, inputs: int, has_bias: bool) -> l
     return [weight, bias] if has_bias else [weight]
 
 
-def whole_linear(module: str, *, outputs: int, inputs: int) -> Parameter:
+def whole_linear(
+    module: str, *, outputs: int, inputs: int, projections: Projections | None = None
+) -> Parameter:
     """The weight of a linear that every TP rank holds whole, and that can be FP8."""
-    return Parameter(f"{module}.weight", Role.LINEAR, (outputs, inputs), partial=Partial.BY_TOKENS)
+    return Parameter(
+        f"{module}.weight", Role.LINEAR, (outputs, inputs), partial=Partial.BY_TOKENS, projections=projections
+    )
 
 
 def replicated(
     module: str, *, outputs: int, inputs: int, partial: Partial, has_bias: bool = True
 ) -> list[Parameter]:
     """A small linear that every TP rank holds whole, and that is never FP8."""
-    weight = Parameter(f"{module}.weight", Role.MATRIX, (outputs, inputs), partial=partial)
+    weight = Parameter(
+        f"{module}.weight", Role.MATRIX, (outputs, inputs), partial=partial, is_small_linear=True
+    )
     bias = Parameter(f"{module}.bias", Role.BIAS, (outputs,), partial=partial)
     return [weight, bias] if has_bias else [weight]
 

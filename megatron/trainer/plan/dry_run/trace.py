@@ -26,6 +26,7 @@ from megatron.trainer.plan.deferral import deferral_of
 from megatron.trainer.plan.dry_run.meter import Counts, Meter
 from megatron.trainer.plan.dry_run.rules import Refusal
 from megatron.trainer.plan.dry_run.stand_ins import META, as_one_rank
+from megatron.trainer.plan.stages import Stage
 from megatron.trainer.support.errors import UserError
 from megatron.trainer.support.quiet import quiet_megatron
 
@@ -34,7 +35,7 @@ _CUDA_RELEASE = (12, 9)  # taken for a torch that was built without CUDA
 
 @dataclass(frozen=True)
 class StageTrace:
-    """Of the stage's first rank."""
+    """Of the stage's first rank, or under Muon of the one that orthogonalizes most."""
 
     stage: int
     peak_memory_bytes: int  # of tensors, without the allocator's slack or the libraries' own buffers
@@ -101,13 +102,15 @@ def peak_memory(config: RunConfig, vocab_size: int, target: Target, ranks_per_ho
 def dry_engine(
     config: RunConfig, vocab_size: int, target: Target, ranks_per_host: int, stage: int
 ) -> Iterator[tuple[Engine, Meter]]:
-    """The first rank of that stage, on the meta device. This process must have no process group."""
+    """A `StageTrace`'s rank, on the meta device. This process must have no process group."""
     deferral = deferral_of(config, vocab_size, target, stage)
     # Graphs replay the launches that are counted here.
     config = config.with_fields(cuda_graph_impl="none")
     world = config.world_size
     first_rank = stage * world // config.parallel.pipeline_model_parallel_size
-    with quiet_megatron(), as_one_rank(first_rank, world, target.gpu) as meter:
+    flops = Stage.on_target(config, vocab_size, stage, target).homes.flops
+    busiest = first_rank + flops.index(max(flops))
+    with quiet_megatron(), as_one_rank(busiest, world, target.gpu) as meter:
         try:
             make_groups(config)
             hosts = [rank // ranks_per_host for rank in range(world)]

@@ -1,0 +1,86 @@
+"""What Muon's update computes, sends and needs as scratch, beyond an update that works value by value."""
+
+import math
+from collections import Counter
+
+from megatron.trainer.model.parameters import Parameter
+from megatron.trainer.plan.groups import FP8, Grid, Sent, message_bytes
+from megatron.trainer.plan.stages import LocalParameter, Stage
+from megatron.trainer.state.homes import CHUNK, flops_of, round_values
+
+_BUFFERS_OF_AN_ITERATION = (
+    5  # the direction, the matrix before and after a step, and two no larger Gram matrices
+)
+
+
+def busiest_flops(stage: Stage) -> float:
+    """An estimate, without the work of finding each matrix's home."""
+    matrices = [(_one_matrix(p), _on_stage(p)) for p in stage.whole_matrices]
+    each = [flops_of(entry, stage.config) for entry, _ in matrices]
+    total = sum(flops * count for flops, (_, count) in zip(each, matrices, strict=True))
+    return max([total / (stage.tp * stage.dp), *each])
+
+
+def traffic(stage: Stage, grid: Grid, exact: bool) -> Sent:
+    """Gradients to the homes, and updates from them. Unless `exact`, pieces are even and unpadded."""
+    hosts = grid.hosts(stage.index)
+    gradient_bytes, update_bytes = _chunk_bytes(stage)
+    if not exact:
+        chunks = (
+            sum(p.size / stage.shard_group_size(p) for p in stage.whole_matrices if _holders(stage, p) > 1)
+            / CHUNK
+        )
+        total = int(chunks * (len(hosts) - 1) * (gradient_bytes / grid.instances + update_bytes))
+        return Sent(total, total - total // len(set(hosts)))
+    homes = stage.homes
+    totals: Counter[bool] = Counter()  # by whether they leave their host
+    for matrix, home in homes.home.items():
+        for member in matrix.members:
+            if member != home:
+                gradients = sum(piece.chunks for piece in homes.given_pieces(matrix, member))
+                updates = sum(piece.chunks for piece in homes.pieces(matrix, member))
+                totals[hosts[member] != hosts[home]] += gradients * gradient_bytes + updates * update_bytes
+    return Sent(totals.total(), totals[True])
+
+
+def scratch_bytes(stage: Stage) -> int:
+    """Of a round's matrices at their home, and of the messages of the rounds before and after it."""
+    if not stage.whole_matrices:
+        return 0
+    sizes = [(math.prod(_one_matrix(p).shape), _on_stage(p)) for p in stage.whole_matrices]
+    largest = max(size for size, _ in sizes)
+    share = sum(size * count for size, count in sizes) // (stage.tp * stage.dp)
+    values = min(round_values(largest, stage.config), share + largest)
+    gradient, update = _value_bytes(stage)
+    computing = max(2 * gradient + update, _BUFFERS_OF_AN_ITERATION * update)
+    if stage.tp * stage.dp == 1:
+        return values * (computing + update)
+    gradient_bytes, update_bytes = _chunk_bytes(stage)
+    copies = stage.config.parallel.num_distributed_optimizer_instances
+    return values * computing + 2 * values * (gradient_bytes + copies * update_bytes) // CHUNK
+
+
+def _one_matrix(p: LocalParameter) -> Parameter:
+    return p.entry.of_expert(0) if p.is_of_experts else p.entry
+
+
+def _on_stage(p: LocalParameter) -> int:
+    """How many matrices a parameter is."""
+    return p.entry.experts or 1
+
+
+def _holders(stage: Stage, p: LocalParameter) -> int:
+    groups = stage.config.parallel.expert_model_parallel_size if p.is_of_experts else 1
+    return stage.tp * stage.dp // groups
+
+
+def _value_bytes(stage: Stage) -> tuple[int, int]:
+    """Of a gradient and of an update."""
+    gradient = max((p.summed_bytes for p in stage.whole_matrices), default=0)
+    return gradient, 2 if stage.config.optimizer.iterates_in_bf16 else 4
+
+
+def _chunk_bytes(stage: Stage) -> tuple[int, int]:
+    """The same for a chunk on the link."""
+    gradient, update = (FP8, FP8) if stage.sends_fp8("homes") else _value_bytes(stage)
+    return message_bytes(CHUNK, gradient), message_bytes(CHUNK, update)
