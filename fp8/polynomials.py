@@ -15,11 +15,15 @@ JORDANS: Polynomial = (3.4445, -4.7750, 2.0315)  # of the first Muon, and of tor
 class Iteration(NamedTuple):
     polynomials: tuple[Polynomial, ...]
     starts_over: bool  # after its last step, which is otherwise repeated
+    # A step's input is divided by this in BF16, where rounding lifts a singular value beyond the polynomial's range.
+    margin: float = 1.0
 
-    def first(self, steps: int) -> tuple[Polynomial, ...]:
+    def first(self, steps: int, in_bf16: bool) -> tuple[Polynomial, ...]:
         count = len(self.polynomials)
         places = (step % count if self.starts_over else min(step, count - 1) for step in range(steps))
-        return tuple(self.polynomials[place] for place in places)
+        margin = self.margin if in_bf16 else 1.0
+        chosen = (self.polynomials[place] for place in places)
+        return tuple((a / margin, b / margin**3, c / margin**5) for a, b, c in chosen)
 
 
 ITERATIONS = {
@@ -56,6 +60,7 @@ ITERATIONS = {
             (2.2737, -1.6447, 0.4162),
         ),
         starts_over=False,
+        margin=1.01,
     ),
     "aol": Iteration(
         (

@@ -93,7 +93,7 @@ class Muon(torch.optim.Optimizer):
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if state := saved["state"].get(index):
-                    momentum = _momentum_in(state)
+                    momentum = state["momentum_buffer"]
                     m = momentum.values if momentum.exponents is None else momentum.decoded().bfloat16()
                     states[index] = {"step": state["step"], "momentum_buffer": sharded_like(param, m)}
         return {**saved, "state": states}
@@ -115,7 +115,7 @@ class Muon(torch.optim.Optimizer):
                             f"has {tuple(own_values(param).shape)}"
                         )
                     momentum = Momentum.of(m, group["compact"])
-                    self.state[param] = {"step": int(saved.get("step", 0)), **momentum._asdict()}
+                    self.state[param] = {"step": int(saved.get("step", 0)), "momentum_buffer": momentum}
 
     def _update(self, param: Tensor, grad: Tensor, group: ParamGroup, position: int) -> None:
         if grad.is_sparse:
@@ -125,12 +125,14 @@ class Muon(torch.optim.Optimizer):
         master = own_values(param)
         state = self.state[param]
         if not state:
-            state.update(step=0, **Momentum.zeros(master.shape, master.device, group["compact"])._asdict())
+            state.update(
+                step=0, momentum_buffer=Momentum.zeros(master.shape, master.device, group["compact"])
+            )
         state["step"] += 1
         top, left = own_offset(param)
         key = group["seed"], state["step"], position
         direction = torch.empty(master.shape, dtype=torch.bfloat16, device=master.device)
-        _momentum_in(state).advance(
+        state["momentum_buffer"].advance(
             own_values(grad),
             direction,
             beta=group["momentum"],
@@ -156,10 +158,6 @@ class Muon(torch.optim.Optimizer):
             lr * _ADJUSTMENTS[group["adjust_lr_fn"]](outputs, inputs),
         )
         torch.autograd.graph.increment_version(param)
-
-
-def _momentum_in(state: StateDict) -> Momentum:
-    return Momentum(state["values"], state["exponents"])
 
 
 def _check_group(group: ParamGroup) -> None:

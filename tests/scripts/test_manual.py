@@ -45,12 +45,11 @@ PAGES = {
     "docs/checkpoints.md": Page(("trained steps 21 to 30", "TP2 x PP4")),
     "docs/conversations.md": Page(("[[Teal.<|im_end|>]]",)),
     "docs/convergence.md": Page(
-        ("95% interval", "TP2 x PP2  links", "tokens;"),
+        ("95% interval", "O2 without outlier channels", "tokens;"),
         {
             '"python -m benchmarks.ablation war_and_peace.txt"': "ablation",
-            "benchmarks.pretrained war_and_peace.txt": "benchmarks.pretrained war_and_peace.txt --hf-model hf "
-            "--variants FP32 links --seq-length 32",
-            "benchmarks.chat war_and_peace.txt": "benchmarks.chat war_and_peace.txt --variants ends --conversations 4",
+            "divergence war_and_peace.txt": "divergence war_and_peace.txt --hf-model hf --seq-length 32",
+            "bf16 tensorwise no-outliers lora-bf16 lora": "lora --conversations 4 --held-out 4 --seeds 1",
         },
         OWN_MODEL.format("--max-position-embeddings 1024")
         + '\nablation() { python -m benchmarks.ablation war_and_peace.txt "$@" --seeds 2 --steps 2 --num-layers 2; }',
@@ -120,6 +119,7 @@ PAGES = {
         ("trained steps 1 to 20", "gap", "--fp8-opt-level", "rank-0.json.gz"),
         {"--use-pytorch-profiler": "--use-pytorch-profiler && ls torch_profile"},
     ),
+    "docs/muon.md": Page(("int8 momentum", "trained steps 1 to 20")),
     "docs/multi-node.md": Page(
         ("TP1 x PP3", "TP2 x PP4 x DP4"),
         {

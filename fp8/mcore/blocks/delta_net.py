@@ -1,7 +1,7 @@
 """The mixer "delta_net": Qwen3.5's gated DeltaNet, between an FP8 linear on each side.
 
 Only the first linear's output is kept. The backward pass computes all between the two again, because the rule's
-intermediate values are many times as large.
+intermediate values are many times as large. Megatron's own needs flash-linear-attention, and sends outside our links.
 """
 
 import functools

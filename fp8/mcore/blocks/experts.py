@@ -1,6 +1,7 @@
 """The MLP "experts": Megatron Core's mixture-of-experts layer, with our router, dispatcher and FP8 experts.
 
 A fused layer calls it. The experts' two linears and their activation run as one function if all three are known.
+A rank's experts are one tall matrix, so casts, shards and buckets treat them as any weight.
 """
 
 import dataclasses

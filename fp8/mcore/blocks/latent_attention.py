@@ -1,7 +1,8 @@
 """The mixer "latent_attention": DeepSeek's attention, whose queries, keys and values come from narrow latents.
 
 One linear makes both latents, and the rotated channels that all heads' keys share. Each TP rank holds it whole, so
-under sequence parallelism only the latents are gathered.
+under sequence parallelism only the latents are gathered. Megatron's own needs Transformer Engine, and sends outside
+our links.
 """
 
 import functools

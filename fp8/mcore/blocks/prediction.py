@@ -1,4 +1,7 @@
-"""A layer of multi-token prediction: from a token's hidden state and the next token, to the one after that."""
+"""A layer of multi-token prediction: from a token's hidden state and the next token, to the one after that.
+
+Megatron's own does not run without Transformer Engine in every version, and sends outside our links.
+"""
 
 import torch
 from megatron.core.transformer.transformer_layer import TransformerLayer

@@ -1,4 +1,7 @@
-"""Megatron Core's core attention: by document boundaries and windows, and across context-parallel ranks."""
+"""Megatron Core's core attention: by document boundaries and windows, and across context-parallel ranks.
+
+Its own local attention stores the score matrix.
+"""
 
 import torch
 from megatron.core import tensor_parallel

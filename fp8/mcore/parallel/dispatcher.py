@@ -1,5 +1,7 @@
 """Takes each token to its experts, and brings their results back. No token is dropped.
 
+Megatron's dispatcher sends 16-bit tokens, and waits for the GPU several times.
+
 Under expert TP, each part of an expert counts as an expert of its own: it gets the token, and the sum that combines
 the experts also adds up the parts. So there is one all-to-all each way, over EP x expert TP.
 """

@@ -65,7 +65,7 @@ class OptimizerConfig(Freezable):
 
     @property
     def polynomials(self) -> tuple[Polynomial, ...]:
-        return ITERATIONS[self.muon_coefficient_type].first(self.muon_num_ns_steps)
+        return ITERATIONS[self.muon_coefficient_type].first(self.muon_num_ns_steps, self.iterates_in_bf16)
 
     @property
     def iterates_in_bf16(self) -> bool:

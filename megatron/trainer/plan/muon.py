@@ -15,10 +15,9 @@ _BUFFERS_OF_AN_ITERATION = (
 
 def busiest_flops(stage: Stage) -> float:
     """An estimate, without the work of finding each matrix's home."""
-    matrices = [(_one_matrix(p), _on_stage(p)) for p in stage.whole_matrices]
-    each = [flops_of(entry, stage.config) for entry, _ in matrices]
-    total = sum(flops * count for flops, (_, count) in zip(each, matrices, strict=True))
-    return max([total / (stage.tp * stage.dp), *each])
+    each = {p: flops_of(_one_matrix(p), stage.config) for p in stage.whole_matrices}
+    total = sum(flops * (p.entry.experts or 1) for p, flops in each.items())
+    return max([total / (stage.tp * stage.dp), *each.values()])
 
 
 def traffic(stage: Stage, grid: Grid, exact: bool) -> Sent:
@@ -43,30 +42,35 @@ def traffic(stage: Stage, grid: Grid, exact: bool) -> Sent:
     return Sent(totals.total(), totals[True])
 
 
+def imbalance(stage: Stage) -> float:
+    """How many times the mean the busiest home sends, at least."""
+    return max(1.0, _largest(stage) / _share(stage)) if stage.whole_matrices else 1.0
+
+
 def scratch_bytes(stage: Stage) -> int:
     """Of a round's matrices at their home, and of the messages of the rounds before and after it."""
     if not stage.whole_matrices:
         return 0
-    sizes = [(math.prod(_one_matrix(p).shape), _on_stage(p)) for p in stage.whole_matrices]
-    largest = max(size for size, _ in sizes)
-    share = sum(size * count for size, count in sizes) // (stage.tp * stage.dp)
-    values = min(round_values(largest, stage.config), share + largest)
+    largest = _largest(stage)
+    values = min(round_values(largest, stage.config), int(_share(stage)) + largest)
     gradient, update = _value_bytes(stage)
     computing = max(2 * gradient + update, _BUFFERS_OF_AN_ITERATION * update)
     if stage.tp * stage.dp == 1:
-        return values * (computing + update)
-    gradient_bytes, update_bytes = _chunk_bytes(stage)
-    copies = stage.config.parallel.num_distributed_optimizer_instances
-    return values * computing + 2 * values * (gradient_bytes + copies * update_bytes) // CHUNK
+        return values * computing
+    return values * computing + 2 * values * sum(_chunk_bytes(stage)) // CHUNK
 
 
 def _one_matrix(p: LocalParameter) -> Parameter:
     return p.entry.of_expert(0) if p.is_of_experts else p.entry
 
 
-def _on_stage(p: LocalParameter) -> int:
-    """How many matrices a parameter is."""
-    return p.entry.experts or 1
+def _largest(stage: Stage) -> int:
+    return max(math.prod(_one_matrix(p).shape) for p in stage.whole_matrices)
+
+
+def _share(stage: Stage) -> float:
+    """The values of the mean home."""
+    return sum(math.prod(p.entry.shape) for p in stage.whole_matrices) / (stage.tp * stage.dp)
 
 
 def _holders(stage: Stage, p: LocalParameter) -> int:

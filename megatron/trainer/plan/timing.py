@@ -140,7 +140,9 @@ def _update(stage: Stage, sent: StageTraffic, cluster: Cluster) -> float:
     """Muon's products hide its transfers, or the reverse."""
     rate = cluster.kind.bf16_tflops * 1e12 * cluster.efficiency
     rate /= _MUON_SLOWDOWNS[stage.config.optimizer.muon_fp32_matmul_prec]
-    of_muon = max(muon.busiest_flops(stage) / rate, _link(sent.homes, stage, cluster, "dp"))
+    of_muon = max(
+        muon.busiest_flops(stage) / rate, muon.imbalance(stage) * _link(sent.homes, stage, cluster, "dp")
+    )
     return _memory(2 * stage.even_state_bytes, cluster) + of_muon
 
 

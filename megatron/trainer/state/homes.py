@@ -71,16 +71,20 @@ class Homes:
         self._cuts = cuts
         self._config = config
         self.members = range(config.shards * config.parallel.tensor_model_parallel_size)
+        self.instances = config.parallel.num_distributed_optimizer_instances  # equal runs of the members
         self.flops = [0] * len(self.members)  # of each
         self.home: dict[WholeMatrix, int] = {}
         self._pieces: dict[tuple[str, int], dict[str, list[Piece]]] = {}
         matrices = [self._matrix(held, stored) for held in cuts for stored in as_stored([held])]
         self._by_name = {matrix.stored.name: matrix for matrix in matrices}
+        # Among equals, the next is far from the last ones, so that the homes share few hosts' links.
+        turns = [f"{member:032b}"[::-1] for member in self.members]
         # The costliest first, each to the member that has least so far. Alike matrices follow each other.
         for matrix in sorted(
             matrices, key=lambda matrix: (-matrix.flops, matrix.stored.shape, matrix.splits)
         ):
-            member = self.home[matrix] = min(matrix.members, key=self.flops.__getitem__)
+            member = min(matrix.members, key=lambda member: (self.flops[member], turns[member]))
+            self.home[matrix] = member
             self.flops[member] += matrix.flops
 
     @functools.cached_property

@@ -40,14 +40,14 @@ class MuonUpdate:
         if not self._rounds:
             return
         gathering = Pending(self._gather(self._rounds[0]))
-        dealing: Pending[Pieces] = Pending.finished([])
+        dealing: Pending[None] = Pending.finished(None)
         for current, following in itertools.zip_longest(self._rounds, self._rounds[1:]):
             gradients = gathering.wait()
             gathering = Pending.finished([]) if following is None else Pending(self._gather(following))
             updates = self._updates(current.matrices, gradients, grad_scale, key)
-            dealt, dealing = dealing, Pending(self._deal(current, updates))
-            self._apply(dealt.wait(), lr, key)
-        self._apply(dealing.wait(), lr, key)
+            dealing.wait()
+            dealing = Pending(self._deal(current, updates, lr, key))
+        dealing.wait()
 
     @property
     def _grad_dtype(self) -> torch.dtype:
@@ -68,20 +68,22 @@ class MuonUpdate:
             pieces += yield from route.deliver(self._link, messages, dtype)
         return pieces
 
-    def _deal(self, current: Round, updates: dict[WholeMatrix, Tensor]) -> Steps[Pieces]:
-        """It empties `updates`, to free them."""
-        pieces = [(piece, updates[piece.matrix]) for piece in current.local]
-        if current.has_transfers:
-            route = current.updates
-            dtype = self._update_dtype
-            once = current.gradients.received  # has each piece once, however many members own it
-            messages = self._encoded(
-                once.packed(lambda piece: updates[piece.matrix][piece.region], dtype, self._device)
-            )
-            updates.clear()
-            messages = once.chosen(messages, route.sent)
-            pieces += yield from route.deliver(self._link, messages, dtype)
-        return pieces
+    def _deal(
+        self, current: Round, updates: dict[WholeMatrix, Tensor], lr: float, key: tuple[int, ...]
+    ) -> Steps[None]:
+        """Sends the updates to their owners, and applies those that come here. It empties `updates`, to free them."""
+        self._apply([(piece, updates.pop(piece.matrix)) for piece in current.local], lr, key)
+        if not current.has_transfers:
+            return
+        dtype = self._update_dtype
+        once = current.gradients.received  # has each piece once, however many members own it
+        messages = self._encoded(
+            once.packed(lambda piece: updates[piece.matrix][piece.region], dtype, self._device)
+        )
+        updates.clear()
+        messages = once.chosen(messages, current.updates[0].sent)
+        for route in current.updates:
+            self._apply((yield from route.deliver(self._link, messages, dtype)), lr, key)
 
     def _encoded(self, values: Tensor) -> Tensor:
         return self._link.codec.encode(values, values.dtype)

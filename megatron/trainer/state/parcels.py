@@ -12,6 +12,7 @@ from fp8.comm.pending import Steps
 from megatron.trainer.state.homes import CHUNK, Homes, Piece, WholeMatrix
 
 Pieces = list[tuple[Piece, Tensor]]  # each with its values
+PiecesOf = Callable[[WholeMatrix, int], list[Piece]]  # of a matrix, for a member
 
 
 class Parcel:
@@ -71,14 +72,38 @@ class Round:
         unshared = (matrix for matrix in self.matrices if len(matrix.members) == 1)
         self.local = [piece for matrix in unshared for piece in homes.pieces(matrix, member)]
 
-        def as_owner(pieces_of: Callable[[WholeMatrix, int], list[Piece]]) -> Parcel:
-            return Parcel([piece for matrix in own for piece in pieces_of(matrix, member)] for own in shared)
+        size = len(homes.members) // homes.instances
 
-        def as_home(pieces_of: Callable[[WholeMatrix, int], list[Piece]]) -> Parcel:
-            own = shared[member]
+        def instance(distance: int) -> range:
+            """The members of the one that is so far beyond this member's."""
+            first = (member // size + distance) % homes.instances * size
+            return range(first, first + size)
+
+        def as_owner(pieces_of: PiecesOf, peers: range) -> Parcel:
             return Parcel(
-                [piece for matrix in own for piece in pieces_of(matrix, other)] for other in homes.members
+                [piece for matrix in shared[home] for piece in pieces_of(matrix, member)]
+                if home in peers
+                else ()
+                for home in homes.members
             )
 
-        self.gradients = Route(sent=as_owner(homes.given_pieces), received=as_home(homes.given_pieces))
-        self.updates = Route(sent=as_home(homes.pieces), received=as_owner(homes.pieces))
+        def as_home(pieces_of: PiecesOf, peers: range) -> Parcel:
+            return Parcel(
+                [piece for matrix in shared[member] for piece in pieces_of(matrix, owner)]
+                if owner in peers
+                else ()
+                for owner in homes.members
+            )
+
+        own = instance(0)
+        self.gradients = Route(
+            sent=as_owner(homes.given_pieces, own), received=as_home(homes.given_pieces, own)
+        )
+        # To one instance after the other, so that the same messages serve for all.
+        self.updates = [
+            Route(
+                sent=as_home(homes.pieces, instance(distance)),
+                received=as_owner(homes.pieces, instance(-distance)),
+            )
+            for distance in range(homes.instances)
+        ]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import fp8
 from fp8.optim.orthogonal import orthogonalized
+from fp8.polynomials import ITERATIONS
 from tests.support.muon import QUINTIC, by_singular_values, relative_error
 from tests.support.ranks import run_ranks
 
@@ -75,6 +77,31 @@ def test_the_iteration_keeps_a_batchs_matrices_apart_and_holds_at_rank_one(shape
     assert not orthogonalized(torch.zeros(1, 8, 8), QUINTIC).any()
 
 
+@pytest.mark.parametrize("name", ITERATIONS)
+def test_no_iteration_diverges_in_bf16_at_a_singular_value_of_one(name):
+    generator = torch.Generator().manual_seed(0)
+    row = torch.randn(200, 1, 256, generator=generator)
+    noisy = torch.randn(200, 32, 1, generator=generator) * row + 0.04 * torch.randn(
+        200, 32, 256, generator=generator
+    )
+    for x, steps in itertools.product((row, torch.cat([row, -row], 1), noisy), (5, 12)):
+        result = orthogonalized(x.bfloat16(), ITERATIONS[name].first(steps, in_bf16=True))
+        assert torch.linalg.matrix_norm(result.float(), 2).max() < 1.4
+
+
+def test_a_flattened_state_dict_loads():
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    models = [torch.nn.ParameterList(new_params()) for _ in range(2)]
+    first, second = (fp8.optim.Muon(model.parameters()) for model in models)
+    step(first, models[0], range(2))
+    dcp.set_optimizer_state_dict(
+        models[1], second, dcp.get_optimizer_state_dict(models[0], first, options=options), options=options
+    )
+    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("compact", [True, False])
 def test_a_state_dict_and_a_copy_go_on_bit_for_bit(compact):
     params = new_params(torch.bfloat16)
@@ -88,7 +115,7 @@ def test_a_state_dict_and_a_copy_go_on_bit_for_bit(compact):
         step(each, each.param_groups[0]["params"], range(3, 6)) for each in (optimizer, copied, loaded)
     ]
     assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(*results, strict=True))
-    held = sum(x.nbytes for x in optimizer.state[params[2]].values() if isinstance(x, torch.Tensor))
+    held = sum(x.nbytes for x in optimizer.state[params[2]]["momentum_buffer"] if x is not None)
     assert held == 128 * (129 if compact else 512)
 
 

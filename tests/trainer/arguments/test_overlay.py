@@ -134,6 +134,7 @@ WORDS = {
     "lora_modules": "linear_qkv --lora-rank 2",
     "lora_train_embeddings": "--lora-rank 2",
     "freeze": "embedding",
+    "optimizer": "muon",
     "output_logit_dtype": "fp32 --bf16",
 }
 # The checkpoint has a copy of these files, under names of its own.

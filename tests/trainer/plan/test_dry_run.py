@@ -147,6 +147,18 @@ def test_muon_on_the_13b_job_is_balanced_cheap_and_never_waits_for_the_gpu():
     assert max(flops) <= 1.2 * sum(flops) / 8 and max(flops) < 0.03 * 6 * 12.6e9 * 1280 * 2048 / 32
 
 
+@pytest.mark.slow
+def test_muons_scratch_is_planned_and_does_not_grow_with_the_instances():
+    model = f"{LLAMA} 8 --num-layers 4 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32"
+    peaks = []
+    for hosts in (1, 32):
+        layout = f"--nodes {hosts} --num-distributed-optimizer-instances {hosts} --ddp-bucket-size {2**24}"
+        found = plan(f"{model} --seq-length 128 --fp8-opt-level O3 --optimizer muon {layout}")
+        peaks.append(found["trace"]["peak_memory_bytes"])
+        assert peaks[-1] <= tensor_bytes(found["given"]["stages"][0]) < 1.25 * peaks[-1]
+    assert peaks[1] < 1.1 * peaks[0]
+
+
 def test_the_13b_scripts_own_flags_pass_on_its_first_and_last_stage(tmp_path):
     result = plan(f"{shlex.join(trainer_flags(tmp_path, MOCK, **NODE))} --nodes 4")
     stages = result["trace"]["stages"]

@@ -80,6 +80,7 @@ def worst_errors(actual, exact):
     ("model", "layout", "ranks"),
     [
         (LLAMA, "", 1),
+        (MOE, "--num-distributed-optimizer-instances 3 --global-batch-size 6", 3),
         (LLAMA, f"{TP2} {SP} {MANY_ROUNDS}", 4),
         (families.DEEPSEEK, f"{TP2} {SP} {EP2} {FSDP}", 4),
         (families.QWEN3_5, f"{TP2} {INSTANCES} --hidden-size 96", 4),
