@@ -34,7 +34,7 @@ FP8_LANES void write_codes(const MomentumArgs& a, const Place& at, const Chunk& 
 }
 
 template <bool Compact>
-__global__ void __launch_bounds__(kThreads) momentum_kernel(const MomentumArgs a) {
+__global__ void __launch_bounds__(kThreads, 4) momentum_kernel(const MomentumArgs a) {
   const Place at = place_in_group(a.grad, blockIdx.x);
   const Chunk grad = load_floats(a.grad, at);
   Chunk m = Compact ? read_codes(a, at) : load_floats(a.momentum, at), direction;
@@ -65,7 +65,7 @@ FP8_LANES I descend_chunk(const DescentArgs& a, const Place& at) {
 }
 
 template <DType MasterDType>
-__global__ void __launch_bounds__(kThreads) descent_kernel(const DescentArgs a) {
+__global__ void __launch_bounds__(kThreads, 4) descent_kernel(const DescentArgs a) {
   const int64_t first = int64_t(blockIdx.x) * kBlockGroups;
   const int64_t end = smaller(first + kBlockGroups, group_count(a.master));
   I amax = 0;

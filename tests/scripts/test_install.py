@@ -49,13 +49,17 @@ def test_the_installed_command_has_the_later_features_too(folder):
     flags = (
         f"{TINY} --fp8-opt-level O3 --fp8-recipe mxfp8 --use-megatron-fsdp --context-parallel-size 2 "
         "--reset-attention-mask --num-experts 4 --swiglu --normalization RMSNorm --position-embedding-type rope "
-        "--disable-bias-linear --qk-layernorm"
+        "--disable-bias-linear --qk-layernorm --optimizer muon --muon-extra-scale-factor 0.5"
     )
     run_in(folder, f"{launcher} megatron-fp8 pretrain-gpt {flags} --save saved --metrics-file later.jsonl")
     losses = column(folder / "later.jsonl")
     assert len(losses) == 10 and losses[-1] < losses[0] - 0.3
     run_in(folder, "megatron-fp8 export --load-dir saved --save-dir exported --dtype fp8")
     assert "qwen3_moe" in (folder / "exported/config.json").read_text()
+    tuning = "--pretrained-checkpoint saved --lora-rank 4 --fp8-opt-level O3 --train-iters 2 --save tuned"
+    run_in(folder, f"megatron-fp8 pretrain-gpt {TINY} {tuning}")
+    run_in(folder, "megatron-fp8 export --load-dir tuned --save-dir adapter --adapter")
+    assert (folder / "adapter/adapter_model.safetensors").exists()
     assert "launches" in run_in(folder, f"megatron-fp8 plan {flags} --gpus-per-node 2 --trace --layouts 0")
 
 
