@@ -16,6 +16,7 @@ _SPELLINGS = {
     "--fp8-e4m3": "--fp8-format e4m3",
     "--enable-cuda-graph": "--cuda-graph-impl local",
     "--use-custom-fsdp": "--use-megatron-fsdp",
+    "--use-layer-wise-distributed-optimizer": "--use-distributed-optimizer",
     "--msamp": "--fp8-opt-level O3",
     "--grad-reduce-in-bf16": "--main-grads-dtype bf16 --no-fp8-grad-reduce",
     "--accumulate-allreduce-grads-in-fp32": "--main-grads-dtype fp32 --no-fp8-grad-reduce",
@@ -64,7 +65,9 @@ _UNSUPPORTED = {
         "each matrix is orthogonalized whole, so that TP changes no result; drop the flag",
         neutral=("duplicated", "distributed", "auto", "layer_sharded"),
     ),
-    "--muon-scalar-optimizer": _Unsupported("what Muon does not update gets AdamW", neutral=("adam",)),
+    "--muon-scalar-optimizer": _Unsupported(
+        "what Muon does not update gets AdamW", neutral=("adam", "adamw")
+    ),
     "--moe-expert-capacity-factor": _Unsupported(_DROPLESS),
     "--moe-pad-expert-input-to-capacity": _Unsupported(_DROPLESS),
     "--moe-token-drop-policy": _Unsupported(_DROPLESS, neutral=("probs",)),

@@ -57,14 +57,14 @@ class CheckpointConfig(Freezable):
         at_least=1,
         scope=Scope.ROUTINE,
     )
-    no_save_optim: bool = flag(False, "leave Adam's moments out of checkpoints", scope=Scope.ROUTINE)
+    no_save_optim: bool = flag(False, "leave the optimizer's moments out of checkpoints", scope=Scope.ROUTINE)
     ckpt_step: int | None = flag(
         None, "resume from this iteration instead of the newest", at_least=0, scope=Scope.LAUNCH
     )
     exit_on_missing_checkpoint: bool = flag(
         False, "never start from scratch when --load holds no checkpoint", scope=Scope.LAUNCH
     )
-    no_load_optim: bool = flag(False, "resume with fresh Adam moments", scope=Scope.LAUNCH)
+    no_load_optim: bool = flag(False, "resume with fresh moments in the optimizer", scope=Scope.LAUNCH)
     no_load_rng: bool = flag(
         False, "resume with the random streams of --seed instead of the saved ones", scope=Scope.LAUNCH
     )

@@ -189,6 +189,10 @@ def _other_notices(config: RunConfig) -> Iterator[str]:
         if config.checkpoint.pretrained_checkpoint or config.checkpoint.finetune:
             notice += ". An import's router_aux_loss_coef is not applied, as by default in transformers"
         yield notice
+    optimizer = config.optimizer
+    is_unscaled = optimizer.muon_scale_mode == "spectral" and "muon_extra_scale_factor" not in config.given
+    if optimizer.uses_muon and is_unscaled and not training.skip_train:
+        yield "Muon's steps are about five times AdamW's at the same --lr; --muon-extra-scale-factor 0.2 evens that"
     if model.position_embedding_type == "yarn" and not model.has_yarn:
         yield "--position-embedding-type yarn is plain rope without a --rotary-scaling-factor above 1"
     if training.recompute_per_stage and training.recompute_granularity:

@@ -58,6 +58,14 @@ class OptimizerConfig(Freezable):
         for name in ("muon_split_qkv_per_head", "muon_split_mla_qkv"):
             if getattr(self, name) and not self.muon_split_qkv:
                 raise UserError(f"{flag_name(name)} contradicts --muon-no-split-qkv; drop one")
+        iteration = ITERATIONS[self.muon_coefficient_type]
+        count = len(iteration.polynomials)
+        if iteration.starts_over and self.muon_num_ns_steps > count and self.muon_num_ns_steps % count:
+            raise UserError(
+                f"--muon-num-ns-steps {self.muon_num_ns_steps} would start the {count} steps of "
+                f"{self.muon_coefficient_type} again and stop among them, which shrinks the update; give a multiple of "
+                f"{count}, or --muon-coefficient-type polar_express"
+            )
 
     @property
     def uses_muon(self) -> bool:

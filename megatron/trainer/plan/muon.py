@@ -8,9 +8,8 @@ from megatron.trainer.plan.groups import FP8, Grid, Sent, message_bytes
 from megatron.trainer.plan.stages import LocalParameter, Stage
 from megatron.trainer.state.homes import CHUNK, flops_of, round_values
 
-_BUFFERS_OF_AN_ITERATION = (
-    5  # the direction, the matrix before and after a step, and two no larger Gram matrices
-)
+# The direction, the matrix before and after a step, and two Gram matrices, which are no larger.
+_BUFFERS_OF_AN_ITERATION = 5
 
 
 def busiest_flops(stage: Stage) -> float:
@@ -25,10 +24,8 @@ def traffic(stage: Stage, grid: Grid, exact: bool) -> Sent:
     hosts = grid.hosts(stage.index)
     gradient_bytes, update_bytes = _chunk_bytes(stage)
     if not exact:
-        chunks = (
-            sum(p.size / stage.shard_group_size(p) for p in stage.whole_matrices if _holders(stage, p) > 1)
-            / CHUNK
-        )
+        shared = (p for p in stage.whole_matrices if _holders(stage, p) > 1)
+        chunks = sum(p.size / stage.shard_group_size(p) for p in shared) / CHUNK  # that one rank owns
         total = int(chunks * (len(hosts) - 1) * (gradient_bytes / grid.instances + update_bytes))
         return Sent(total, total - total // len(set(hosts)))
     homes = stage.homes

@@ -171,7 +171,7 @@ def _state(config: RunConfig) -> str:
     rest = "FP16 masters, FP8 and BF16 moments" if compact else "FP32 masters and moments"
     if config.optimizer.uses_muon:
         rest = "FP16 masters, int8 momentum" if compact else "FP32 masters and momentum"
-        rest += " for Muon; AdamW for embeddings, the head and vectors"
+        rest += " for Muon; AdamW for embeddings, the output layer and vectors"
     level = f"{precision.fp8_opt_level}: " if precision.fp8_opt_level else ""
     gradients = f"{str(precision.main_grads_dtype).upper()} gradients"
     if compact and precision.main_grads_dtype == "fp32" and not config.given.get("main_grads_dtype"):

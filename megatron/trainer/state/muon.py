@@ -95,9 +95,8 @@ class MuonUpdate:
         gradients = self._joined(pieces)
         pieces.clear()
         updates: dict[WholeMatrix, Tensor] = {}
-        for (shape, splits), alike in itertools.groupby(
-            matrices, lambda each: (each.stored.shape, each.splits)
-        ):
+        runs = itertools.groupby(matrices, lambda each: (each.stored.shape, each.splits))
+        for (shape, splits), alike in runs:
             batch = list(alike)
             directions = torch.empty(len(batch), *shape, dtype=self._update_dtype, device=self._device)
             for matrix, direction in zip(batch, directions, strict=True):
@@ -134,9 +133,8 @@ class MuonUpdate:
         if len(splits) == 1 and splits[0].height == rows:
             return self._orthogonalized(directions)
         sizes = [split.rows for split in splits]
-        for split, part in zip(
-            splits, directions.view(count, -1, sum(sizes), cols).split(sizes, 2), strict=True
-        ):
+        by_group = directions.view(count, -1, sum(sizes), cols)
+        for split, part in zip(splits, by_group.split(sizes, 2), strict=True):
             part.copy_(self._orthogonalized(part.reshape(-1, split.height, cols)).view(part.shape))
         return directions
 

@@ -79,31 +79,24 @@ class Round:
             first = (member // size + distance) % homes.instances * size
             return range(first, first + size)
 
-        def as_owner(pieces_of: PiecesOf, peers: range) -> Parcel:
-            return Parcel(
-                [piece for matrix in shared[home] for piece in pieces_of(matrix, member)]
-                if home in peers
-                else ()
-                for home in homes.members
-            )
-
-        def as_home(pieces_of: PiecesOf, peers: range) -> Parcel:
-            return Parcel(
-                [piece for matrix in shared[member] for piece in pieces_of(matrix, owner)]
-                if owner in peers
-                else ()
-                for owner in homes.members
-            )
+        def parcel(pieces_of: PiecesOf, peers: range, *, as_home: bool) -> Parcel:
+            by_member: list[list[Piece]] = [[] for _ in homes.members]
+            for peer in peers:
+                home, owner = (member, peer) if as_home else (peer, member)
+                for matrix in shared[home]:
+                    by_member[peer] += pieces_of(matrix, owner)
+            return Parcel(by_member)
 
         own = instance(0)
         self.gradients = Route(
-            sent=as_owner(homes.given_pieces, own), received=as_home(homes.given_pieces, own)
+            sent=parcel(homes.given_pieces, own, as_home=False),
+            received=parcel(homes.given_pieces, own, as_home=True),
         )
         # To one instance after the other, so that the same messages serve for all.
         self.updates = [
             Route(
-                sent=as_home(homes.pieces, instance(distance)),
-                received=as_owner(homes.pieces, instance(-distance)),
+                sent=parcel(homes.pieces, instance(distance), as_home=True),
+                received=parcel(homes.pieces, instance(-distance), as_home=False),
             )
             for distance in range(homes.instances)
         ]

@@ -142,7 +142,7 @@ def test_at_o3_the_updates_lose_little_more_than_the_gradients_rounding_on_the_l
                 ("simple", 5),
                 ("polar_express", 9),
                 ("cans", 6),
-                ("aol", 6),
+                ("aol", 8),
                 ("deepseekv4", 11),
             )
         ),
@@ -226,6 +226,7 @@ def test_bert_and_spared_routers_get_their_rules():
         ("--muon-tp-mode blockwise", "orthogonalized whole"),
         ("--muon-scalar-optimizer lion", "gets AdamW"),
         ("--muon-no-split-qkv --muon-split-qkv-per-head", "contradicts"),
+        ("--muon-num-ns-steps 6", "give a multiple of 5"),
         ("--lora-rank 4", "which --lora-rank freezes"),
         ("--optimizer soap", "adam"),
         ("--qk-clip", "clipping the attention's logits"),
@@ -240,5 +241,6 @@ def test_megatrons_other_spellings_are_taken_and_idle_flags_are_named():
     flags = "--optimizer dist_muon --muon-use-nesterov --muon-tp-mode distributed --muon-use-syrk"
     config = parse_run(shlex.split(f"{TINY} {flags}"), "gpt", 1)
     assert config.optimizer.uses_muon and config.optimizer.muon_nesterov
+    assert any("five times AdamW's" in notice for notice in config.notices)
     notices = parse_run(shlex.split(f"{TINY} --muon-momentum 0.95"), "gpt", 1).notices
     assert "--muon-momentum has no effect without --optimizer muon" in notices
