@@ -128,6 +128,7 @@ def stock_config(run: RunConfig, device: torch.device, **changes: object) -> Tra
 def _expert_settings(run: RunConfig) -> dict[str, object]:
     flags = run.flat()
     settings = {name: value for name, value in flags.items() if name.startswith(("moe_", "expert_"))}
+    del settings["moe_router_skip_muon"]  # its optimizer is AdamW
     if settings.pop("moe_router_group_score_topk"):
         raise ValueError("stock Megatron Core has no --moe-router-group-score-topk")
     return settings | {

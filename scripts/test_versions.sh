@@ -74,6 +74,7 @@ for name in "${names[@]}"; do
     prefix=${VERSIONS_DIR:-$root/build/versions}/$name
     echo "== $name: Python $python, torch $torch, megatron-core $core"
     make_environment "$prefix" "$python" "$torch" "$core"
-    "$prefix/bin/python" -m pytest -q "${tests[@]}" || failed+=("$name")
+    # torch 2.6 reads CONDA_PREFIX when it compiles.
+    CONDA_PREFIX=$prefix "$prefix/bin/python" -m pytest -q "${tests[@]}" || failed+=("$name")
 done
 ((${#failed[@]} == 0)) || fail "tests failed with the ${failed[*]} versions; see above."

@@ -70,12 +70,15 @@ def prove(kernel: Kernel, example: Example, device: torch.device) -> None:
         copies: dict[int, Tensor] = {}
         kernel(*(_copied(argument, device, copies) for argument in arguments))
         kernel.reference(*arguments)
-        tensors = [x for x in flattened(arguments) if isinstance(x, Tensor)]
-        has_residuals = kernel is casts.cast_produced and any(
-            x.dtype == torch.int32 for x in tensors
-        )  # channels
-        for x in tensors:
-            _compare(copies[id(x)].cpu(), x, cases.exact, has_residuals and x.dtype == E4M3.dtype)
+        has_residuals = kernel is casts.cast_produced and _results_in(arguments).channels is not None
+        for x in flattened(arguments):
+            if isinstance(x, Tensor):
+                _compare(copies[id(x)].cpu(), x, cases.exact, has_residuals and x.dtype == E4M3.dtype)
+
+
+def _results_in(arguments: Arguments) -> Results:
+    """A cast's, which come last."""
+    return Results._make(arguments[-len(Results._fields) :])
 
 
 def _copied(x: object, device: torch.device, copies: dict[int, Tensor]) -> object:

@@ -38,7 +38,9 @@ def export_adapter(
     pairings = pairings_to_write(family, description.model, description.vocab_size)
     checkpoint.verify()
     adapters = _adapters(checkpoint, description, {pairing.ours: pairing for pairing in pairings})
-    adapters = _idle_beside_experts(adapters, pairings, description) | adapters
+    if idle := _idle_beside_experts(adapters, pairings, description):
+        adapters = idle | adapters
+        notify("load it with PEFT 0.22 or later: earlier ones drop the adapters of dense MLPs beside experts")
     tensors = {f"{module}.{name}.weight": x for module, pair in adapters.items() for name, x in pair.items()}
     tensors |= _trained_tables(checkpoint, description, family, pairings)
     dtype = getattr(torch, dtype_name or "float32")

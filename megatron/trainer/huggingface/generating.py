@@ -156,17 +156,28 @@ def _load_model(folder: Path, base: str | None) -> Any:
 
     table = model.get_input_embeddings()
     (name,) = (name for name, module in model.named_modules() if module is table)
-    trained = tensors_of(folder / ADAPTER_WEIGHTS).get(f"base_model.model.{name}.weight")
+    tensors = tensors_of(folder / ADAPTER_WEIGHTS)
+    trained = tensors.get(f"base_model.model.{name}.weight")
     if trained is not None:  # the vocabulary may have grown
         model.resize_token_embeddings(trained.shape[0], mean_resizing=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         try:
-            return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
+            adapted = peft.PeftModel.from_pretrained(model, str(folder))
         except UserWarning:
             raise UserError(
                 f"the adapter in {folder} was not made for {base}, which has more layers"
             ) from None
+    loaded = {name.replace(".default.", ".") for name in adapted.state_dict()}
+    # PEFT joins the experts' under other names.
+    if dropped := [
+        name for name in tensors if ".lora_A." in name and ".experts." not in name and name not in loaded
+    ]:
+        raise UserError(
+            f"PEFT {peft.__version__} dropped the adapter of {dropped[0].partition('.lora_A')[0]}. Either {base} has "
+            "no such module, or it lies beside experts, which needs PEFT 0.22; the run's checkpoint needs no PEFT"
+        )
+    return adapted.get_base_model()
 
 
 def _record(path: str | None, system: bytes | None, prompt: bytes | None) -> JsonObject:

@@ -1,8 +1,9 @@
 """Muon in the trainer: against FP64 and Megatron's own, and under every layout."""
 
-import importlib.util
+import importlib
 import itertools
 import shlex
+import sys
 
 import pytest
 import torch
@@ -118,7 +119,17 @@ def test_at_o3_the_updates_lose_little_more_than_the_gradients_rounding_on_the_l
     assert min(ratios) > 0.8 and max(ratios) < 1.5
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("emerging_optimizers"), reason="it needs Python 3.12")
+@pytest.fixture(scope="module")
+def megatrons_muon():
+    """Of megatron-core 0.21, on Python 3.12. It imports SOAP by a name that emerging-optimizers 0.3 lacks."""
+    soap = pytest.importorskip("emerging_optimizers.soap")
+    theirs = pytest.importorskip("megatron.core.optimizer.emerging_optimizers")
+    if not theirs.HAVE_EMERGING_OPTIMIZERS:
+        sys.modules["emerging_optimizers.legacy_soap"] = soap
+        importlib.reload(theirs)
+    return theirs.TensorParallelMuon
+
+
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
@@ -148,11 +159,11 @@ def test_at_o3_the_updates_lose_little_more_than_the_gradients_rounding_on_the_l
         ),
     ],
 )
-def test_the_flags_mean_what_they_do_to_megatrons_muon(flags, options):
-    theirs = pytest.importorskip("megatron.core.optimizer.emerging_optimizers")
+def test_the_flags_mean_what_they_do_to_megatrons_muon(flags, options, megatrons_muon):
     from megatron.core.transformer.qkv_layout import QKVLayout
 
-    config, masters, gradients = recorded_steps(f"{EXACT} {LLAMA} --global-batch-size 32 {flags}")
+    groups = "" if "latent" in flags else LLAMA
+    config, masters, gradients = recorded_steps(f"{EXACT} {groups} --global-batch-size 32 {flags}")
     model = config.model
     params = {name: x.clone() for name, x in masters[0].items() if "linear_" in name and "down" not in name}
     layouts = {
@@ -167,7 +178,7 @@ def test_the_flags_mean_what_they_do_to_megatrons_muon(flags, options):
                 layout.per_head_split_shapes if is_per_head else layout.projection_split_shapes
             )
     usual = {"momentum": 0.9, "nesterov": False, "split_qkv": True, "extra_scale_factor": 0.2}
-    optimizer = theirs.TensorParallelMuon(
+    optimizer = megatrons_muon(
         params.values(),
         lr=LR,
         weight_decay=0.1,

@@ -8,6 +8,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+from packaging.version import Version
 
 from megatron.trainer.arguments.parsing import parse_run
 from megatron.trainer.support.errors import UserError
@@ -178,6 +179,11 @@ def test_peft_on_the_exported_adapter_computes_what_the_merged_export_does(
     imported, trained, tmp_path, name, flags
 ):
     saved = trained(name, flags)
+    if name in ("deepseek", "glm") and Version(peft.__version__) < Version("0.22"):
+        adapter = exported(saved, tmp_path / "adapter", "--adapter")
+        with pytest.raises(UserError, match=r"dropped the adapter of .*PEFT 0\.22"):
+            command(f"generate --load-dir {adapter} --prompt Hello")
+        return
     merged = loaded(exported(saved, tmp_path / "merged"))(TOKENS).logits
     error = relative_error(peft_model(imported(name), saved, tmp_path)(TOKENS).logits, merged)
     print(f"{error:.1e}")
@@ -186,7 +192,7 @@ def test_peft_on_the_exported_adapter_computes_what_the_merged_export_does(
 
 
 def test_an_adapter_names_its_base_and_modules_and_generate_takes_it(imported, trained, tmp_path):
-    saved = trained("llama")
+    saved = trained("llama", "--lr 0.2")
     adapter = exported(saved, tmp_path / "adapter", "--adapter")
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(imported("llama") / "hf")
