@@ -47,7 +47,7 @@ FP8_LANES Pair pair_at(const ProducedCastArgs& a, int64_t row, int64_t pair) {
   return a.outliers.residual_first ? Pair{residual, value} : Pair{value, residual};
 }
 
-__global__ void __launch_bounds__(kThreads) append_rows(const __grid_constant__ ProducedCastArgs a) {
+__global__ void __launch_bounds__(kThreads, 4) append_rows(const __grid_constant__ ProducedCastArgs a) {
   const Matrix& q = a.q;
   const int64_t row = int64_t(blockIdx.x) * kBlockRows + threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;

@@ -22,6 +22,7 @@ from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.engine import te_layers
 from megatron.trainer.engine.adapters import attach_adapters
 from megatron.trainer.model.layers import layers_of
+from megatron.trainer.support.imports import compiling_at_first_call
 from megatron.trainer.support.quiet import quiet_megatron
 
 _GROUP_SCORE = "moe_router_group_score_topk"
@@ -190,7 +191,7 @@ def build_chunks(
         first_position=model.position_offset if model.position_embedding_type == "learned_absolute" else 0,
         token_types=model.token_types,
     )
-    with quiet_megatron():
+    with quiet_megatron(), compiling_at_first_call():  # a config of megatron-core 0.21 imports more of it
         shared = transformer_config(config, device, has_fp8_gemms=recipe is not None)
     count = shared.virtual_pipeline_model_parallel_size
     chunks = []

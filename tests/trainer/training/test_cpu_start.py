@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -14,9 +13,6 @@ from megatron.trainer.support.imports import compiling_at_first_call
 from tests.support.training import TINY, TP2, with_trainer
 
 
-@pytest.mark.skipif(
-    bool(find_spec("emerging_optimizers")), reason="Megatron Core imports it, and it the compiler"
-)
 def test_a_run_does_not_import_torchs_compiler():
     program = (
         "import sys; from megatron.trainer.entry import pretrain_gpt; pretrain_gpt(sys.argv[1:]); "
