@@ -69,11 +69,11 @@ def test_what_cannot_work_is_refused_by_name(flags, world, message):
 
 def test_all_unsupported_flags_come_in_one_message():
     with pytest.raises(UserError) as refusal:
-        parse("--moe-use-upcycling --optimizer sgd --moe-input-jitter-eps 0.1 --qk-l2-norm --no-such-flag")
+        parse("--moe-use-upcycling --lion-beta1 0.5 --moe-input-jitter-eps 0.1 --qk-l2-norm --no-such-flag")
     names = [line.split()[0].rstrip(":") for line in str(refusal.value).splitlines()[1:]]
     assert names == [
         "--moe-use-upcycling",
-        "--optimizer",
+        "--lion-beta1",
         "--moe-input-jitter-eps",
         "--qk-l2-norm",
         "--no-such-flag",

@@ -506,7 +506,7 @@ def test_an_edit_of_a_script_counts_and_so_does_an_argument_that_goes_back_to_it
     run.save(run.resume())  # without the script
     assert run.resume(base=script).optimizer.weight_decay == 0.5
     assert run.resume("--weight-decay 0.1", base=script).optimizer.weight_decay == 0.1
-    edited = run.resume(base=script.replace("decay 0.1", "decay 0.2").replace("grad 2", "grad 3")).training
+    edited = run.resume(base=script.replace("decay 0.1", "decay 0.2").replace("grad 2", "grad 3")).optimizer
     assert (edited.weight_decay, edited.clip_grad) == (0.2, 3)
 
 
