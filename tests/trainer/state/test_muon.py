@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import shlex
+import statistics
 import sys
 
 import pytest
@@ -14,7 +15,7 @@ from megatron.trainer.support.errors import UserError
 from tests.support import families
 from tests.support.experts import BALANCED, EP2, EXPERTS, WHOLE_EXPERTS
 from tests.support.muon import LR, MUON, by_singular_values, clipped, recorded_steps, relative_error
-from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, cached_train
+from tests.support.training import INTERLEAVED, PP2, SP, TINY, TP2, cached_train, with_trainer
 from tests.trainer.checkpoint.helpers import LLAMA
 
 SLOW = pytest.mark.slow
@@ -216,6 +217,20 @@ def test_a_layout_has_one_ranks_losses(model, layout, ranks):
     losses, exact = cached_train(f"{flags} {layout}", ranks).losses, cached_train(flags).losses
     print(f"{max(abs(a - b) for a, b in zip(losses, exact, strict=True)):.1e}")
     assert losses == pytest.approx(exact, abs=1e-3) and exact[-1] < exact[0] - 0.5
+
+
+def test_at_o3_a_layers_matrices_take_three_bytes_and_three_over_the_ranks():
+    def state_bytes(layers):
+        flags = f"{MUON} {LLAMA} {O3} --hidden-size 512 --ffn-hidden-size 1024 --num-layers {layers} --train-iters 1"
+        return statistics.mean(with_trainer(_state_bytes, flags, 4))
+
+    each = (state_bytes(2) - state_bytes(1)) / (512 * (1024 + 512 + 3 * 1024))
+    print(each)
+    assert each == pytest.approx(3 + 3 / 4, abs=0.01)
+
+
+def _state_bytes(trainer):
+    return trainer.engine.state.nbytes
 
 
 def test_bert_and_spared_routers_get_their_rules():
