@@ -120,9 +120,8 @@ def stock_layers(config: RunConfig, fp8_fields: dict[str, str]) -> Layers:
         **fp8_fields,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    block = TransformerBlock(shared, get_gpt_layer_with_transformer_engine_spec(), post_process=False).to(
-        DEVICE
-    )
+    spec = get_gpt_layer_with_transformer_engine_spec()
+    block = TransformerBlock(shared, spec, post_process=False).to(DEVICE)
     reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, overlap_grad_reduce=True)
     return Layers(block, DistributedDataParallel(shared, reduction, block).no_sync)
 

@@ -50,9 +50,8 @@ def bare_seconds(config: TokenizerConfig, path: Path) -> float:
         encode = sentencepiece.SentencePieceProcessor(config.tokenizer_model, num_threads=WORKERS).encode
     else:
         is_pretrained = config.tokenizer_type == "HuggingFaceTokenizer"
-        model = (load_pretrained(config.tokenizer_model or "") if is_pretrained else from_vocabulary(config))[
-            0
-        ]
+        loaded = load_pretrained(config.tokenizer_model or "") if is_pretrained else from_vocabulary(config)
+        model = loaded[0]
         model.no_truncation()
 
         def encode(batch: list[str]) -> object:

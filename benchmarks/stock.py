@@ -30,9 +30,8 @@ from megatron.trainer.config.run_config import RunConfig
 from megatron.trainer.data.loader import Batch
 from megatron.trainer.engine.stepping import Engine
 
-Output = (
-    Tensor | tuple[Tensor, Tensor | None]
-)  # each token's loss, and for BERT the logits of the sentence order
+# Each token's loss, and for BERT the logits of the sentence order.
+Output = Tensor | tuple[Tensor, Tensor | None]
 
 
 class StockEngine:

@@ -63,9 +63,8 @@ class Distillation(Objective):
             output = self.teacher(
                 input_ids=ids,
                 position_ids=positions[document][None],
-                attention_mask=torch.ones_like(
-                    ids
-                ),  # without it, transformers may find documents by the positions
+                # Without a mask, transformers may find documents by the positions.
+                attention_mask=torch.ones_like(ids),
                 use_cache=False,
             )
             logits[document] = output.logits[0, :, : self.shared_ids]

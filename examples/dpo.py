@@ -138,9 +138,8 @@ class DPO(Objective):
 
     def loss(self, batch: Batch, output: Output) -> Loss:
         log_ratios = (output.log_probs - batch["reference_log_probs"]) * batch["loss_mask"]
-        margin = self.beta * (log_ratios * batch["sign"]).sum(
-            1
-        )  # the chosen answer's reward less the other's
+        # The chosen answer's reward less the other's.
+        margin = self.beta * (log_ratios * batch["sign"]).sum(1)
         return Loss(
             -torch.nn.functional.logsigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin}
         )

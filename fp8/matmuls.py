@@ -154,9 +154,8 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
 
     def input_width(self, cols: int) -> int:
         """Of the operand that an input of so many columns is cast to."""
-        return (
-            cols if self.outlier_channels is None else widened(cols, len(self.outlier_channels), self.block)
-        )
+        channels = self.outlier_channels
+        return cols if channels is None else widened(cols, len(channels), self.block)
 
     def format(self, operand: int) -> Format:
         return self._formats[operand]
@@ -192,13 +191,8 @@ class FP8Matmuls(WeightCache[ScaledTensor, bool]):
         kind, parts = taken_apart(x)
         scaling = _NO_SCALING if self.block is not None else self._scaling(parts[0].device, operand, record)
         channels = self.outlier_channels if operand == INPUT else None
-        return (*parts, *scaling, channels), (
-            kind,
-            self._formats[operand].dtype,
-            self.block,
-            self._packed,
-            summed,
-        )
+        settings = kind, self._formats[operand].dtype, self.block, self._packed, summed
+        return (*parts, *scaling, channels), settings
 
     def send_to_probe(self, x: Source, operand: int, cast: ScaledTensor) -> None:
         if self.probe is not None:

@@ -101,9 +101,8 @@ def _compare(got: Tensor, expected: Tensor, exact: bool, has_residuals: bool = F
     if not exact and dtype.is_floating_point:
         # Within a unit of the dtype, or of FP32's noise in a sum. Rounding to 8 or 16 bits seldom shows that noise.
         info = torch.finfo(dtype)
-        if (
-            has_residuals
-        ):  # where a value half-way between two codes rounds the other way, its residual changes sign
+        # Where a value half-way between two codes rounds the other way, its residual changes sign.
+        if has_residuals:
             a, b = a.abs(), b.abs()
         near = (a - b).abs() <= info.eps * (b.abs() + info.tiny) + 1e-5 * b.nan_to_num(0, 0, 0).abs().max()
         if (near | ~wrong).all() and (dtype.itemsize > 2 or wrong.double().mean() < 0.01):

@@ -264,9 +264,8 @@ class Link:
         if self.size == 2:  # the same bytes as the general way, in one transfer and with one rounding
             message = self.codec.encode(_as_rows(x, 1), x.dtype)[0]
             both = yield from self.transport.gather(message, message.new_empty(2, len(message)), "all_reduce")
-            return self.codec.sum(both, x.numel(), x.dtype, multiplier=multiplier, dtype=x.dtype).view(
-                x.shape
-            )
+            total = self.codec.sum(both, x.numel(), x.dtype, multiplier=multiplier, dtype=x.dtype)
+            return total.view(x.shape)
         # Chunks end where scales do, so that neighbours in `x` share a scale as they would in any message.
         values = x.detach().reshape(-1)
         padding = round_up(x.numel(), self.size * VALUES_PER_SCALE) - x.numel()

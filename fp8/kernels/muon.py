@@ -70,9 +70,8 @@ def _momentum_reference(
         return
     exponents.copy_(exponents_for(m))
     fractions = (random_bits(key, logical_index(m, 0, cols))[2] >> 1) * 2.0**-15
-    positions = m.nan_to_num(0, 0, 0) * scales_of(exponents, cols).reciprocal() + (
-        _MIDDLE + fractions.float()
-    )
+    scaled = m.nan_to_num(0, 0, 0) * scales_of(exponents, cols).reciprocal()
+    positions = scaled + (_MIDDLE + fractions.float())
     momentum.copy_(positions.floor() - _MIDDLE)
 
 

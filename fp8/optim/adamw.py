@@ -16,9 +16,8 @@ from fp8.optim.moments import first_moment, new_moments, ratio_of
 from fp8.optim.slots import AdamSlot, adamw_step
 from fp8.shards import is_sharded, own_offset, own_values, sharded_like
 
-ParamGroup = dict[
-    str, Any
-]  # torch's: the parameters, and whatever options a user or a scheduler has put there
+# As in torch: the parameters, and whatever options a user or a scheduler has put there.
+ParamGroup = dict[str, Any]
 
 
 class _State(TypedDict):

@@ -54,9 +54,8 @@ def read_of_fresh_memory():
     add_weight_grad = FP8Matmuls.add_weight_grad
 
     def through_a_temporary(matmuls, total, overwrite, *operands):
-        add_weight_grad(
-            matmuls, part := torch.empty_like(total), False, *operands
-        )  # right, if that holds zeros
+        # Right, if that holds zeros.
+        add_weight_grad(matmuls, part := torch.empty_like(total), False, *operands)
         (total.copy_ if overwrite else total.add_)(part)
 
     FP8Matmuls.add_weight_grad = through_a_temporary

@@ -85,9 +85,8 @@ def install_flash_attention(folder, version, source=None):
     module = Path(folder, {3: "flash_attn_interface.py", 4: "flash_attn/cute/__init__.py"}[version])
     module.parent.mkdir(parents=True, exist_ok=True)
     module.write_text(source or f"from {__name__} import flash_{version} as flash_attn_varlen_func\n")
-    if (
-        version == 3
-    ):  # Transformer Engine imports these once it finds the record, and our attention calls none
+    # Transformer Engine imports these once it finds the record, and our attention calls none.
+    if version == 3:
         Path(folder, "flash_attn_3").mkdir()
         Path(folder, "flash_attn_3/flash_attn_interface.py").write_text(
             "flash_attn_func = flash_attn_varlen_func = flash_attn_with_kvcache = None\n"

@@ -185,9 +185,8 @@ class Experts(HasActivation):
         groups = Groups(routes.ends, routes.device_ends, x.dtype, self._target or target_of(x.device))
         fc1 = self.linear_fc1
         fc2 = self.linear_fc2
-        are_known = all(_STACKED.matches(fc) and fc.lora is None for fc in (fc1, fc2)) and not any(
-            GLOBAL_HOOKS
-        )
+        are_plain = all(_STACKED.matches(fc) and fc.lora is None for fc in (fc1, fc2))
+        are_known = are_plain and not any(GLOBAL_HOOKS)
         kind = expert_production_of(self) if are_known else None
         channels = self.outlier_channels
         keeps_messages = kind is not None and self._block == MESSAGE_BLOCK and channels is None

@@ -122,9 +122,8 @@ class LinearResidualPass:
 
     dropout: float
     row: _Row | None = None
-    next_norm: NormPass | None = (
-        None  # if a fused one follows, the branch after this pass describes its result
-    )
+    # If a fused one follows, the branch after this pass describes its result.
+    next_norm: NormPass | None = None
 
     def forward(self, residual: Tensor, branch: Source | None) -> tuple[Tensor, Source | None, _Kept]:
         assert isinstance(branch, Tensor)

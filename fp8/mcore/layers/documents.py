@@ -43,6 +43,23 @@ class Problem(NamedTuple):
     dropout: float = 0.0
     scale: float | None = None
 
+    @classmethod
+    def of(
+        cls, query: Tensor, key: Tensor, *, reach: Reach, scale: float | None, dropout: float = 0.0
+    ) -> "Problem":
+        """`query` is [s, b, heads, d], and `key` is [s, b, groups, d]."""
+        length, _, heads, width = query.shape
+        return cls(
+            dtype=query.dtype,
+            length=length,
+            heads=heads,
+            groups=key.shape[2],
+            width=width,
+            reach=reach,
+            dropout=dropout,
+            scale=scale,
+        )
+
 
 class Documents:
     """`edges` are where they start among a micro-batch's tokens, sample after sample, and then the tokens' count.

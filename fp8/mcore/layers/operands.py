@@ -26,9 +26,8 @@ class Gather:
     arriving: Pending[Tensor] | Pending[ScaledTensor]
     own: Operand | None = None  # this rank's part, if that can be multiplied meanwhile
     kept: Operand | None = None  # what `gather_again` needs
-    sums: Tensor | None = (
-        None  # rows that add up to the column sums of this rank's part, if they were asked for
-    )
+    # Rows that add up to the column sums of this rank's part, if they were asked for.
+    sums: Tensor | None = None
 
     def whole(self) -> Operand:
         return self.arriving.wait()

@@ -25,17 +25,7 @@ def attend_packed(
     target: Target,
 ) -> Tensor:
     """[s, b, heads, d] to [s, b, heads * d], by the fastest kernel that takes the `Documents` of these edges."""
-    length, _, heads, width = query.shape
-    problem = Problem(
-        dtype=query.dtype,
-        length=length,
-        heads=heads,
-        groups=key.shape[2],
-        width=width,
-        reach=reach,
-        dropout=dropout,
-        scale=scale,
-    )
+    problem = Problem.of(query, key, reach=reach, scale=scale, dropout=dropout)
     documents = documents_of(edges)
     willing = (kernel for kernel in kernels_for(problem, target) if kernel.takes(documents, problem))
     return attend_by(

@@ -49,16 +49,8 @@ def attend_with_sinks(
     target: Target,
 ) -> Tensor:
     """[s, b, heads, d] to [s, b, heads * d]. `sinks` is [heads]."""
-    length, samples, heads, width = query.shape
-    problem = Problem(
-        dtype=query.dtype,
-        length=length,
-        heads=heads,
-        groups=key.shape[2],
-        width=width,
-        reach=reach,
-        scale=scale,
-    )
+    length, samples = query.shape[:2]
+    problem = Problem.of(query, key, reach=reach, scale=scale)
     documents = documents_of(edges)
     kind = _Flash if flash_fits(problem, target) and FLASH_2.takes(documents, problem) else _Plain
     q, k, v = (x.transpose(0, 1).flatten(0, 1) for x in (query, key, value))

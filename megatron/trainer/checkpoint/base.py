@@ -56,6 +56,14 @@ class Lineage:
         return weights
 
 
+def with_base_dir(checkpoint: Checkpoint, base_dir: str | None) -> Lineage:
+    """For a command that has `--base-dir`."""
+    lineage = Lineage(checkpoint, base_dir, flag="--base-dir")
+    if base_dir and lineage.base is None:
+        raise UserError(f"{checkpoint.directory} is a whole model, which has no base; drop --base-dir")
+    return lineage
+
+
 def reference_to(base: Checkpoint, folder: str) -> JsonObject:
     """For the `Description.base` of the checkpoints in `folder`. The relative path holds if both are moved together."""
     path = base.directory.resolve()

@@ -32,9 +32,8 @@ class Progress:
     objective: str = ""
     script_flags: dict[str, object] = field(default_factory=dict)
     script_state: dict[str, object] = field(default_factory=dict)  # its callbacks'
-    awaiting_callbacks: dict[str, object] = field(
-        default_factory=dict
-    )  # the last step's row, if they were cut short
+    # The last step's row, if they were cut short.
+    awaiting_callbacks: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,8 @@ def attach_adapters(
         place = placement_of(entry, config, links.vocab.rank, expert_rank)
         whole = adapter_scales(tuning, entry)
         spans = place.spans(0, place.local_shape[0])
-        own_rows = torch.cat([torch.arange(row, row + stop - start) for start, stop, row in spans]) % len(
-            whole
-        )
+        stacked_rows = torch.cat([torch.arange(row, row + stop - start) for start, stop, row in spans])
+        own_rows = stacked_rows % len(whole)  # within each expert
         ranks = None  # the parts of an expert are summed on their way back
         if isinstance(linear, ParallelLinear) and linear.gather.size > 1:
             cut = Cut.OUTPUTS if linear.split_dim == 0 else Cut.INPUTS

@@ -22,9 +22,8 @@ from megatron.trainer.support.errors import UserError
 
 
 class TokenValues(NamedTuple):
-    values: (
-        Tensor  # [b, s, 1 + names] of whole samples: the labels' cross-entropy, and then the objective's own
-    )
+    # [b, s, 1 + names] of whole samples: the labels' cross-entropy, and then the objective's own.
+    values: Tensor
     constants: set[str]  # the names from which no gradient leads back to the logits
 
 

@@ -124,9 +124,8 @@ class Engine:
         balance = self.balancer.end_step(len(batches), takes(norm, most_norm))
         try:
             means = self.totals(sums).means()
-        except (
-            UserError
-        ):  # the objective has failed, and its gradient of NaN should have kept the step from counting
+        except UserError:
+            # The objective has failed, and its gradient of NaN should have kept the step from counting.
             if not takes(norm, most_norm):
                 self.last_update = progress.iteration
             raise

@@ -54,16 +54,13 @@ class Family:
     stacks_experts: bool = False
     # For a tensor whose name in some layers is not the tables'. The last norm counts as a layer after the others.
     in_layer: Callable[[str, int, ModelConfig], str] = same_name
-    copies: Callable[[ModelConfig], Mapping[str, str]] = (
-        no_copies  # a spare tensor of theirs: ours that it repeats
-    )
-    respellings: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a pattern in other files' names: its replacement
+    # A spare tensor of theirs: ours that it repeats.
+    copies: Callable[[ModelConfig], Mapping[str, str]] = no_copies
+    # A pattern in other files' names: its replacement.
+    respellings: Mapping[str, str] = field(default_factory=dict)
 
-    has_large_logits: bool = (
-        False  # whether its trained models' are so far from 0 that BF16 cannot tell them apart
-    )
+    # Whether its trained models' logits are so far from 0 that BF16 cannot tell them apart.
+    has_large_logits: bool = False
 
     # Its FP8 files.
     has_partial_blocks: bool = False  # whether its loaders take blocks that do not divide a weight

@@ -14,9 +14,8 @@ class Rows(NamedTuple):
 
     parts: list[int]  # such as the queries, keys and values, or the gates and ups
     groups: int = 1
-    by_tensor: list[int] | None = (
-        None  # the rows of each of their tensors, if those are several but not the parts
-    )
+    # The rows of each of their tensors, if those are several but not the parts.
+    by_tensor: list[int] | None = None
     gated_head_width: int = 0  # if their first part has each head's queries and then its gates
     take_turns: bool = False  # if theirs has a row of each part in turn
 
@@ -45,9 +44,8 @@ def their_names(family: Family, model: ModelConfig, entry: Parameter) -> list[st
     layer = model.num_layers if entry.layer is None else entry.layer
     templates = _templates(family, _within_layer(entry))
     names = [family.in_layer(each.format(layer, entry.expert), layer, model) for each in templates]
-    return names[
-        -len(their_rows(family, model, entry).parts) :
-    ]  # of latent attention's two, the first may be absent
+    # Of latent attention's two, the first may be absent.
+    return names[-len(their_rows(family, model, entry).parts) :]
 
 
 def their_rows(family: Family, model: ModelConfig, entry: Parameter) -> Rows:

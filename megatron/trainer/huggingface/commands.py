@@ -93,6 +93,8 @@ def export_main(argv: list[str]) -> None:
         raise UserError("--scale-rows needs --dtype fp8")
     if args["adapter"] and args["dtype"] == "fp8":
         raise UserError("--adapter has no --dtype fp8; drop --adapter, to export the merged model in FP8")
+    if args["adapter"] and args["base_dir"]:
+        raise UserError("--adapter does not read the base; drop --base-dir")
     target = Folder(args["save_dir"], "--save-dir")
     target.require_empty()
     checkpoint = open_source(args)
@@ -102,12 +104,12 @@ def export_main(argv: list[str]) -> None:
         export_adapter(checkpoint, target, args["dtype"], notify)
         print(f"wrote the adapter of {checkpoint.directory} to {target.path}")
         return
-    from megatron.trainer.checkpoint.base import Lineage
+    from megatron.trainer.checkpoint.base import with_base_dir
     from megatron.trainer.huggingface.exporting import export_model
 
     shard_bytes = int(args["max_shard_mb"] * 1e6)
     architecture = export_model(
-        Lineage(checkpoint, args["base_dir"], flag="--base-dir"),
+        with_base_dir(checkpoint, args["base_dir"]),
         target,
         dtype_name=args["dtype"],
         shard_bytes=shard_bytes,

@@ -109,7 +109,7 @@ def main(argv: list[str]) -> None:
     checkpoint = open_source(args)
     if checkpoint.described().model.family == "bert":
         raise UserError(f"{checkpoint.directory} is a BERT, which fills in masks and writes no text")
-    from megatron.trainer.checkpoint.base import Lineage
+    from megatron.trainer.checkpoint.base import with_base_dir
     from megatron.trainer.huggingface.exporting import export_model
 
     config = build(TokenizerConfig, checkpoint.tokenizer_flags())
@@ -117,7 +117,7 @@ def main(argv: list[str]) -> None:
         raise UserError(
             f"{checkpoint.directory} holds no tokenizer; export it, and add the tokenizer's files there"
         )
-    lineage = Lineage(checkpoint, args["base_dir"], flag="--base-dir")
+    lineage = with_base_dir(checkpoint, args["base_dir"])
     with scratch_folder() as scratch:
         export_model(
             lineage, Folder(scratch, "TMPDIR"), dtype_name=None, shard_bytes=2 * 10**9, notify=_warn_only

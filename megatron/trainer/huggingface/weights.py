@@ -49,9 +49,8 @@ class Pairing:
     def split_rows(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Of any tensor with the rows of ours."""
         order = self.rows.order()
-        return (tensor if order is None else tensor[torch.tensor(order).argsort()]).split(
-            self._rows_by_tensor
-        )
+        in_their_order = tensor if order is None else tensor[torch.tensor(order).argsort()]
+        return in_their_order.split(self._rows_by_tensor)
 
     @property
     def _rows_by_tensor(self) -> list[int]:

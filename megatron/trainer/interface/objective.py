@@ -58,9 +58,8 @@ class Objective:
     token_value_names: tuple[str, ...] = ()  # of what `token_values` returns
     needs_hidden_states = False
     has_perplexity = False  # whether the loss is a cross-entropy, whose exponential is worth printing
-    adds_mtp_loss = (
-        False  # whether a model with --mtp-num-layers also learns to predict the labels further ahead
-    )
+    # Whether a model with --mtp-num-layers also learns to predict the labels further ahead.
+    adds_mtp_loss = False
 
     def setup(self, info: RunInfo) -> None:
         """Called once before the first batch, for example to load a teacher."""

@@ -25,9 +25,8 @@ class StepTime(NamedTuple):
     parts: dict[str, float]  # which add up. A link's part, and the host's, is what no overlap hides
     host_seconds: float  # that the busiest rank's host works
     host_load: float  # that over the time which its GPU would be busy. Above 1, the host sets the pace
-    bubble_fraction: (
-        float  # the share of the schedule in which a stage waits for the pipeline to fill or drain
-    )
+    # The share of the schedule in which a stage waits for the pipeline to fill or drain.
+    bubble_fraction: float
 
 
 def step_time(

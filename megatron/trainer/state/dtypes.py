@@ -63,9 +63,8 @@ def _frozen_dtypes(parameter: Parameter, config: RunConfig) -> StateDtypes:
     """Only the weight exists. That of an FP8 GEMM is held as the GEMM reads it."""
     precision = config.precision
     scaling = precision.scaling
-    is_plain = parameter.role != Role.LINEAR or parameter.layer in precision.plain_layers(
-        config.model.num_layers
-    )
+    plain_layers = precision.plain_layers(config.model.num_layers)
+    is_plain = parameter.role != Role.LINEAR or parameter.layer in plain_layers
     if is_plain or not precision.holds_frozen_in_fp8:
         return StateDtypes(torch.bfloat16 if precision.bf16 else torch.float32)
     return StateDtypes(E4M3.dtype, weight_block=scaling.weight_block, packed=scaling.packed)

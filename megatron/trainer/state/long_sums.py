@@ -44,9 +44,8 @@ class LongSum:
 
     def take_gradients(self) -> Tensor:
         """The bucket's staged gradients. Its rows of the sums are zero afterwards."""
-        _zero(
-            self._rows(state for state in self._bucket.states if not state.contributions)
-        )  # the last step's
+        # Those without a contribution still hold the last step's.
+        _zero(self._rows(state for state in self._bucket.states if not state.contributions))
         staged = self._bucket.staged_gradients()
         _zero(self._rows(self._bucket.states))
         return staged

@@ -128,9 +128,8 @@ class GradientReducer:
         self._sum_vectors([state for state in partial if not state.entry.is_matrix], links.vocab, 1)
         self._sum_owned_rows([state for state in partial if state.entry.is_matrix], links.vocab)
         if links.expert_tp is not None:  # of an adapter's two matrices, each part of an expert has one whole
-            whole = [
-                s for s in self._states if s.entry.experts and s.entry.is_matrix and s.entry.tp_axis is None
-            ]
+            of_experts = (state for state in self._states if state.entry.experts and state.entry.is_matrix)
+            whole = [state for state in of_experts if state.entry.tp_axis is None]
             self._sum_owned_rows(whole, links.expert_tp)
         if links.tied is not None:
             self._sum_owned_rows(self._tied, links.tied)

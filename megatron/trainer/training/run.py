@@ -55,9 +55,8 @@ def join_and_train(
 
 @contextlib.contextmanager
 def _memory_advice(config: RunConfig, rank: ranks.Rank) -> Iterator[None]:
-    is_unfused = stores_scores(
-        config, rank.target, rank.device
-    )  # asked now, while there is memory to ask with
+    # Asked now, while there is memory to ask with.
+    is_unfused = stores_scores(config, rank.target, rank.device)
     try:
         yield
     except (RuntimeError, MemoryError) as error:

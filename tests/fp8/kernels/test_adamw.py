@@ -104,9 +104,8 @@ def test_a_bad_slot_leaves_every_slot_untouched(device):
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_kept_update_follows_every_number_that_changes_between_steps(device, compact):
     generator = torch.Generator().manual_seed(0)
-    starts = [
-        torch.randn(rows, 130, generator=generator).half() for rows in [3, 0, 1] * 20
-    ]  # several launches
+    # Several launches.
+    starts = [torch.randn(rows, 130, generator=generator).half() for rows in [3, 0, 1] * 20]
     grads = [torch.empty(start.shape, device=device) for start in starts]
     kept, fresh = (
         [

@@ -126,9 +126,8 @@ class Model:
             "cublasLtMatmulHeuristicResult_t"
         )
         assert next(iter(HEADER["structs"]["cublasLtMatmulHeuristicResult_t"])) == "algo"
-        ctypes.memmove(
-            ctypes.addressof(heuristicResultsArray), bytes(self.searched), 5
-        )  # what it is good for
+        # What it is good for.
+        ctypes.memmove(ctypes.addressof(heuristicResultsArray), bytes(self.searched), 5)
         returnAlgoCount.value = self.algorithms
 
     def matrix(self, address, handle):
@@ -212,9 +211,8 @@ def install(monkeypatch, algorithms):
 
 
 def operands(block):
-    dy = quantize(
-        sample((48, 256), torch.float32, 1, special=False) / 256, E5M2, block
-    )  # within FP16's range
+    # Within FP16's range.
+    dy = quantize(sample((48, 256), torch.float32, 1, special=False) / 256, E5M2, block)
     x = quantize(sample((80, 256), torch.float32, 2, special=False), E4M3, block)
     return dy, x, dy.dequantize().double() @ x.dequantize().double().T
 

@@ -54,9 +54,8 @@ def test_it_is_as_near_to_torchs_as_bf16_lets_that_be_to_itself(options):
         return step(kind(params, **options, **others), params, range(10), lambda grad, _: grad * factor)
 
     theirs = trained(torch.optim.Muon)
-    own_noise = worst_error(
-        trained(torch.optim.Muon, 1.3), theirs
-    )  # the size of a gradient means nothing to it
+    # The size of a gradient means nothing to it.
+    own_noise = worst_error(trained(torch.optim.Muon, 1.3), theirs)
     wide, compact = (
         worst_error(trained(fp8.optim.Muon, compact=compact), theirs) for compact in (False, True)
     )

@@ -192,9 +192,8 @@ def test_only_these_are_exempted_besides_the_logging():
 
 def test_whatever_may_change_can_be_undone():
     for name in SETTINGS.keys() - names_in(Scope.LAUNCH, Scope.WEIGHTS):
-        undone = (
-            False if name == "fp8_saved_activations" else SETTINGS[name].default
-        )  # None follows the level
+        # None follows the level.
+        undone = False if name == "fp8_saved_activations" else SETTINGS[name].default
         assert parse_flags([SETTINGS[name].undoing_flag], "gpt")[0][name] == undone
 
 

@@ -191,9 +191,8 @@ def test_a_layer_makes_nine_casts_a_micro_batch_and_eight_more_a_step():
     assert layer["megatron_fp8::cast_produced"] == 7 * micro_batches
     assert layer["megatron_fp8::cast_heads"] == micro_batches
     assert layer["megatron_fp8::cast"] == micro_batches + 8
-    assert (
-        layer["megatron_fp8::row_statistics"] == micro_batches
-    )  # the other norm's come with the residual sum
+    # The other norm's come with the residual sum.
+    assert layer["megatron_fp8::row_statistics"] == micro_batches
     assert layer["megatron_fp8::product"] == 12 * micro_batches
     assert not any(layer[f"aten::{name}"] for name in ("gelu", "gelu_backward", "native_layer_norm"))
 

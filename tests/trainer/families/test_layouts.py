@@ -122,9 +122,8 @@ def losses_packed_and_alone(trainer):
 
     packed = run(*sample.values(), torch.ones(1, edges[-1]), edges)
     alone = []
-    for start, size in zip(
-        edges, SIZES, strict=False
-    ):  # each at the start of a sample, with nothing before it
+    # Each at the start of a sample, with nothing before it.
+    for start, size in zip(edges, SIZES, strict=False):
         mask = (torch.arange(edges[-1]) < size).float()[None]
         alone.append(run(*(x.roll(-start, 1) for x in sample.values()), mask, (0, size, edges[-1])))
     summed = {name: sum(found[name] for _, found in alone) for name in packed[1]}

@@ -268,6 +268,10 @@ def test_a_base_that_has_changed_or_gone_is_refused_by_name(imported, tmp_path):
         exported(saved, tmp_path / "second")
     exported(saved, tmp_path / "second", f"--base-dir '{work}/base'")
     assert "--lora-rank=3" in command(f"inspect {saved}")
+    with pytest.raises(UserError, match="does not read the base; drop --base-dir"):
+        exported(saved, tmp_path / "third", f"--adapter --base-dir '{work}/base'")
+    with pytest.raises(UserError, match="has no base; drop --base-dir"):
+        exported(f"'{work}/base'", tmp_path / "third", f"--base-dir '{work}/base'")
 
     weights = safetensors.torch.load_file(imported("llama") / "hf" / "model.safetensors")
     weights["model.norm.weight"][0] += 1

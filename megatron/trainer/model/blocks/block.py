@@ -20,9 +20,8 @@ class Linear(NamedTuple):
     outputs: int
     inputs: int
     is_repeated: bool = False  # whether backward computes the product again
-    token_parts: int = (
-        1  # TP, for a whole weight under sequence parallelism, which sees one part of the tokens
-    )
+    # TP, for a whole weight under sequence parallelism, which sees one part of the tokens.
+    token_parts: int = 1
 
     def flops(self, tokens: int) -> int:
         """Of the forward pass."""

@@ -146,9 +146,8 @@ class LatentAttention(Mixer):
             operands += self.hidden_size
         before_heads = operands * work.operand_bytes
         if self.has_norms:
-            before_heads += work.cast_input_bytes(self.query_rank) + work.cast_input_bytes(
-                self.key_value_rank
-            )
+            before_heads += work.cast_input_bytes(self.query_rank)
+            before_heads += work.cast_input_bytes(self.key_value_rank)
         spared = work.spared_norm_bytes(self.hidden_size) if self.query_rank else 0  # or else it is called
         heads = self.heads // work.tp
         padded_tensors = 3 if work.recomputes_mixing else 4  # queries, keys and values, and the output

@@ -61,9 +61,8 @@ class Parameter:
     experts: int = 0
     expert: int | None = None  # which one of those this is, as it is stored
     is_frozen: bool = False
-    is_small_linear: bool = (
-        False  # a `MATRIX` that multiplies hidden states, other than the vocabulary's head
-    )
+    # A `MATRIX` that multiplies hidden states, other than the vocabulary's head.
+    is_small_linear: bool = False
     projections: Projections | None = None
 
     @property
