@@ -68,6 +68,11 @@ PROBES = [
     Probe("", ranks=32),
     Probe("--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads", ranks=8),
     Probe("--use-megatron-fsdp", ranks=8),
+    Probe("--lora-rank 16"),
+    Probe("--lora-rank 16 --num-layers 12", ranks=8),
+    Probe("--optimizer muon"),
+    Probe("--optimizer muon --num-layers 12", ranks=8),
+    Probe("--optimizer muon --num-layers 12 --ddp-bucket-size 2000000", ranks=2),
 ]
 
 

@@ -96,11 +96,18 @@ def launches_in_a_step(job, micro_batches):
 
 
 @pytest.mark.parametrize(
-    "script", [GPT_13B, *(pytest.param(name, marks=SLOW) for name in ("gpt345m_fp8.sh", "moe_fp8.sh"))]
+    ("script", "arguments"),
+    [
+        (GPT_13B, ""),
+        pytest.param("gpt345m_fp8.sh", "", marks=SLOW),
+        pytest.param("moe_fp8.sh", "", marks=SLOW),
+        pytest.param("gpt345m_fp8.sh", "--optimizer muon", marks=SLOW),
+        pytest.param("gpt345m_fp8.sh", "--lora-rank 16", marks=SLOW),
+    ],
 )
-def test_the_hosts_costs_count_a_steps_launches_to_within_a_fifth(script):
+def test_the_hosts_costs_count_a_steps_launches_to_within_a_fifth(script, arguments):
     """If the layers have changed that much, `benchmarks.host_costs` gives the new table."""
-    job = job_of(script)
+    job = job_of(script, arguments=arguments)
     work = host.step_work(Stage(job.config, job.vocab_size, 0), 8)
     planned = sum(count * host.COSTS[name].launches for name, count in work.items())
     assert planned == pytest.approx(on_gpus(launches_in_a_step, job, 8, values=False), rel=0.2)

@@ -35,6 +35,8 @@ def scratch_bytes(stage: Stage) -> int:
     # Where layers differ, it is the largest one's gradients with the most that any needs beyond its own.
     backward = max(layer.kept_bytes(work) for layer in layers)
     backward += max(layer.scratch_bytes(work) - layer.kept_bytes(work) for layer in layers)
+    if stage.is_last:  # the logits have gone by then
+        backward = max(backward - stage.ends.output_layer.logits_bytes(work), 0)
     bucket = min(stage.config.bucket_size, sum(p.size for p in stage.parameters)) if stage.dp > 1 else 0
     widest = max((_reduced_bytes(stage, p) for p in stage.matrices), default=0)
     reduction = max(BUCKETS_IN_FLIGHT * bucket * widest, _scattered_bytes(stage))

@@ -120,16 +120,33 @@ def _streamed(stage: Stage, p: LocalParameter, shard_group: Groups, in_fp8: bool
     gradients = shard_group.reduce_scatter(stage.padded(p), FP8 if in_fp8 else p.grad_bytes) * sends
     if p.dtypes.whole_weight:
         return gradients
-    gathers = uses
-    if p.entry.layer is not None:  # once for each direction, but it stays where the direction turns
-        gathers = 2 * micro_batches
-        if p.entry.layer == stage.layers[-1]:
-            gathers -= micro_batches
-        if p.entry.layer == stage.layers[0]:
-            gathers -= micro_batches - 1
+    gathers = uses if p.entry.layer is None else _layer_gathers(stage, p.entry.layer, micro_batches)
     cols = p.shape[1]
     rows = stage.padded(p) // shard_group.size // cols
     return gradients + shard_group.gather(_weight_bytes(p.dtypes, range(rows), p.held_shape[1])) * gathers
+
+
+def _layer_gathers(stage: Stage, layer: int, micro_batches: int) -> int:
+    """One for each of 1F1B's passes, unless the pass before has left the layer there.
+
+    A pass leaves its last two units of weights, and begins with two. The embedding and the head are such units too.
+    Beside a single layer they stay as well, which is not counted.
+    """
+    layers = stage.layers
+    later_stages = stage.config.parallel.pipeline_model_parallel_size - stage.index - 1
+    warm_up = min(later_stages, micro_batches - 1)
+    is_at_start = layer in (layers[:1] if stage.is_first else layers[:2])
+    is_at_end = layer in (layers[-1:] if stage.is_last else layers[-2:])
+    gathers = 2 * micro_batches
+    if is_at_end:  # a backward pass follows a forward pass
+        gathers -= micro_batches - warm_up
+    if is_at_start:  # the other way round
+        gathers -= micro_batches - warm_up - 1
+    if is_at_end and is_at_start:  # forward passes follow each other
+        gathers -= warm_up
+    if is_at_end and layer in layers[:2]:  # backward passes do, and no longer ask for the embedding
+        gathers -= warm_up
+    return gathers
 
 
 def _one_even_bucket(matrices: list[LocalParameter], ranks: int) -> _BucketShard:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from megatron.trainer.model.parameters import Role
+from megatron.trainer.plan import muon
 from megatron.trainer.plan.stages import LayerRun, Stage
 
 # An estimate of what the driver takes for a kernel, a GEMM or a transfer. A simulated GPU charges nothing.
@@ -43,11 +45,14 @@ COSTS = {
     "loss tile": Cost(411, 13.0),
     "scattered gradient": Cost(147, 4.1),
     "gathered weight": Cost(244, 4.0),
+    "adapter's matrix": Cost(118, 6.4),
     "step": Cost(1219, 18.5),
     "parameter": Cost(2, 0.3),
     "weight's casts": Cost(82, 8.0),
     "bucket": Cost(276, 8.2),
     "piece of a bucket": Cost(3, 0.1),
+    "Muon's matrix": Cost(52, 3.4),
+    "Muon's round": Cost(330, 117.8),
 }
 
 
@@ -111,6 +116,7 @@ def _around_layers(stage: Stage) -> dict[str, float]:
         "loss tile": tiles if stage.is_last and tiles > 1 else 0,
         "scattered gradient": sum(not p.dtypes.whole_grad for p in stage.matrices),
         "gathered weight": sum(not p.dtypes.whole_weight for p in stage.all_matrices),
+        "adapter's matrix": sum(p.entry.role == Role.ADAPTER for p in stage.matrices),
     }
 
 
@@ -130,4 +136,6 @@ def _update(stage: Stage) -> dict[str, float]:
         "weight's casts": sum(not p.entry.is_frozen for p in stage.fp8_linears),
         "bucket": sum(buckets.values()),
         "piece of a bucket": pieces,
+        "Muon's matrix": len(stage.whole_matrices),
+        "Muon's round": muon.rounds(stage),
     }

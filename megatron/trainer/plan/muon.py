@@ -44,6 +44,13 @@ def imbalance(stage: Stage) -> float:
     return max(1.0, _largest(stage) / _share(stage)) if stage.whole_matrices else 1.0
 
 
+def rounds(stage: Stage) -> int:
+    """An estimate, as if every round were full."""
+    if not stage.whole_matrices:
+        return 0
+    return math.ceil(_share(stage) / round_values(_largest(stage), stage.config))
+
+
 def scratch_bytes(stage: Stage) -> int:
     """Of a round's matrices at their home, and of the messages of the rounds before and after it."""
     if not stage.whole_matrices:

@@ -105,6 +105,7 @@ def plan_of(flags, vocab_size, world, hosts=1, family="gpt"):
             for flags in (
                 f"{LLAMA} --fp8-opt-level O3 --fp8-recipe blockwise --hidden-size 192 --recompute-granularity full",
                 f"{PP2} --bf16 --data-parallel-sharding-strategy optim_grads",
+                f"{PP2} --bf16 --num-layers 8",
                 f"{LLAMA} {EXPERTS} {EP2} --moe-router-topk 4 --fp8-opt-level O2",
             )
         ),
