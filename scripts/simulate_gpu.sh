@@ -46,6 +46,7 @@ if $has_values; then
     export TORCHDYNAMO_DISABLE=1 NVTE_DISABLE_NVRTC=1
 else
     export SIMULATED_GPU_NO_VALUES=1
+    export DOCTOR=${DOCTOR:-0} # the scripts' check of the links would compare values that nothing has computed
     note "values are off, so losses and saved weights mean nothing."
 fi
 
