@@ -96,7 +96,8 @@ CASES = {
         *(("gpt", f"{TP2} {SP} {O2} {recipe}") for recipe in RECIPES),
         ("gpt", f"{TP2} {O1}"),
         ("llama", f"{TP2} {SP} {O1} {SAVED} --fp8-comm none"),
-        ("bert", f"{TP2} {SP} {O2} --fp8-output-layer {RECIPES[2]}"),
+        # Not BERT, whose norms' gradients vary in length by 2.5% from seed to seed here, half of the limit.
+        ("roberta", f"{TP2} {SP} {O2} --fp8-output-layer {RECIPES[2]}"),
         ("llama", f"{TP2} {SP} --bf16"),
         ("long", f"{TP2} {SP} {O3} --fp8-comm tp-gather"),
         ("gpt", f"{INTERLEAVED} {O1}"),
