@@ -168,6 +168,8 @@ def _load_model(folder: Path, base: str | None) -> Any:
             raise UserError(
                 f"the adapter in {folder} was not made for {base}, which has more layers"
             ) from None
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / _ADAPTER_CONFIG} has a value that PEFT refuses: {error!r}") from None
     loaded = {name.replace(".default.", ".") for name in adapted.state_dict()}
     # PEFT joins the experts' under other names.
     if dropped := [

@@ -50,7 +50,8 @@ def train(recorded, trainer):
 )
 def test_graphs_change_no_bit_and_no_count_of_bytes(world, flags, slots):
     flags = f"--global-batch-size 16 --train-iters 4 --eval-interval 2 --eval-iters 1 {flags}"
-    flags += " --cuda-graph-impl local"  # which rules out deferred weight gradients, although a CPU gets no graphs
+    # A CPU gets no graphs from this flag, but it rules out deferred weight gradients.
+    flags += " --cuda-graph-impl local"
     (rows, weights, _, _), *_ = with_trainer(functools.partial(train, False), flags, world)
     replayed = with_trainer(functools.partial(train, True), flags, world)
     assert replayed[0][0] == rows

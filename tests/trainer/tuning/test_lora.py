@@ -212,6 +212,10 @@ def test_an_adapter_names_its_base_and_modules_and_generate_takes_it(imported, t
     for base, message in ((tmp_path / "deeper", "was not made for"), (saved, "has no config.json")):
         with pytest.raises(UserError, match=message):
             command(f"generate --load-dir {adapter} --prompt Hello --base-dir {base}")
+    for change in ({"peft_type": "lora"}, {"r": "3"}):
+        (adapter / "adapter_config.json").write_text(json.dumps(config | change))
+        with pytest.raises(UserError, match=r"adapter_config\.json has a value that PEFT refuses"):
+            command(f"generate --load-dir {adapter} --prompt Hello")
 
 
 def test_an_adapter_does_not_name_a_base_that_computes_something_else(trained, tmp_path):
