@@ -55,8 +55,7 @@ def _chunks_in_flight(stage: Stage, micro_batches: int) -> int:
     """The most forward passes through a chunk whose backward pass is still to come."""
     stages = stage.config.parallel.pipeline_model_parallel_size
     chunks = len(stage.chunks)
-    later_stages = stages - stage.index - 1
-    warm_up = later_stages if chunks == 1 else 2 * later_stages + (chunks - 1) * stages
+    warm_up = stage.later_stages if chunks == 1 else 2 * stage.later_stages + (chunks - 1) * stages
     return min(warm_up + 1, micro_batches * chunks)
 
 

@@ -133,8 +133,7 @@ def _layer_gathers(stage: Stage, layer: int, micro_batches: int) -> int:
     Beside a single layer they stay as well, which is not counted.
     """
     layers = stage.layers
-    later_stages = stage.config.parallel.pipeline_model_parallel_size - stage.index - 1
-    warm_up = min(later_stages, micro_batches - 1)
+    warm_up = min(stage.later_stages, micro_batches - 1)
     is_at_start = layer in (layers[:1] if stage.is_first else layers[:2])
     is_at_end = layer in (layers[-1:] if stage.is_last else layers[-2:])
     gathers = 2 * micro_batches

@@ -86,7 +86,8 @@ class Stage:
         reads_untransposed = target is not None and reads_either_order(target, precision.scaling.weight_block)
         self._keeps_transposes = not reads_untransposed or precision.outlier_channels > 0  # of the weights
         self.is_first = index == 0
-        self.is_last = index == parallel.pipeline_model_parallel_size - 1
+        self.later_stages = parallel.pipeline_model_parallel_size - index - 1
+        self.is_last = self.later_stages == 0
         self.tp = parallel.tensor_model_parallel_size
         self.dp = config.shards  # DP x CP
         self.dtype = torch.bfloat16 if precision.bf16 else torch.float32
