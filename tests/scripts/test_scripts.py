@@ -56,7 +56,7 @@ def test_getting_started_from_raw_text_to_an_exported_model(tmp_path):
     bf16, fp8 = (column(tmp_path / f"runs/{name}/metrics.jsonl") for name in ("bf16", "fp8"))
     assert fp8 == pytest.approx(bf16, rel=0.01) and len(fp8) == 40 and fp8[-1] < fp8[0] - 1
     assert "Runs compared" in (tmp_path / "runs/comparison.html").read_text()
-    for label in ("model", "layout", "links", "state"):  # the others depend on the text or the CPU
+    for label in ("model", "batch", "layout", "links", "state"):  # the others depend on the text or the CPU
         shown = re.search(rf"^{label}  .*", (ROOT / "docs/getting-started.md").read_text(), re.MULTILINE)
         assert shown[0] in done.stdout
     assert re.search(r"^It was.", done.stdout, re.MULTILINE | re.DOTALL)
